@@ -1,0 +1,20 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+ConfigArgument = Annotated[
+    str | None,
+    typer.Argument(
+        help="A preset (demo, laptop, paper) or a TOML file. The default is demo.", show_default=False
+    ),
+]
+DataOption = Annotated[
+    str | None, typer.Option("--data", metavar="SOURCE", help="cifar100, cifar10, digits, or a path.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.rounds=5. Repeatable."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]

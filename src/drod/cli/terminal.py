@@ -1,0 +1,91 @@
+"""Progress and tables for a person: a bar on a terminal, plain lines when piped."""
+
+import time
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from drod.display import Advance, Display
+
+_PIPED_WIDTH = 1000
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name in users' data cannot steer the terminal."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") and char != "\n" else char
+        for char in text
+    )
+
+
+def _console(*, stderr: bool) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    return console
+
+
+def print_line(text: str) -> None:
+    _console(stderr=False).print(printable(text), soft_wrap=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column, header in enumerate(headers):
+        table.add_column(Text(printable(header)), justify="right" if column else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    _console(stderr=False).print(table)
+
+
+class Terminal(Display):
+    """Writes to standard error, which leaves standard output to the results."""
+
+    def __init__(self) -> None:
+        self._console = _console(stderr=True)
+
+    def note(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self._console.print(printable(f"Warning: {text}"), style="yellow", soft_wrap=True)
+
+    @contextmanager
+    def progress(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
+        if not self._console.is_terminal:
+            yield self._lines(title, total, done)
+            return
+        with Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=self._console,
+            speed_estimate_period=3600,  # a round can outlast Rich's default window of 30 seconds
+            refresh_per_second=4,
+        ) as bar:
+            task = bar.add_task(printable(title), total=total, completed=done, status="")
+            yield lambda status: bar.update(task, advance=1, status=printable(status))
+
+    def _lines(self, title: str, total: int, done_before: int) -> Advance:
+        started = printed = time.monotonic()
+        done = done_before
+
+        def advance(status: str) -> None:
+            nonlocal done, printed
+            done += 1
+            now = time.monotonic()
+            if done in (done_before + 1, total) or now - printed >= _SECONDS_BETWEEN_LINES:
+                left = timedelta(seconds=round((now - started) * (total - done) / (done - done_before)))
+                self.note(f"{title} {done}/{total}, {left} left. {status}".rstrip())
+                printed = now
+
+        return advance

@@ -1,0 +1,25 @@
+"""The error that users are meant to see, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_LISTED = 12
+
+
+class DrodError(Exception):
+    """A fault that the user can mend. The message names the cause and the mend in a line or two."""
+
+
+def suggestion(typed: str, valid: Iterable[str]) -> str:
+    """Offer the valid name nearest to a mistyped one, or list the valid names if none is near."""
+    by_folded = {name.casefold(): name for name in valid}
+    if nearest := difflib.get_close_matches(typed.casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[nearest[0]]}?"
+    return f"Choose from: {listing(by_folded.values())}."
+
+
+def listing(items: Iterable[object]) -> str:
+    """Join items with commas, cutting a long list short so that a message stays readable."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + rest

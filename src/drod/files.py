@@ -1,0 +1,62 @@
+"""Reading users' TOML files, and writing files so that a crash never leaves half of one."""
+
+import os
+import tomllib
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from drod.errors import DrodError
+
+MAX_TOML_BYTES = 4 * 2**20
+PARTIAL_SUFFIX = ".partial"
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_TOML_BYTES + 1)
+        if len(content) > MAX_TOML_BYTES:
+            raise DrodError(f"{path} is over {MAX_TOML_BYTES >> 20} MB, the limit for a TOML file.")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise DrodError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise DrodError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from error
+    except ValueError as error:
+        raise DrodError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, decimals take a point, "
+            "and paths take forward slashes."
+        ) from error
+    except RecursionError as error:
+        raise DrodError(f"{path} nests lists or tables too deeply.") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write, which then takes the place of `path` whole or not at all."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def cannot_write(path: Path, error: OSError) -> DrodError:
+    return DrodError(
+        f"Cannot write {path}: {error.strerror or error}. Mend that and run the same command again."
+    )

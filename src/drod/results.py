@@ -1,0 +1,109 @@
+"""What a plan and a finished run report: the schema of `drod plan --json` and `results.json`."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from drod.errors import DrodError
+from drod.settings import Settings
+
+RESULTS_FORMAT = 1
+RESULTS_FILE = "results.json"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class TierPlan(_Record):
+    """One tier's shape and cost. Costs count everything that a client of the tier holds."""
+
+    budget: float
+    clients: int
+    params: int
+    macs: int
+    """Multiply-adds of the convolutions and linear layers for one image."""
+    target_params: int
+    target_macs: int
+    matched: bool
+    """Whether the cost that `method.match` names is within 0.5% of its target."""
+    stream: tuple[int, ...]
+    """Channels of each stage; 0 for a stage past the tier's last exit."""
+    hidden: tuple[int, ...]
+    """Channels inside each block; 0 for a dropped branch."""
+    exits: tuple[int, ...]
+    """How many blocks come before each classifier. The last one is the tier's output."""
+    shortcut_ratio: float
+    """s: the mean share of the full stream that the tier's stages keep."""
+    branch_ratio: float
+    """b: the mean, over the tier's blocks, of the share of hidden channels kept, divided by s."""
+
+
+class Scores(_Record):
+    """Percentages after the last task, each a mean over the tasks."""
+
+    class_il: float
+    task_il: float
+    forgetting: float | None
+
+
+class TierResult(Scores, TierPlan):
+    backward_transfer: float | None
+    class_il_matrix: tuple[tuple[float | None, ...], ...]
+    """Row t has the accuracy on tasks 0…t after task t; None for a task with no image to score."""
+    task_il_matrix: tuple[tuple[float | None, ...], ...]
+    test_images: tuple[int, ...]
+    """Scored images of each class, in the order of `classes`."""
+    test_hits: tuple[int, ...]
+    accuracy_per_image: float
+    accuracy_per_class: float
+    bytes_sent: int
+    """Tensor bytes that the tier's clients sent to the server, over the whole run."""
+    bytes_received: int
+
+
+class Seconds(_Record):
+    """Summed over every process that worked on the run."""
+
+    setup: float
+    train: float
+    evaluate: float
+    total: float
+
+
+class Results(_Record):
+    format: int = RESULTS_FORMAT
+    config: Settings
+    classes: tuple[str, ...]
+    """Class names in the order of the head's outputs."""
+    tasks: tuple[tuple[str, ...], ...]
+    scored_on: Literal["test", "validation"]
+    fleet: Scores
+    tiers: tuple[TierResult, ...]
+    seconds: Seconds
+    data_fingerprint: str
+    plugin_digests: dict[str, str]
+    """A hash of each plugin's source when the run began."""
+    warnings: tuple[str, ...]
+    versions: dict[str, str]
+    hardware: dict[str, str]
+
+
+def read_results(folder: Path) -> Results:
+    """Read a finished run's results. This imports none of its plugins."""
+    path = folder / RESULTS_FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        if (version := stored["format"]) != RESULTS_FORMAT:
+            raise DrodError(f"{path} has format {version}; this drod reads {RESULTS_FORMAT}. Upgrade drod.")
+        return Results.model_validate(stored)
+    except OSError as error:
+        raise DrodError(f"{folder} is not a finished run: {RESULTS_FILE}: {error.strerror}.") from error
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        raise DrodError(f"{path} is damaged, or from a newer drod: {field}: {fault['msg']}.") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DrodError(f"{path} is damaged: it is not the JSON that drod writes.") from error

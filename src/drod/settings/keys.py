@@ -1,0 +1,86 @@
+"""Settings as flat tables of dotted keys, which is how they are layered and compared."""
+
+import hashlib
+import json
+import tomllib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from drod.errors import DrodError
+from drod.settings.schema import Settings
+
+MAX_NESTING = 8
+
+# Its keys are users' client names, which may hold dots.
+_ROSTER = "fleet.roster"
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"train": {"lr": 0.1}} becomes {"train.lr": 0.1}. Keys that are dotted already stay as they are."""
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        key = f"{prefix}{name}"
+        if key.count(".") >= MAX_NESTING and not key.startswith(_ROSTER):
+            raise DrodError(f"{key[:80]} nests more than {MAX_NESTING} deep, the limit for a setting.")
+        if isinstance(value, Mapping) and key != _ROSTER:
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".", 2 if key.startswith(_ROSTER) else -1)
+        parent = table
+        for section in sections:
+            parent = parent.setdefault(section, {})
+            if not isinstance(parent, dict):
+                raise DrodError(f"{key} cannot be set, because {section} has been given a single value.")
+        parent[name] = dict(value) if isinstance(value, Mapping) else value
+    return table
+
+
+def as_flat(settings: Settings) -> dict[str, Any]:
+    return flatten(settings.model_dump(mode="json"))
+
+
+def defining(settings: Settings) -> dict[str, Any]:
+    """The keys that say which experiment this is: all but `runtime.*`."""
+    return {key: value for key, value in as_flat(settings).items() if not key.startswith("runtime.")}
+
+
+def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]:
+    """The defining keys on which two settings differ, with both values (None where one lacks the key)."""
+    ours, theirs = defining(first), defining(second)
+    return {
+        key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)
+    }
+
+
+def digest(settings: Settings) -> str:
+    """A short name for an experiment. Defaults are left out, so that adding a setting renames nothing."""
+    changed = {key: value for key, (value, _) in differences(settings, Settings()).items()}
+    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read `--set KEY=VALUE` arguments. A value is TOML, or else a bare word."""
+    parsed: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise DrodError(f"--set takes KEY=VALUE, such as train.rounds=5, not {assignment!r}.")
+        parsed[key] = _parse_value(text)
+    return parsed
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        # A shell strips the quotes from ["cat","dog"], which leaves a list of bare words.
+        if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
+            return [_parse_value(item.strip()) for item in text[1:-1].split(",") if item.strip()]
+        return text

@@ -1,0 +1,68 @@
+"""From a preset or a file, plus overrides, to validated settings; and back to a file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from drod.errors import DrodError, suggestion
+from drod.files import read_toml
+from drod.settings.keys import as_flat, flatten, nest
+from drod.settings.messages import invalid_setting, unknown_setting
+from drod.settings.schema import Settings
+
+CONFIG_FORMAT = 1
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+
+Config = str | os.PathLike[str] | Settings
+"""A preset's name, the path of a TOML file, or settings that are loaded already."""
+
+
+def load_settings(config: Config = "demo", overrides: Mapping[str, Any] | None = None) -> Settings:
+    """Read `config` and apply `overrides`, whose keys are dotted: `{"train.rounds": 5}`."""
+    base = as_flat(config) if isinstance(config, Settings) else _read(config)
+    return _validate(_layer(base, flatten(overrides or {})))
+
+
+def to_toml(settings: Settings) -> str:
+    return tomli_w.dumps({"format": CONFIG_FORMAT, **settings.model_dump(mode="json")})
+
+
+def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
+    if isinstance(config, str) and config in PRESETS:
+        return flatten(read_toml(PRESETS[config]))
+    path = Path(config).expanduser()
+    if not path.exists():
+        hint = "" if path.suffix else " " + suggestion(str(config), PRESETS)
+        raise DrodError(f"{config} is neither a preset nor a file.{hint}")
+    table = read_toml(path)
+    if (version := table.pop("format", CONFIG_FORMAT)) != CONFIG_FORMAT:
+        raise DrodError(f"{path} has format {version}, and this drod reads {CONFIG_FORMAT}. Upgrade drod.")
+    preset = str(table.pop("preset", "paper"))
+    if preset not in PRESETS:
+        raise DrodError(f"{path} names the preset {preset}, which is unknown. {suggestion(preset, PRESETS)}")
+    return _layer(_read(preset), flatten(table))
+
+
+def _layer(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    return below | {key: _plain(value) for key, value in above.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _validate(flat: dict[str, Any]) -> Settings:
+    valid = as_flat(Settings()).keys()
+    for key in flat:
+        if key not in valid and not key.startswith(("options.", "fleet.roster.")):
+            raise unknown_setting(key, valid)
+    try:
+        return Settings.model_validate(nest(flat))
+    except ValidationError as error:
+        raise invalid_setting(error, valid) from error

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_environment(tmp_path_factory):
+    """Keep the user's cache out of the tests, and the tests off the network."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DROD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def cifar100():
+    if not (folder := os.environ.get("DROD_TEST_CIFAR100")):
+        pytest.skip("DROD_TEST_CIFAR100 does not name a folder of CIFAR-100's Parquet files")
+    return Path(folder)
