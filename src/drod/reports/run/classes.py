@@ -1,0 +1,85 @@
+"""How single classes fare, which a mean over tasks hides."""
+
+import math
+from collections.abc import Sequence
+
+from drod.errors import listing
+from drod.reports.document import Block, Entry, Table, number
+from drod.reports.run.tables import tier_label
+from drod.reports.wording import counted, shortened
+from drod.results import Results, TierResult
+
+MOST_CLASSES_LISTED = 10
+_LONGEST_NAME = 80
+
+
+def class_tables(results: Results) -> list[Table]:
+    images = results.tiers[0].test_images
+    scored = [index for index, count in enumerate(images) if count]
+    if not scored:
+        return []
+    weakest = sorted(scored, key=lambda index: _fleet_accuracy(results, index))
+    rarest = sorted(weakest, key=images.__getitem__)
+    unscored = [
+        shortened(name, _LONGEST_NAME) for name, n in zip(results.classes, images, strict=True) if not n
+    ]
+    remark = f" No image to score: {listing(unscored)}." if unscored else ""
+
+    listed_whole = len(scored) <= MOST_CLASSES_LISTED
+    tables = [
+        _by_class(results, weakest, "Each class" if listed_whole else "Weakest classes", "weakest", remark)
+    ]
+    if len(set(images)) > 1:
+        tables.insert(0, _averages(results, rarest))
+        if not listed_whole:
+            tables.append(_by_class(results, rarest, "Rarest classes", "rarest"))
+    return tables
+
+
+def _averages(results: Results, rarest: Sequence[int]) -> Table:
+    images = results.tiers[0].test_images
+    rare = rarest[: math.ceil(len(rarest) / 5)]
+    rows: list[list[Entry]] = [
+        [
+            tier_label(index, tier),
+            *map(number, (tier.class_il, tier.accuracy_per_image, tier.accuracy_per_class)),
+            number(sum(_accuracy(tier, one) for one in rare) / len(rare)),
+        ]
+        for index, tier in enumerate(results.tiers)
+    ]
+    return Table(
+        "averages",
+        "Uneven classes",
+        f"Classes have from {min(images):,} to {max(images):,} {results.scored_on} images, so class-IL "
+        "accuracy (%) depends on what is averaged. Per image favours the common classes; per class "
+        "weighs all alike.",
+        ["Tier", "Per task", "Per image", "Per class", f"Rarest fifth ({counted(len(rare), 'class')})"],
+        [Block(rows)],
+    )
+
+
+def _by_class(results: Results, ranked: Sequence[int], title: str, order: str, remark: str = "") -> Table:
+    rows: list[list[Entry]] = [
+        [
+            shortened(results.classes[index], _LONGEST_NAME),
+            number(results.tiers[0].test_images[index], ","),
+            number(_fleet_accuracy(results, index)),
+            *(number(_accuracy(tier, index)) for tier in results.tiers),
+        ]
+        for index in ranked[:MOST_CLASSES_LISTED]
+    ]
+    return Table(
+        order,
+        title,
+        f"Class-IL accuracy (%) after the last task, {order} class first.{remark}",
+        ["Class", "Images scored", "Fleet mean", *(f"Tier {index}" for index in range(len(results.tiers)))],
+        [Block(rows)],
+    )
+
+
+def _accuracy(tier: TierResult, index: int) -> float:
+    return 100 * tier.test_hits[index] / tier.test_images[index]
+
+
+def _fleet_accuracy(results: Results, index: int) -> float:
+    return sum(_accuracy(tier, index) for tier in results.tiers) / len(results.tiers)
