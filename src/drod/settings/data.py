@@ -9,6 +9,7 @@ from drod.settings.section import BelowOne, Count, CountOrZero, Integer, Positiv
 
 class DataSettings(Section):
     source: Annotated[str, Field(min_length=1)] = "cifar100"
+    label_column: str = ""
     image_size: Annotated[Integer, Field(ge=4, le=1024)] = 32
     resize: Literal["crop", "pad", "stretch"] = "crop"
     tasks: Count | Annotated[tuple[Count, ...], Field(min_length=1)] = 10

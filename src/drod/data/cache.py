@@ -1,0 +1,141 @@
+"""Decoded images on disk, found again by the content of their files and read through a memory map."""
+
+import hashlib
+import math
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from drod import machine
+from drod.data.catalog import Part
+from drod.data.dataset import Images, Integers, Keys
+from drod.data.decoding import decode_all
+from drod.display import Display
+from drod.errors import DrodError
+from drod.files import PARTIAL_SUFFIX, replacing, write_text
+
+# Raise this whenever the same files would decode to other pixels.
+_VERSION = 1
+_LARGEST_IN_MEMORY = 256 * 2**20
+_CHUNK_BYTES = 16 * 2**20
+# The coarsest clock of a common file system. A younger file could change again and keep its time stamps.
+_SETTLED_SECONDS = 2.0
+
+Rows = Iterable[tuple[Images, Keys]]
+
+
+def decoded(part: Part, size: int, resize: str, display: Display) -> tuple[Images, Keys]:
+    """A part's images as [N, size, size, 3] and their keys as [N], decoded now or earlier."""
+    count = len(part.labels)
+
+    def rows() -> Rows:
+        return (
+            (batch.images, batch.keys) for batch in decode_all(part.pictures(), count, size, resize, display)
+        )
+
+    return _stored(_name(_VERSION, _content_name(part.files), part.member, size, resize), count, size, rows)
+
+
+def select(images: Images, keys: Keys, indices: Integers) -> Images:
+    """`images[indices]`, which goes through the cache if it is too large to hold in memory."""
+    image_bytes = math.prod(images.shape[1:])
+    if len(indices) * image_bytes <= _LARGEST_IN_MEMORY:
+        return images[indices]
+    chunks = np.array_split(indices, math.ceil(len(indices) * image_bytes / _CHUNK_BYTES))
+    # Keys say nothing of how images were resized, so the pixels themselves name the entry.
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(images[chunk].tobytes())
+
+    def rows() -> Rows:
+        return ((images[chunk], keys[chunk]) for chunk in chunks)
+
+    return _stored(_name(_VERSION, digest.hexdigest()), len(indices), images.shape[1], rows)[0]
+
+
+def _folder() -> Path:
+    return machine.cache_folder() / "images"
+
+
+def _name(*ingredients: object) -> str:
+    return hashlib.sha256(ascii(ingredients).encode()).hexdigest()[:32]
+
+
+def _content_name(files: Sequence[Path]) -> str:
+    """Hash the files' bytes, or recall that hash if no file has been touched since it was made."""
+    try:
+        stamps, newest = hashlib.sha256(), 0.0
+        for path in files:
+            stat = path.stat()
+            stamp = (str(path), stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            stamps.update(ascii(stamp).encode())
+            newest = max(newest, stat.st_mtime, stat.st_ctime)
+        memo = _folder() / f"{stamps.hexdigest()[:32]}.name"
+        with suppress(OSError, ValueError):
+            if name := memo.read_text(encoding="ascii"):
+                return name
+        settled = time.time() - newest > _SETTLED_SECONDS
+        content = hashlib.sha256()
+        for path in files:
+            with path.open("rb") as file:
+                content.update(hashlib.file_digest(file, "sha256").digest())
+    except OSError as error:
+        raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Mend or remove it.") from error
+    if settled:
+        with suppress(DrodError):  # the memo only saves time
+            write_text(memo, content.hexdigest())
+    return content.hexdigest()
+
+
+def _stored(name: str, count: int, size: int, rows: Callable[[], Rows]) -> tuple[Images, Keys]:
+    """An entry is one headerless file: all the pixels, then all the keys."""
+    path = _folder() / f"{name}.pixels"
+    pixel_bytes = count * size * size * 3
+    total_bytes = pixel_bytes + 8 * count
+    try:
+        if not _has_size(path, total_bytes):
+            _create(path, total_bytes, rows)
+        images = np.memmap(path, np.uint8, "r", shape=(count, size, size, 3))
+        return np.asarray(images), np.fromfile(path, "<u8", offset=pixel_bytes)
+    except OSError as error:
+        raise DrodError(
+            f"Cannot use the cache in {path.parent}: {error.strerror}. Set DROD_CACHE to another folder."
+        ) from error
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
+
+
+def _create(path: Path, total_bytes: int, rows: Callable[[], Rows]) -> None:
+    from filelock import FileLock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The jobs of a sweep start together: one decodes, and the others wait for its result.
+    with FileLock(path.with_suffix(".lock")):
+        if _has_size(path, total_bytes):
+            return
+        for abandoned in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
+            abandoned.unlink()
+        if total_bytes > (free := shutil.disk_usage(path.parent).free):
+            raise DrodError(
+                f"The decoded images need {total_bytes / 1e9:,.1f} GB, and {path.parent} has "
+                f"{free / 1e9:,.1f} GB free. Lower data.image_size, or set DROD_CACHE to a larger disk."
+            )
+        # Plain writes, because a full disk under a writable memory map kills the process.
+        with replacing(path) as partial, partial.open("wb") as file:
+            file.writelines(_as_bytes(rows()))
+            if file.tell() != total_bytes:
+                raise DrodError("The data changed while it was being read. Run the same command again.")
+
+
+def _as_bytes(rows: Rows) -> Iterator[bytes]:
+    all_keys = []
+    for images, keys in rows:
+        yield images.tobytes()
+        all_keys.append(keys.astype("<u8").tobytes())
+    yield from all_keys

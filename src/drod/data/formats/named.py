@@ -1,0 +1,54 @@
+"""The datasets that go by a name instead of a path."""
+
+from pathlib import Path
+
+import numpy as np
+
+from drod.data.catalog import Catalog, Part, make_catalog
+from drod.data.formats import parquet
+from drod.display import Display
+from drod.errors import DrodError
+from drod.settings.data import DataSettings
+
+CLASS_COUNTS = {"cifar100": 100, "cifar10": 10, "digits": 10}
+
+_HUB_FOLDERS = {"cifar100": "cifar100", "cifar10": "plain_text"}
+_DIGITS_WHITE = 16
+
+
+def read(settings: DataSettings, display: Display) -> Catalog:
+    if settings.source == "digits":
+        return _digits()
+    files = [_fetch(settings.source, split, display) for split in ("train", "test")]
+    return parquet.read(files[0].parent, files, settings.label_column)
+
+
+def _digits() -> Catalog:
+    import sklearn
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pixels = np.rint(digits.images * (255 / _DIGITS_WHITE)).astype(np.uint8)
+    labels = [str(label) for label in digits.target]
+    part = Part(labels, lambda: pixels, files=(), member=f"digits of scikit-learn {sklearn.__version__}")
+    return make_catalog("digits", {"train": part})
+
+
+def _fetch(name: str, split: str, display: Display) -> Path:
+    import huggingface_hub
+
+    repository, file = f"uoft-cs/{name}", f"{_HUB_FOLDERS[name]}/{split}-00000-of-00001.parquet"
+    # Looking here first keeps every run but the first off the network.
+    if isinstance(
+        cached := huggingface_hub.try_to_load_from_cache(repository, file, repo_type="dataset"), str
+    ):
+        return Path(cached)
+    display.note(f"Downloading the {split} split of {repository} from huggingface.co.")
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, file, repo_type="dataset"))
+    except Exception as error:  # the hub's HTTP client, and so its errors, differ between its versions
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise DrodError(
+            f"Cannot download {repository} from huggingface.co ({cause}).\n"
+            "Pass a local copy with --data PATH: a folder of its Parquet files, or the official archive."
+        ) from error

@@ -1,0 +1,183 @@
+"""Parquet files in the Hugging Face layout: a column of encoded images and a column of labels."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from drod.data.catalog import Catalog, Encoded, Part, Picture, make_catalog, require_few_enough
+from drod.data.names import Role, role_in, tidy
+from drod.errors import DrodError, listing, suggestion
+
+_IMAGE_COLUMNS = ("image", "img")
+_LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "category", "target")
+_ROWS_AT_ONCE = 256
+
+
+class _Table(NamedTuple):
+    path: Path
+    image_column: str
+    labels: list[str]
+    """Empty where a row has no label."""
+    classes: list[str]
+
+
+def read(root: Path, files: Sequence[Path], label_column: str) -> Catalog:
+    by_role = _by_role(root, files)
+    notes = []
+    if others := by_role.pop(None, None):
+        notes.append(f"These files are in no split, and are left out: {listing(f.name for f in others)}.")
+    parts: dict[Role, Part] = {}
+    classes: list[str] = []
+    for role, paths in by_role.items():
+        assert role is not None
+        tables = [_read_table(path, label_column) for path in paths]
+        classes += dict.fromkeys(name for table in tables for name in table.classes)
+        if role != "train" and not any(any(table.labels) for table in tables):
+            notes.append(f"The {role} split has no labels, and is left out.")
+        else:
+            parts[role] = _part(tables)
+    return make_catalog(root, parts, declared_classes=classes, notes=notes)
+
+
+def _by_role(root: Path, files: Sequence[Path]) -> dict[Role | None, list[Path]]:
+    by_role: dict[Role | None, list[Path]] = defaultdict(list)
+    for path in files:
+        by_role[role_in(str(path.relative_to(root.parent if root in files else root)))].append(path)
+    if list(by_role) == [None]:
+        by_role = {"train": by_role[None]}
+    if len(folders := sorted({path.parent for path in by_role.get("train", ())})) > 1:
+        raise DrodError(f"{root} holds several Parquet datasets: {listing(folders)}. Name one of them.")
+    return by_role
+
+
+def _part(tables: list[_Table]) -> Part:
+    for table in tables:
+        if "" in table.labels:
+            raise DrodError(
+                f"Row {table.labels.index('') + 1} of {table.path} has no label. "
+                "Label or remove the rows that have none."
+            )
+    return Part(
+        labels=[label for table in tables for label in table.labels],
+        pictures=lambda: (picture for table in tables for picture in _pictures(table)),
+        files=[table.path for table in tables],
+        member=tables[0].image_column,
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield file
+    except (OSError, pyarrow.ArrowException) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise DrodError(f"Cannot read {path} as Parquet: {cause}.\nDownload or write it again.") from error
+
+
+def _read_table(path: Path, label_column: str) -> _Table:
+    with _opened(path) as file:
+        require_few_enough(path, file.metadata.num_rows)
+        schema = file.schema_arrow
+        names = _class_names(schema)
+        label_column = _label_column(path, schema.names, list(names), label_column)
+        image_column = _image_column(path, schema)
+        column = file.read([label_column], use_threads=False).column(0)
+        values = column.to_pylist()
+    classes = names.get(label_column, [])
+    if any(isinstance(value, list | dict | bytes) for value in values):
+        raise DrodError(
+            f"The column {label_column} of {path} holds {column.type}, not one class for each image. "
+            "Name another with data.label_column."
+        )
+    spelled = {value: _spell(value, classes, path) for value in set(values)}
+    return _Table(path, image_column, [spelled[value] for value in values], classes)
+
+
+def _spell(value: object, classes: list[str], path: Path) -> str:
+    if isinstance(value, float):
+        value = int(value) if value.is_integer() else None
+    if value is None or (value == -1 and classes):  # how Hugging Face marks a withheld label
+        return ""
+    if not (classes and isinstance(value, int)):
+        return tidy(str(value))
+    if not 0 <= value < len(classes):
+        raise DrodError(f"{path} has the label {value}, but names {len(classes)} classes. Write it again.")
+    return classes[value]
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """The names that the file's metadata gives to the numbers in each column of classes."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            column: _distinct([tidy(str(name)) for name in feature["names"]])
+            for column, feature in features.items()
+            if column in schema.names and isinstance(feature, dict) and "names" in feature
+        }
+    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
+        return {}
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Keep apart classes that share a name, as the bird and the machine called crane do in ImageNet."""
+    seen: set[str] = set()
+    distinct = []
+    for number, name in enumerate(names):
+        distinct.append(f"{name} ({number})" if name in seen else name)
+        seen.add(name)
+    return distinct
+
+
+def _label_column(path: Path, columns: list[str], class_columns: list[str], chosen: str) -> str:
+    if chosen:
+        if chosen not in columns:
+            raise DrodError(
+                f"data.label_column is {chosen}, which {path} lacks. {suggestion(chosen, columns)}"
+            )
+        return chosen
+    usual = [column for name in _LABEL_COLUMNS for column in columns if column.casefold() == name]
+    if usual or len(class_columns) == 1:
+        return (usual or class_columns)[0]
+    raise DrodError(
+        f"Cannot tell which column of {path} holds the labels. "
+        f"Set data.label_column to one of: {listing(class_columns or columns)}."
+    )
+
+
+def _image_column(path: Path, schema: Any) -> str:
+    from pyarrow import types
+
+    def holds_files(kind: Any) -> bool:
+        if types.is_struct(kind):
+            return bool(kind.get_field_index("bytes") >= 0)
+        return bool(types.is_binary(kind) or types.is_large_binary(kind))
+
+    columns: list[str] = [field.name for field in schema if holds_files(field.type)]
+    usual = [column for column in columns if column.casefold() in _IMAGE_COLUMNS]
+    if usual or len(columns) == 1:
+        return (usual or columns)[0]
+    raise DrodError(
+        f"{path} needs one column of image files, called image if there are several. "
+        f"Its columns are: {listing(schema.names)}."
+    )
+
+
+def _pictures(table: _Table) -> Iterator[Picture]:
+    with _opened(table.path) as file:
+        batches = file.iter_batches(_ROWS_AT_ONCE, columns=[table.image_column], use_threads=False)
+        cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
+        for row, cell in enumerate(cells, 1):
+            content = cell["bytes"] if isinstance(cell, dict) else cell
+            if not isinstance(content, bytes):
+                raise DrodError(
+                    f"Row {row} of {table.path} holds no image. If it only names a file, "
+                    "embed the images in the Parquet file, or list them in a CSV manifest."
+                )
+            yield Encoded(f"row {row} of {table.path}", content)

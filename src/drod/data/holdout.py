@@ -1,0 +1,55 @@
+"""Which images are held out. A hash decides, so that an image keeps its side as its dataset grows."""
+
+import numpy as np
+
+from drod.data.dataset import Integers, Keys, Mask, Split
+from drod.data.names import key_of
+
+
+def hold_out(split: Split, share: float, purpose: str) -> Mask:
+    """Mark about `share` of the images, as [N]. Each purpose draws independently of the others.
+
+    A unit is a group, or else an image with its exact copies. It is held out if its hash, read as a
+    fraction, is below `share`. Where that leaves a class (within a task, if the data names tasks) on
+    one side only, the unit nearest to the threshold crosses over. Training images come first.
+    """
+    units, unit_of = np.unique(split.keys if split.groups is None else split.groups, return_inverse=True)
+    draws = _fractions(units, purpose)
+    strata = split.labels if split.tasks is None else split.labels * (split.tasks.max() + 1) + split.tasks
+    held: Mask = draws < share
+    _reach_both_sides(held, draws, unit_of, np.unique(strata, return_inverse=True)[1])
+    return held[unit_of]
+
+
+def _fractions(units: Keys, purpose: str) -> np.ndarray:
+    salt = purpose.encode()
+    return np.array([key_of(salt, unit.to_bytes(8, "little")) / 2**64 for unit in units.tolist()])
+
+
+def _reach_both_sides(held: Mask, draws: np.ndarray, unit_of: Integers, stratum_of: Integers) -> None:
+    """Move units in `held` [units]. A group can span several strata, and must not strand any of them."""
+    count = int(stratum_of.max()) + 1
+    units, strata = np.divmod(np.unique(unit_of * count + stratum_of), count)
+    starts = np.searchsorted(units, np.arange(len(held) + 1))
+    sizes = np.bincount(strata, minlength=count)
+    training = np.bincount(strata[~held[units]], minlength=count)
+    by_draw = np.split(units[np.lexsort((draws[units], strata))], np.cumsum(sizes)[:-1])
+    # Strata take turns by their draws, since their numbers depend on the format that they came in.
+    by_draw_order = sorted(range(count), key=lambda stratum: draws[by_draw[stratum]].tolist())
+
+    def strata_of(unit: int) -> Integers:
+        spanned: Integers = strata[starts[unit] : starts[unit + 1]]
+        return spanned
+
+    for stratum in by_draw_order:
+        if training[stratum] == 0:
+            unit = by_draw[stratum][-1]
+            held[unit] = False
+            training[strata_of(unit)] += 1
+    for stratum in by_draw_order:
+        if training[stratum] == sizes[stratum]:
+            for unit in by_draw[stratum]:
+                if training[strata_of(unit)].min() > 1:
+                    held[unit] = True
+                    training[strata_of(unit)] -= 1
+                    break

@@ -1,0 +1,100 @@
+"""From a source's catalog to a decoded dataset with a training and a test split."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from drod.data import cache
+from drod.data.catalog import Catalog, Part
+from drod.data.dataset import Dataset, Integers, Split, fingerprint
+from drod.data.formats import open_source
+from drod.data.formats.named import CLASS_COUNTS
+from drod.data.holdout import hold_out
+from drod.data.names import in_natural_order, text_keys
+from drod.display import Display
+from drod.errors import DrodError, listing
+from drod.settings.data import DataSettings
+
+TEST_SHARE = 0.2
+
+
+def load_dataset(settings: DataSettings, display: Display, known_classes: Sequence[str] = ()) -> Dataset:
+    """Read `settings.source`, holding out a test split if it has none.
+
+    A class needs training images, unless it is among the `known_classes` of a run being extended.
+    """
+    catalog = open_source(settings, display)
+    part = training_part(catalog, settings.source, known_classes)
+    clients = in_natural_order(part.clients or ())
+    notes = list(catalog.notes)
+    if catalog.empty_classes:
+        notes.append(f"These classes have no images, and are left out: {listing(catalog.empty_classes)}.")
+    train = _decode(part, catalog, clients, settings, display)
+    if catalog.test:
+        test = _decode(catalog.test, catalog, clients, settings, display)
+    else:
+        train, test = _make_test_split(train, settings.source)
+        notes.append(
+            f"{settings.source} has no test split, so {len(test.labels):,} of its {len(part.labels):,} "
+            "images are held out as one."
+        )
+    name = fingerprint((train, test), catalog.classes, clients, (settings.image_size, settings.resize))
+    return Dataset(train, test, catalog.classes, name, tuple(notes), clients, catalog.tasks)
+
+
+def class_count(settings: DataSettings, display: Display) -> int:
+    """How many classes the source has. Nothing is downloaded or decoded."""
+    return CLASS_COUNTS.get(settings.source) or len(open_source(settings, display).classes)
+
+
+def training_part(catalog: Catalog, source: str, known_classes: Sequence[str] = ()) -> Part:
+    if catalog.train is None:
+        raise DrodError(f"{source} has only test images. Add a training split, or name the folder with both.")
+    taught = {*catalog.train.labels, *known_classes}
+    if untaught := [name for name in catalog.classes if name not in taught]:
+        raise DrodError(
+            f"In {source}, these classes have test images but no training images: {listing(untaught)}.\n"
+            "Check their spelling, add training images, or remove them."
+        )
+    return catalog.train
+
+
+def _decode(
+    part: Part, catalog: Catalog, clients: tuple[str, ...], settings: DataSettings, display: Display
+) -> Split:
+    images, keys = cache.decoded(part, settings.image_size, settings.resize, display)
+    split = Split(images, _places(part.labels, catalog.classes), keys)
+    if part.clients is not None:
+        split = replace(split, clients=_places(part.clients, clients))
+    if part.tasks is not None:
+        split = replace(split, tasks=_places(part.tasks, catalog.tasks))
+    if part.groups is not None:
+        split = replace(split, groups=np.where(list(map(bool, part.groups)), text_keys(part.groups), keys))
+    return split
+
+
+def _places(names: Sequence[str], order: Sequence[str]) -> Integers:
+    place = {name: index for index, name in enumerate(order)}
+    return np.array([place.get(name, -1) for name in names], dtype=np.int64)
+
+
+def _make_test_split(whole: Split, source: str) -> tuple[Split, Split]:
+    held = hold_out(whole, TEST_SHARE, "test")
+    if not held.any():
+        raise DrodError(
+            f"{source} has too few images to hold out a test split. "
+            "A class needs two different images, from different groups if it has groups."
+        )
+    return _subset(whole, np.flatnonzero(~held)), _subset(whole, np.flatnonzero(held))
+
+
+def _subset(split: Split, indices: Integers) -> Split:
+    return Split(
+        cache.select(split.images, split.keys, indices),
+        split.labels[indices],
+        split.keys[indices],
+        clients=None if split.clients is None else split.clients[indices],
+        tasks=None if split.tasks is None else split.tasks[indices],
+        groups=None if split.groups is None else split.groups[indices],
+    )

@@ -1,0 +1,54 @@
+"""Names of classes, clients and splits: one spelling, one order and one hash for each."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Role = Literal["train", "test", "val"]
+
+_SPELLINGS: dict[Role, tuple[str, ...]] = {
+    "train": ("train", "training"),
+    "test": ("test", "testing", "t10k"),
+    "val": ("val", "valid", "validation", "dev", "eval"),
+}
+ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+
+
+def tidy(name: str) -> str:
+    """Compose accents, which macOS stores apart from their letters, and trim stray spaces."""
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.casefold())
+
+
+def role_in(name: str) -> Role | None:
+    """The split that a name such as `train-00000-of-00003` or `x_test` speaks of. The last mention wins."""
+    return next((ROLES[word] for word in reversed(words(name)) if word in ROLES), None)
+
+
+def in_natural_order(names: Iterable[str]) -> tuple[str, ...]:
+    """The distinct names, sorted so that 2 comes before 10."""
+
+    def padded(name: str) -> tuple[str, str]:
+        return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name), name
+
+    return tuple(sorted(set(names), key=padded))
+
+
+def key_of(*content: bytes) -> int:
+    """A 64-bit hash that is the same on every machine."""
+    digest = hashlib.sha256()
+    for piece in content:
+        digest.update(piece)
+    return int.from_bytes(digest.digest()[:8], "little")
+
+
+def text_keys(names: Iterable[str]) -> NDArray[np.uint64]:
+    return np.array([key_of(name.encode(errors="surrogatepass")) for name in names], dtype=np.uint64)

@@ -1,0 +1,57 @@
+"""The order in which classes arrive, and their division into tasks."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from drod.data.names import in_natural_order, tidy
+from drod.errors import DrodError, listing, suggestion
+from drod.seeds import generator
+from drod.settings import Settings
+
+
+def order_classes(classes: Sequence[str], settings: Settings, known: Sequence[str] = ()) -> tuple[str, ...]:
+    """The `known` classes as they are, and then the rest of `classes` in the order that the settings ask."""
+    new = in_natural_order(set(classes) - set(known))
+    shuffled = [new[place] for place in generator(settings.seed, "class order").permutation(len(new))]
+    if settings.data.class_order == "shuffled":
+        return (*known, *shuffled)
+    listed = _resolve([tidy(name) for name in settings.data.class_order], classes, known)
+    # An extended run inherits a list that was written before its new classes existed.
+    if not known and (missing := in_natural_order(set(new) - set(listed))):
+        raise DrodError(f"data.class_order leaves out {listing(missing)}. List every class once.")
+    return tuple(dict.fromkeys([*known, *listed, *shuffled]))
+
+
+def _resolve(listed: list[str], classes: Sequence[str], known: Sequence[str]) -> list[str]:
+    if repeated := [name for name, count in Counter(listed).items() if count > 1]:
+        raise DrodError(f"data.class_order repeats {listing(repeated)}. List every class once.")
+    valid = {*classes, *known}
+    # Papers publish their orders as label numbers, for datasets whose classes have names.
+    if valid.isdisjoint(listed) and not any(name.isdecimal() for name in valid):
+        numbered = {str(number): name for number, name in enumerate(known or classes)}
+        if all(name in numbered for name in listed):
+            return [numbered[name] for name in listed]
+    for name in listed:
+        if name not in valid:
+            hint = suggestion(name, in_natural_order(valid))
+            raise DrodError(f"data.class_order names {name}, which is not a class of this data. {hint}")
+    return listed
+
+
+def divide_classes(classes: Sequence[int], tasks: int | Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """Cut `classes` into runs of the given sizes, or into `tasks` runs of which the first may be longer."""
+    if isinstance(tasks, int):
+        if tasks > len(classes):
+            raise DrodError(
+                f"data.tasks is {tasks}, but the data has only {len(classes)} classes to divide. "
+                f"Set data.tasks to {len(classes)} or less."
+            )
+        size, longer = divmod(len(classes), tasks)
+        tasks = [size + (task < longer) for task in range(tasks)]
+    if sum(tasks) != len(classes):
+        raise DrodError(
+            f"data.tasks adds up to {sum(tasks)} classes, but the data has {len(classes)}. "
+            "Give counts with that sum, or just the number of tasks."
+        )
+    return tuple(tuple(classes[start:end]) for start, end in pairwise(accumulate(tasks, initial=0)))
