@@ -1,0 +1,55 @@
+"""Federated continual learning on unequal devices, with nested sub-models of one network.
+
+The names below and those of `drod.methods` are the public interface. Every other module may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from drod.api import plan, run
+    from drod.display import Display
+    from drod.errors import DrodError
+    from drod.reports import report
+    from drod.results import Results, TierPlan, read_results
+    from drod.settings import Settings, load_settings
+    from drod.sweeps import sweep
+
+__all__ = [
+    "Display",
+    "DrodError",
+    "Results",
+    "Settings",
+    "TierPlan",
+    "load_settings",
+    "plan",
+    "read_results",
+    "report",
+    "run",
+    "sweep",
+]
+
+# Imported on first use, so that `drod --help` waits for none of them.
+_HOMES = {
+    "Display": "display",
+    "DrodError": "errors",
+    "Results": "results",
+    "Settings": "settings",
+    "TierPlan": "results",
+    "load_settings": "settings",
+    "plan": "api",
+    "read_results": "results",
+    "report": "reports",
+    "run": "api",
+    "sweep": "sweeps",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'drod' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"drod.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -51,6 +51,10 @@ class FleetSettings(Section):
             raise ValueError(f"fleet.clients must add up to between 1 and {MAX_CLIENTS:,}")
         return self
 
+    def participants(self) -> int:
+        """How many clients take part in each round."""
+        return max(1, round(self.participation * (len(self.roster) or sum(self.clients))))
+
     def members(self) -> dict[str, int]:
         """Each client's name and tier. A client's id is its place in this order."""
         if self.roster:
@@ -81,6 +85,8 @@ class TrainSettings(Section):
     lr: Positive = 0.1
     momentum: BelowOne = 0.0
     weight_decay: NonNegative = 0.0
+    prior_correction: bool = False
+    recalibrate: bool = False
 
 
 class RuntimeSettings(Section):

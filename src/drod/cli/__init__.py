@@ -1,0 +1,57 @@
+"""The `drod` command. Each command imports what it needs when it runs, so that help is instant."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from drod.cli import studies, training
+from drod.errors import DrodError
+
+USER_ERROR = 2
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+for command in (training.run, training.plan, studies.sweep, studies.report):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        import importlib.metadata
+
+        print(f"drod {importlib.metadata.version('drod')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Federated continual learning on unequal devices, with nested sub-models of one network."""
+
+
+def main() -> None:
+    import click
+
+    try:
+        status = app(prog_name="drod", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = USER_ERROR
+    except (DrodError, click.UsageError) as error:
+        from drod.cli.terminal import printable
+
+        if isinstance(error, click.UsageError):
+            message = (
+                f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'drod'} --help`."
+            )
+        else:
+            message = str(error)
+        print(printable(f"Error: {message}"), file=sys.stderr)
+        status = USER_ERROR
+    sys.exit(status)

@@ -1,0 +1,72 @@
+"""The tables that `run` and `plan` end with."""
+
+from collections.abc import Sequence
+
+from drod.cli.terminal import print_line, print_table
+from drod.metrics import mean
+from drod.results import Results, Scores, TierPlan
+
+# Classes count as uneven when the largest has this many times the scored images of the smallest.
+_UNEVEN = 1.5
+
+
+def print_results(results: Results) -> None:
+    tiers, counts = results.tiers, results.tiers[0].test_images
+    headers = ["Tier", "Budget", "Clients", "Parameters", "Class-IL", "Task-IL", "Forgetting"]
+    rows = [
+        [str(index), f"{tier.budget:g}", str(tier.clients), f"{tier.params:,}", *_scores(tier)]
+        for index, tier in enumerate(tiers)
+    ]
+    rows.append(["Fleet", "", str(sum(tier.clients for tier in tiers)), "", *_scores(results.fleet)])
+    if max(counts) > _UNEVEN * min(counts):
+        for header, field in (("Per image", "accuracy_per_image"), ("Per class", "accuracy_per_class")):
+            headers.append(header)
+            values = [getattr(tier, field) for tier in tiers]
+            for row, value in zip(rows, [*values, mean(values)], strict=True):
+                row.append(_percent(value))
+    print_table(headers, rows)
+    print_line(f"Percentages on the {results.scored_on} split, after {results.seconds.total:,.0f} s.")
+
+
+def print_plan(tiers: Sequence[TierPlan]) -> None:
+    print_table(
+        ["Tier", "Budget", "Clients", "s", "b", "Multiply-adds", "Off target", "Parameters", "Off target"],
+        (
+            [
+                str(index),
+                f"{tier.budget:g}",
+                str(tier.clients),
+                f"{tier.shortcut_ratio:.2f}",
+                f"{tier.branch_ratio:.2f}",
+                f"{tier.macs:,}",
+                f"{tier.macs / tier.target_macs - 1:+z.2%}",
+                f"{tier.params:,}",
+                f"{tier.params / tier.target_params - 1:+z.2%}",
+            ]
+            for index, tier in enumerate(tiers)
+        ),
+    )
+    print_line("")
+    print_table(
+        ["Tier", "Stream by stage", "Hidden by block", "Exits after", "Matched"],
+        (
+            [
+                str(index),
+                *map(_spaced, (tier.stream, tier.hidden, tier.exits)),
+                "yes" if tier.matched else "no",
+            ]
+            for index, tier in enumerate(tiers)
+        ),
+    )
+
+
+def _scores(scores: Scores) -> list[str]:
+    return [_percent(value) for value in (scores.class_il, scores.task_il, scores.forgetting)]
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:z.1f}"
+
+
+def _spaced(numbers: Sequence[int]) -> str:
+    return " ".join(map(str, numbers))

@@ -1,0 +1,39 @@
+"""Which images a replay buffer keeps. Both policies work on row numbers, and never touch pixels."""
+
+import numpy as np
+
+
+class Reservoir:
+    """Vitter's algorithm R: every image offered so far is equally likely to be held."""
+
+    def __init__(self, capacity: int, held: np.ndarray, offers: int, room: int) -> None:
+        """`room` bounds the offers to come, so that a huge capacity costs nothing until it is used."""
+        self._capacity = capacity
+        self._slots = np.concatenate(
+            [held, np.zeros(max(0, min(room, capacity - len(held))), dtype=np.int64)]
+        )
+        self._filled = len(held)
+        self.offers = offers
+
+    @property
+    def held(self) -> np.ndarray:
+        return self._slots[: self._filled]
+
+    def offer(self, rows: np.ndarray, rng: np.random.Generator) -> None:
+        appended = min(len(rows), len(self._slots) - self._filled)
+        self._slots[self._filled : self._filled + appended] = rows[:appended]
+        self._filled += appended
+        slots = rng.integers(0, self.offers + 1 + np.arange(appended, len(rows)))
+        admitted = slots < self._capacity
+        self._slots[slots[admitted]] = rows[appended:][admitted]
+        self.offers += len(rows)
+
+
+def balanced(labels: np.ndarray, capacity: int, rng: np.random.Generator) -> np.ndarray:
+    """Positions of at most `capacity` random images, dealt to the classes in turn so that none stays empty."""
+    shuffled = rng.permutation(len(labels))
+    by_class = np.argsort(labels[shuffled], kind="stable")
+    sorted_labels = labels[shuffled][by_class]
+    turn = np.empty(len(labels), dtype=np.int64)
+    turn[by_class] = np.arange(len(labels)) - np.searchsorted(sorted_labels, sorted_labels)
+    return np.sort(shuffled[np.argsort(turn, kind="stable")[:capacity]])

@@ -1,0 +1,13 @@
+"""The floor and the ceiling that continual methods lie between."""
+
+from drod.continual.base import Continual
+
+
+class Finetune(Continual):
+    """Each task's images alone."""
+
+
+class Joint(Continual):
+    """All classes from the first round."""
+
+    pools_tasks = True

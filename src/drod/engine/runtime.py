@@ -1,0 +1,75 @@
+"""Resolves the `runtime.*` settings on this machine."""
+
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from drod.engine.kernels import Kernels
+from drod.errors import DrodError
+from drod.machine import usable_cores
+from drod.settings import Settings
+
+_CUDA_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    kernels: Kernels
+    exact_kernels: Kernels
+    """The same in float32, for figures that must agree with an exported model."""
+    workers: int
+    threads: int
+    """For each worker."""
+
+    def describe(self) -> dict[str, str]:
+        on_gpu = self.device.type == "cuda"
+        return {
+            "device": torch.cuda.get_device_name(self.device) if on_gpu else "cpu",
+            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "precision": "bf16" if self.kernels.dtype == torch.bfloat16 else "fp32",
+            "workers": str(self.workers),
+            "threads_per_worker": str(self.threads),
+        }
+
+
+def choose_runtime(settings: Settings) -> Runtime:
+    asked = settings.runtime
+    device = _choose_device(asked.device)
+    bf16 = _has_bf16(device) if asked.precision == "auto" else asked.precision == "bf16"
+    cores = usable_cores() if asked.cores == "auto" else asked.cores
+    side_by_side = min(settings.fleet.participants(), _CUDA_WORKERS if device.type == "cuda" else cores)
+    return Runtime(
+        device,
+        kernels=_choose_kernels(asked.kernels, device, torch.bfloat16 if bf16 else torch.float32),
+        exact_kernels=_choose_kernels(asked.kernels, device, torch.float32),
+        workers=side_by_side if asked.workers == "auto" else asked.workers,
+        # The thread count sets the order of sums, so it must not follow the number of workers asked for.
+        threads=max(1, cores // side_by_side),
+    )
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise DrodError(
+            f"runtime.device is {name}, but PyTorch finds {torch.cuda.device_count()} CUDA devices here. "
+            "Set runtime.device=auto."
+        )
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """Whether bf16 runs in hardware. Where it is emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def _choose_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+    if name == "reference":
+        return Kernels(dtype)
+    return Kernels(dtype, torch.channels_last)

@@ -1,0 +1,70 @@
+"""Scores a tier on labelled images."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from drod.engine import Kernels, Workers
+from drod.errors import DrodError
+from drod.metrics import percent, predict_among
+from drod.model import TierModel
+from drod.pixels import normalise
+
+_PIXELS_PER_BATCH = 2**16
+
+
+@dataclass(frozen=True)
+class ScoredSet:
+    images: Tensor
+    """uint8 [N, S, S, 3]."""
+    labels: NDArray[np.int64]
+    by_task: Sequence[NDArray[np.int64]]
+    """Each task's rows."""
+
+
+@dataclass(frozen=True)
+class Score:
+    class_il: list[float | None]
+    """For each task so far, choosing among all the classes seen."""
+    task_il: list[float | None]
+    """Choosing among the task's own classes."""
+    hits: list[int]
+    """Images of each class that were right, choosing among all the classes seen."""
+
+
+def logits_in_batches(
+    model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: Kernels, workers: Workers
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+    """Some of `rows` at a time, with the logits [len(rows), classes] of those uint8 `images`."""
+    device = next(iter(model.weights.values())).device
+
+    @torch.no_grad()
+    def run(batch: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        logits = model.logits(normalise(images[torch.from_numpy(batch)].to(device)), kernels).cpu().numpy()
+        if not np.isfinite(logits).all():
+            raise DrodError("Training has diverged: the model's outputs are not finite. Lower train.lr.")
+        return batch, logits
+
+    size = max(1, _PIXELS_PER_BATCH // images.shape[1] ** 2) * (16 if device.type == "cuda" else 1)
+    return workers.map(run, (rows[start : start + size] for start in range(0, len(rows), size)))
+
+
+def score(
+    model: TierModel, scored: ScoredSet, tasks: Sequence[Sequence[int]], kernels: Kernels, workers: Workers
+) -> Score:
+    """Score on `tasks`, which are those that have been learned so far."""
+    seen = sorted({label for classes in tasks for label in classes})
+    is_right = np.zeros(len(scored.labels), dtype=bool)
+    class_il, task_il = [], []
+    for classes, rows in zip(tasks, scored.by_task, strict=False):
+        right_within_task = 0
+        for batch, logits in logits_in_batches(model, scored.images, rows, kernels, workers):
+            is_right[batch] = predict_among(logits, seen) == scored.labels[batch]
+            right_within_task += int((predict_among(logits, classes) == scored.labels[batch]).sum())
+        class_il.append(percent(int(is_right[rows].sum()), len(rows)))
+        task_il.append(percent(right_within_task, len(rows)))
+    return Score(class_il, task_il, np.bincount(scored.labels[is_right], minlength=len(seen)).tolist())

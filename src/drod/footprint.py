@@ -1,0 +1,41 @@
+"""How much memory a run needs, so that one which cannot fit is refused before it starts."""
+
+import torch
+
+from drod.backbones import Layout
+from drod.engine import Runtime
+from drod.experiment import Experiment
+from drod.machine import require_memory
+from drod.model import Ladder
+
+_FLOAT = 4
+# The global weights, the merge's two sums and its result, and a checkpoint on its way to the disk.
+_SERVER_COPIES = 6
+# A client's weights, their gradients, and a finished update that waits for its turn.
+_CLIENT_COPIES = 3
+# Each convolution's output is kept before and after its BatchNorm.
+_ACTIVATION_COPIES = 2
+
+
+def training_bytes(layout: Layout, images: int) -> int:
+    """What one client holds during a step on so many images, in float32."""
+    return _FLOAT * (
+        _CLIENT_COPIES * layout.cost().params + _ACTIVATION_COPIES * images * layout.activations()
+    )
+
+
+def check_memory(
+    experiment: Experiment, ladder: Ladder, runtime: Runtime, largest_shard: int, images: int
+) -> None:
+    """`largest_shard` and `images` cap the batch and the buffers, which cannot outgrow the data."""
+    settings, largest = experiment.settings, ladder.layouts[0]
+    batch = min(settings.train.batch, largest_shard) * (1 + experiment.continual.replay_draws)
+    clients = min(runtime.workers, settings.fleet.participants()) * training_bytes(largest, batch)
+    buffers = min(sum(experiment.buffer_slots), images) * 3 * settings.data.image_size**2
+    on_gpu = runtime.device.type == "cuda"
+    require_memory(
+        _FLOAT * _SERVER_COPIES * largest.cost().params + clients + 3 * buffers,
+        f"Training a model of {largest.cost().params:,} parameters",
+        "Lower model.width, data.image_size, train.batch, continual.buffer or runtime.workers.",
+        available=torch.cuda.mem_get_info(runtime.device)[1] if on_gpu else None,
+    )

@@ -1,0 +1,43 @@
+"""From predictions to the accuracy matrix, and from the matrix to the figures that papers report."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
+
+Matrix = Sequence[Sequence[float | None]]
+"""Row t has the accuracy on tasks 0…t after task t, in percent; None for a task with nothing to score."""
+
+
+def predict_among(logits: NDArray[np.float32], classes: Sequence[int]) -> NDArray[np.int64]:
+    """The best of `classes` for each row of `logits` [N, all classes]."""
+    allowed = np.sort(np.asarray(classes, dtype=np.int64))
+    predictions: NDArray[np.int64] = allowed[logits[:, allowed].argmax(axis=1)]
+    return predictions
+
+
+def percent(hits: int, total: int) -> float | None:
+    return 100 * hits / total if total else None
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are defined."""
+    defined = [value for value in values if value is not None]
+    return fmean(defined) if defined else None
+
+
+def forgetting(matrix: Matrix) -> float | None:
+    """How far each earlier task ends below its best earlier score (Chaudhry et al., 2018)."""
+    return mean(max(scores[:-1]) - scores[-1] for scores in _histories(matrix))
+
+
+def backward_transfer(matrix: Matrix) -> float | None:
+    """How far each earlier task ends above its score when it was learned."""
+    return mean(scores[-1] - scores[0] for scores in _histories(matrix))
+
+
+def _histories(matrix: Matrix) -> list[list[float]]:
+    columns = [[row[task] for row in matrix[task:]] for task in range(len(matrix) - 1)]
+    scored = [[score for score in column if score is not None] for column in columns]
+    return [scores for scores in scored if len(scores) > 1]

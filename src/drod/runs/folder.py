@@ -1,0 +1,67 @@
+"""Makes sure that a folder is empty of runs or holds this very one, and that one process works in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from drod.errors import DrodError, listing
+from drod.experiment import assemble
+from drod.files import PARTIAL_SUFFIX, cannot_write, write_text
+from drod.results import RESULTS_FILE
+from drod.runs.checkpoint import CHECKPOINT_FILE
+from drod.runs.model_file import MODEL_FILE
+from drod.runs.round_log import ROUNDS_FILE
+from drod.settings import Settings, load_settings, to_toml
+from drod.settings.keys import differences
+
+CONFIG_FILE = "config.toml"
+REPORT_FILE = "report.html"
+_LOCK_FILE = ".lock"
+
+
+def check_folder(folder: Path, settings: Settings) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise DrodError(f"{folder} is a file. --out names a folder.")
+    if (config := folder / CONFIG_FILE).exists():
+        check_same_settings(folder, load_settings(config), settings)
+        return
+    outputs = (RESULTS_FILE, MODEL_FILE, REPORT_FILE, ROUNDS_FILE, CHECKPOINT_FILE)
+    if present := [name for name in outputs if (folder / name).exists()]:
+        raise DrodError(f"{folder} has no {CONFIG_FILE}, yet holds {listing(present)}. Choose another --out.")
+
+
+def check_same_settings(folder: Path, stored: Settings, settings: Settings) -> None:
+    differing = differences(stored, settings)
+    if differing and all(key.startswith("options.") for key in differing):
+        # An option that is newer than the run stands at its default. The plugins are the caller's own.
+        differing = differences(assemble(stored).settings, settings)
+    if differing:
+        changes = listing(f"{key} ({there} there, {here} here)" for key, (there, here) in differing.items())
+        raise DrodError(f"{folder} holds a run with other settings: {changes}. Choose another --out.")
+
+
+@contextmanager
+def claim_folder(folder: Path, settings: Settings) -> Iterator[None]:
+    """The operating system drops the lock when its process dies, so a crash never leaves the folder stuck."""
+    lock = FileLock(folder / _LOCK_FILE, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise DrodError(
+            f"Another process is running in {folder}. Wait for it, or choose another --out."
+        ) from error
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    try:
+        check_folder(folder, settings)
+        for inside in (folder, (folder / CHECKPOINT_FILE).parent):
+            for leftover in inside.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+        if not (folder / CONFIG_FILE).exists():
+            write_text(folder / CONFIG_FILE, to_toml(settings))
+        yield
+    finally:
+        lock.release()

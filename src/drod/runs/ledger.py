@@ -1,0 +1,81 @@
+"""What a run has measured so far, and the results that come of it."""
+
+import importlib.metadata
+import platform
+from typing import Literal
+
+from pydantic import BaseModel
+
+from drod import metrics
+from drod.evaluation import Score
+from drod.results import Results, Scores, Seconds, TierPlan, TierResult
+from drod.server import RoundRecord
+from drod.settings import Settings
+
+
+class TierLedger(BaseModel):
+    class_il: list[list[float | None]] = []
+    task_il: list[list[float | None]] = []
+    hits: list[int] = []
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
+class Ledger(BaseModel):
+    classes: tuple[str, ...]
+    tasks: tuple[tuple[int, ...], ...]
+    scored_on: Literal["test", "validation"]
+    scored_images: tuple[int, ...]
+    """Of each class."""
+    data_fingerprint: str
+    plugin_digests: dict[str, str]
+    tiers: list[TierLedger]
+    seconds: dict[str, float] = dict.fromkeys(Seconds.model_fields, 0.0)
+    warnings: list[str] = []
+
+    def add_round(self, record: RoundRecord) -> None:
+        for tier, sent, received in zip(self.tiers, record.sent, record.received, strict=True):
+            tier.bytes_sent += sent
+            tier.bytes_received += received
+
+    def add_scores(self, scores: list[Score]) -> None:
+        for tier, score in zip(self.tiers, scores, strict=True):
+            tier.class_il.append(score.class_il)
+            tier.task_il.append(score.task_il)
+            tier.hits = score.hits
+
+    def results(self, settings: Settings, plans: tuple[TierPlan, ...], hardware: dict[str, str]) -> Results:
+        tiers = [self._tier_result(tier, plan) for tier, plan in zip(self.tiers, plans, strict=True)]
+        fleet = {name: metrics.mean(getattr(tier, name) for tier in tiers) for name in Scores.model_fields}
+        versions = {name: importlib.metadata.version(name) for name in ("drod", "torch", "numpy")}
+        return Results(
+            config=settings,
+            classes=self.classes,
+            tasks=tuple(tuple(self.classes[label] for label in task) for task in self.tasks),
+            scored_on=self.scored_on,
+            fleet=Scores.model_validate(fleet),
+            tiers=tuple(tiers),
+            seconds=Seconds(**self.seconds),
+            data_fingerprint=self.data_fingerprint,
+            plugin_digests=self.plugin_digests,
+            warnings=tuple(self.warnings),
+            versions=versions | {"python": platform.python_version()},
+            hardware=hardware,
+        )
+
+    def _tier_result(self, tier: TierLedger, plan: TierPlan) -> TierResult:
+        measured = {
+            "class_il": metrics.mean(tier.class_il[-1]),
+            "task_il": metrics.mean(tier.task_il[-1]),
+            "forgetting": metrics.forgetting(tier.class_il),
+            "backward_transfer": metrics.backward_transfer(tier.class_il),
+            "class_il_matrix": tier.class_il,
+            "task_il_matrix": tier.task_il,
+            "test_images": self.scored_images,
+            "test_hits": tier.hits,
+            "accuracy_per_image": metrics.percent(sum(tier.hits), sum(self.scored_images)),
+            "accuracy_per_class": metrics.mean(map(metrics.percent, tier.hits, self.scored_images)),
+            "bytes_sent": tier.bytes_sent,
+            "bytes_received": tier.bytes_received,
+        }
+        return TierResult.model_validate(plan.model_dump() | measured)

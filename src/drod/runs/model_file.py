@@ -1,0 +1,37 @@
+"""`model.safetensors`: a finished model that opens without its settings, plugins or data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from drod.errors import DrodError
+from drod.model import GlobalModel, Ladder
+from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
+
+MODEL_FILE = "model.safetensors"
+MODEL_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    model: GlobalModel
+    classes: tuple[str, ...]
+    resize: str
+    """How images of another shape were brought to the network's size."""
+
+
+def write_model(folder: Path, trained: TrainedModel) -> None:
+    ladder = TypeAdapter(Ladder).dump_python(trained.model.ladder, mode="json")
+    header = {"ladder": ladder, "classes": list(trained.classes), "resize": trained.resize}
+    write_tensors(folder / MODEL_FILE, MODEL_FORMAT, header, snapshot(trained.model.to_tensors()))
+
+
+def read_model(folder: Path) -> TrainedModel:
+    if not (path := folder / MODEL_FILE).is_file():
+        raise DrodError(f"{folder} is not a finished run: it has no {MODEL_FILE}.")
+    header, tensors = read_tensors(
+        path, MODEL_FORMAT, "Delete it, and repeat the run's command to write it again."
+    )
+    ladder = TypeAdapter(Ladder).validate_python(header["ladder"])
+    return TrainedModel(GlobalModel.from_tensors(ladder, tensors), tuple(header["classes"]), header["resize"])

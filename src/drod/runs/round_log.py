@@ -1,0 +1,59 @@
+"""`rounds.jsonl`, with a line for each round, and the same figures in TensorBoard."""
+
+import importlib.util
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from drod.errors import DrodError
+from drod.files import cannot_write, replacing
+from drod.server import RoundRecord
+
+ROUNDS_FILE = "rounds.jsonl"
+ROUNDS_FORMAT = 1
+TENSORBOARD_FOLDER = "tensorboard"
+
+
+def require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise DrodError(
+            "runtime.tensorboard needs the package tensorboard, which drod's extra of that name installs."
+        )
+
+
+@contextmanager
+def round_log(folder: Path, kept_rounds: int, tensorboard: bool) -> Iterator[Callable[[RoundRecord], None]]:
+    """Lines past `kept_rounds` are of rounds that were never checkpointed, and will run again."""
+    path = folder / ROUNDS_FILE
+    with replacing(path) as partial:
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        partial.write_bytes(b"".join(line for line in lines[:kept_rounds] if line.endswith(b"\n")))
+
+    with ExitStack() as stack:
+        board = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            board = stack.enter_context(
+                SummaryWriter(str(folder / TENSORBOARD_FOLDER), purge_step=kept_rounds)
+            )
+
+        def write(record: RoundRecord) -> None:
+            figures = {"clients": record.clients, "examples": record.examples, "loss": record.loss}
+            figures |= {
+                "bytes_sent": sum(record.sent),
+                "bytes_received": sum(record.received),
+                **record.figures,
+            }
+            position = {"format": ROUNDS_FORMAT, "task": record.clock.task, "round": record.clock.round}
+            try:
+                with path.open("a", encoding="utf-8", newline="\n") as file:
+                    file.write(json.dumps(position | figures) + "\n")
+            except OSError as error:
+                raise cannot_write(path, error) from error
+            for name, value in figures.items():
+                if board and value is not None:
+                    board.add_scalar(name, value, record.clock.elapsed)
+
+        yield write

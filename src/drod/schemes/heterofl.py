@@ -1,0 +1,36 @@
+"""HeteroFL (Diao et al., 2021): fixed prefixes, static BatchNorm, a label mask and clipped gradients."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from drod.schemes.base import Scheme, Step
+from drod.settings.section import NonNegative
+from drod.slicing import Selection
+from drod.tensors import Tensors
+
+
+class HeteroFL(Scheme):
+    clip: NonNegative = 1.0
+    """The largest norm of a step's gradient; 0 for no limit."""
+    label_mask: bool = True
+    """Replace the logits of classes that a client has never had by 0, and leave their rows to others."""
+
+    weighs_by_examples: ClassVar[bool] = False
+    scales_by_width: ClassVar[bool] = True
+
+    def recalibrates(self) -> bool:
+        return True
+
+    def masks_labels(self) -> bool:
+        return self.label_mask
+
+    def loss(self, step: Step) -> Tensor:
+        exits = [logits * step.owned if self.label_mask else logits for logits in step.exits(step.drawn)]
+        return torch.stack([step.objective(logits) for logits in exits]).sum()
+
+    def adjust_gradients(self, gradients: Tensors, weights: Tensors, selection: Selection) -> None:
+        if self.clip:
+            norm = torch.nn.utils.get_total_norm(list(gradients.values()))
+            torch._foreach_mul_(list(gradients.values()), (self.clip / (norm + 1e-6)).clamp(max=1))

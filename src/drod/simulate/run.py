@@ -1,0 +1,110 @@
+"""One run in one folder: started, resumed, or found finished."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from drod.data import Stream, load_dataset, make_stream
+from drod.display import Display
+from drod.engine import Runtime, choose_runtime
+from drod.errors import DrodError
+from drod.experiment import Experiment, assemble
+from drod.files import write_text
+from drod.footprint import check_memory
+from drod.planning import budget_warnings, describe_tiers
+from drod.reports import write_run_report
+from drod.results import RESULTS_FILE, Results, read_results
+from drod.runs.checkpoint import RunState, read_checkpoint
+from drod.runs.folder import REPORT_FILE, check_folder, check_same_settings, claim_folder
+from drod.runs.model_file import MODEL_FILE, TrainedModel, write_model
+from drod.runs.round_log import require_tensorboard
+from drod.server import Schedule
+from drod.settings import Settings
+from drod.simulate.start import from_scratch, pool_tasks
+from drod.simulate.training import Stopwatch, train, warn_once
+
+
+def simulate(settings: Settings, out: Path, display: Display) -> Results:
+    stopwatch = Stopwatch()
+    experiment, runtime = prepare(settings, out)
+    dataset = load_dataset(settings.data, display)
+    for note in dataset.notes:
+        display.note(note)
+    stream, rounds = make_stream(dataset, settings), settings.train.rounds
+    if experiment.continual.pools_tasks:
+        stream, rounds = pool_tasks(stream), rounds * len(stream.tasks)
+    ladder = experiment.ladder(len(stream.classes))
+    largest_shard = max(len(shard) for task in stream.shards for shard in task)
+    check_memory(experiment, ladder, runtime, largest_shard, len(stream.labels))
+
+    def start() -> RunState:
+        return from_scratch(experiment, ladder, stream)
+
+    return run_in_folder(
+        experiment, runtime, stream, Schedule(stream.tasks, rounds), start, out, display, stopwatch
+    )
+
+
+def prepare(settings: Settings, out: Path) -> tuple[Experiment, Runtime]:
+    """Make every check that needs no data."""
+    experiment, runtime = assemble(settings), choose_runtime(settings)
+    if settings.runtime.tensorboard:
+        require_tensorboard()
+    check_memory(experiment, experiment.ladder(classes=2), runtime, largest_shard=1, images=0)
+    check_folder(out, experiment.settings)
+    return experiment, runtime
+
+
+def run_in_folder(
+    experiment: Experiment,
+    runtime: Runtime,
+    stream: Stream,
+    schedule: Schedule,
+    start: Callable[[], RunState],
+    out: Path,
+    display: Display,
+    stopwatch: Stopwatch,
+) -> Results:
+    """`start` makes the first state, and is called only if `out` has no checkpoint."""
+    settings = experiment.settings
+    with claim_folder(out, settings):
+        if all((out / name).exists() for name in (RESULTS_FILE, MODEL_FILE, REPORT_FILE)):
+            results = read_results(out)
+            _check_same_run(out, experiment, stream, results.config, results.data_fingerprint)
+            _warn_of_changed_plugins(experiment, results.plugin_digests, display)
+            display.note(f"{out} holds this run, finished.")
+            return results
+        if state := read_checkpoint(out):
+            _check_same_run(out, experiment, stream, state.settings, state.ledger.data_fingerprint)
+            _warn_of_changed_plugins(experiment, state.ledger.plugin_digests, display)
+            display.note(f"Resuming {out} after round {state.server.elapsed}.")
+        state = (state or start()).to(runtime.device)
+        plans = describe_tiers(state.server.model.ladder, settings)
+        warn_once(state.ledger, [*stream.warnings, *budget_warnings(plans, settings)], display)
+
+        train(experiment, runtime, stream, schedule, state, out, display, stopwatch)
+
+        write_model(out, TrainedModel(state.server.model, stream.classes, settings.data.resize))
+        stopwatch.lap(state.ledger, None)
+        results = state.ledger.results(settings, plans, runtime.describe())
+        write_run_report(out, results)
+        write_text(
+            out / RESULTS_FILE, results.model_dump_json(indent=1) + "\n"
+        )  # last: it marks the run finished
+        return results
+
+
+def _check_same_run(
+    out: Path, experiment: Experiment, stream: Stream, settings: Settings, fingerprint: str
+) -> None:
+    check_same_settings(out, settings, experiment.settings)
+    if fingerprint != stream.fingerprint:
+        raise DrodError(
+            f"{out} holds a run on other data: {settings.data.source} has changed since it began. "
+            "Restore the data, or choose another --out."
+        )
+
+
+def _warn_of_changed_plugins(experiment: Experiment, digests: dict[str, str], display: Display) -> None:
+    for plugin, digest in experiment.plugin_digests.items():
+        if digests.get(plugin) != digest:
+            display.warn(f"The plugin {plugin} has changed since this run began.")

@@ -1,0 +1,46 @@
+"""The data and the state that a run from scratch begins with."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from drod.client import ClientState
+from drod.data import Stream
+from drod.experiment import Experiment
+from drod.model import GlobalModel, Ladder
+from drod.runs.checkpoint import RunState
+from drod.runs.ledger import Ledger, TierLedger
+from drod.server import ServerState
+
+
+def pool_tasks(stream: Stream) -> Stream:
+    """One task with all the images. Each client keeps those that it would have met in turn."""
+    return replace(
+        stream,
+        tasks=(tuple(range(len(stream.classes))),),
+        shards=(tuple(np.concatenate(shards) for shards in zip(*stream.shards, strict=True)),),
+        scored_by_task=(np.unique(np.concatenate(stream.scored_by_task)),),
+    )
+
+
+def new_ledger(experiment: Experiment, stream: Stream) -> Ledger:
+    scored = stream.scored_labels[np.unique(np.concatenate(stream.scored_by_task))]
+    return Ledger(
+        classes=stream.classes,
+        tasks=stream.tasks,
+        scored_on=stream.scored_on,
+        scored_images=tuple(np.bincount(scored, minlength=len(stream.classes)).tolist()),
+        data_fingerprint=stream.fingerprint,
+        plugin_digests=experiment.plugin_digests,
+        tiers=[TierLedger() for _ in experiment.settings.fleet.budgets],
+    )
+
+
+def from_scratch(experiment: Experiment, ladder: Ladder, stream: Stream) -> RunState:
+    settings = experiment.settings
+    model = GlobalModel.initial(ladder, ladder.layouts[0].initial_weights(settings.seed))
+    empty = ClientState.empty(settings.data.image_size, len(stream.classes), torch.device("cpu"))
+    return RunState(
+        settings, ServerState(model), [empty] * len(experiment.client_tiers), new_ledger(experiment, stream)
+    )
