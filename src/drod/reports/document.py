@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from matplotlib.figure import Figure
 
@@ -9,6 +10,8 @@ from drod.reports.wording import decimal
 
 REPORT_FORMAT = 1
 UNDEFINED = "–"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,14 @@ class Document:
 
 def number(value: float | None, style: str = ".1f") -> Quantity:
     return Quantity(UNDEFINED if value is None else decimal(value, style), {"": value})
+
+
+def batches(items: Sequence[T], size: int, name: str) -> list[tuple[str, Sequence[T]]]:
+    """Split what is too much for one table or figure. The parts are `name`, `name-2`, and so on."""
+    return [
+        (f"{name}-{start // size + 1}" if start else name, items[start : start + size])
+        for start in range(0, len(items), size)
+    ]
 
 
 def text_of(entry: Entry) -> str:

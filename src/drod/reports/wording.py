@@ -35,12 +35,34 @@ def proper_name(name: str) -> str:
     return _PROPER_NAMES.get(name, name)
 
 
+def place_in_paper(name: str) -> int:
+    """Sorts methods as the paper lists them, with all others last."""
+    return list(_PROPER_NAMES).index(name) if name in _PROPER_NAMES else len(_PROPER_NAMES)
+
+
+def phrase(key: str, value: Any) -> str:
+    """One setting, in the few words that a row's label or a legend has room for."""
+    match key, value:
+        case "continual.method" | "method.geometry" | "method.scheme", str():
+            return proper_name(value)
+        case "continual.buffer", int():
+            return f"buffer {value:,}"
+        case "method.match", _:
+            return "matched on parameters" if value == "params" else "matched on FLOPs"
+        case "method.theta", _:
+            return f"θ = {value_text(value)}"
+        case "fleet.budgets", _:
+            return f"budgets {value_text(value)}"
+    name = key.split(".", 2)[-1] if key.startswith("options.") else key
+    return name if value is True else f"{name} = {value_text(value)}"
+
+
 def method_name(settings: Settings, *, theta: bool = True) -> str:
     """The federated method, as in the rows of the paper's Table 1."""
     method = settings.method
     geometry, scheme = proper_name(method.geometry), proper_name(method.scheme)
     if method.geometry == "drod" and theta:
-        geometry += f" (θ = {method.theta:g})"
+        geometry += f" (θ = {value_text(method.theta)})"
     if method.scheme == "scalefl":
         name = scheme
     elif (method.geometry, method.scheme) == ("drod", "fjord"):
@@ -57,7 +79,7 @@ def value_text(value: Any) -> str:
     elif isinstance(value, float):
         text = repr(value).removesuffix(".0")
     else:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return shortened(text, _LONGEST_VALUE)
 
 

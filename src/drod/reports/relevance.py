@@ -1,0 +1,29 @@
+"""Which settings have no effect on a run, given the methods that it uses."""
+
+from typing import Any
+
+from drod.settings import Settings
+from drod.settings.keys import defining
+
+# Only shipped methods are named here, since a plugin may read any setting.
+_WITHOUT_THETA = ("width", "shortcut", "depth")
+_WITHOUT_BUFFER = ("ewc", "lwf", "finetune", "joint")
+
+
+def ignored_keys(settings: Settings) -> set[str]:
+    ignored = set()
+    if settings.method.scheme == "scalefl":
+        ignored |= {"method.geometry", "method.theta"}
+    if settings.method.geometry in _WITHOUT_THETA:
+        ignored.add("method.theta")
+    if settings.continual.method in _WITHOUT_BUFFER:
+        ignored |= {"continual.buffer", "continual.buffer_split"}
+    if settings.data.partition != "dirichlet":
+        ignored.add("data.alpha")
+    return ignored
+
+
+def shared_by_seeds(settings: Settings) -> dict[str, Any]:
+    """The settings on which runs must agree to count as repeats of one experiment."""
+    ignored = ignored_keys(settings) | {"seed"}
+    return {key: value for key, value in defining(settings).items() if key not in ignored}
