@@ -1,16 +1,24 @@
 """From a source of labelled images to each client's share of each task. NumPy only."""
 
-from drod.data.dataset import Dataset, Split
-from drod.data.loading import class_count, load_dataset
+from drod.data.dataset import Dataset, Labelled, Split
+from drod.data.decoding import read_images
+from drod.data.finding import find_images
+from drod.data.loading import class_count, load_dataset, load_labelled
 from drod.data.statistics import channel_statistics
 from drod.data.stream import Stream, make_stream
+from drod.data.suggest import suggest_settings
 
 __all__ = [
     "Dataset",
+    "Labelled",
     "Split",
     "Stream",
     "channel_statistics",
     "class_count",
+    "find_images",
     "load_dataset",
+    "load_labelled",
     "make_stream",
+    "read_images",
+    "suggest_settings",
 ]

@@ -1,7 +1,8 @@
 """What a source holds, as far as is known before any image is decoded. Every format reads into this."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drod.data.names import Role, in_natural_order
-from drod.errors import DrodError
+from drod.errors import DrodError, listing
 
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
@@ -72,6 +73,8 @@ def make_catalog(
     elif val:
         notes = [*notes, "The validation images serve as the test split, since there is no labelled one."]
         test = val
+    if train and test:
+        test = _spelled_as_in(train, test)
     used = [part for part in (train, test) if part]
     if not used:
         raise DrodError(f"{source} holds no labelled images. Check the path.")
@@ -85,12 +88,24 @@ def make_catalog(
     ordered = dict.fromkeys([*declared_classes, *in_natural_order(present)])
     classes = tuple(name for name in ordered if name in present)
     empty = tuple(name for name in ordered if name not in present)
+    spellings = Counter(name.casefold() for name in classes)
+    if alike := [name for name in classes if spellings[name.casefold()] > 1]:
+        notes = [*notes, f"These classes differ only in letter case, and are kept apart: {listing(alike)}."]
     return Catalog(train, test, classes, empty, tuple(tasks), tuple(notes))
 
 
 def require_few_enough(source: object, images: int) -> None:
     if images > MAX_IMAGES:
         raise DrodError(f"{source} has over {MAX_IMAGES:,} images, which is the limit. Use a part of it.")
+
+
+def _spelled_as_in(train: Part, test: Part) -> Part:
+    """Take the test class `Cat` for the training class `cat`, if no other can be meant."""
+    taught = set(train.labels)
+    spellings = Counter(name.casefold() for name in taught)
+    only = {name.casefold(): name for name in taught if spellings[name.casefold()] == 1}
+    spelled = {name: only.get(name.casefold(), name) for name in set(test.labels)}
+    return replace(test, labels=[spelled[name] for name in test.labels])
 
 
 def _unless_empty(part: Part | None) -> Part | None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,15 @@ class Dataset:
     """The clients that the source names, if it names any."""
     tasks: tuple[str, ...] = ()
     """The tasks that the source names, if it names any, in order of arrival."""
+
+
+class Labelled(NamedTuple):
+    images: Images
+    labels: Integers
+    """[N] places in `classes`."""
+    classes: tuple[str, ...]
+    note: str
+    """Which of the source's images these are."""
 
 
 def fingerprint(

@@ -1,17 +1,18 @@
 """Decoding many pictures on all cores, in order and in bounded memory."""
 
 import math
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from drod import machine
-from drod.data.catalog import Picture
+from drod.data.catalog import Encoded, Picture
 from drod.data.dataset import Images, Keys
 from drod.display import Display
 from drod.errors import DrodError
@@ -35,11 +36,12 @@ def decode_all(
     """Yield `count` pictures in batches, and raise an error that names any that cannot be read."""
     threads = min(machine.usable_cores(), _MAX_THREADS)
     length = max(1, min(_MAX_BATCH, _MAX_BATCH_BYTES // (3 * size**2), math.ceil(count / (16 * threads))))
-    remaining = iter(pictures)
-    batches = iter(lambda: list(islice(remaining, length)), [])
+    batches = _batched(pictures, length)
     faults: list[str] = []
     progress = display.progress("Decoding images", count) if count >= _FEWEST_FOR_PROGRESS else nullcontext()
-    with progress as advance:
+    with progress as advance, warnings.catch_warnings():
+        # Pillow warns of odd metadata, which does no harm, and of sizes that our own limit allows.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
         for batch in _in_parallel(lambda some: _decode_batch(some, size, resize), batches, threads):
             faults += batch.faults
             if len(faults) > _MOST_NAMED:
@@ -49,9 +51,42 @@ def decode_all(
                     advance("")
             yield batch
     if faults:
-        more = "; and more" if len(faults) > _MOST_NAMED else ""
-        them = "it" if len(faults) == 1 else "them"
-        raise DrodError(f"Cannot read {'; '.join(faults[:_MOST_NAMED])}{more}.\nReplace or remove {them}.")
+        raise unreadable(faults)
+
+
+def read_images(paths: Sequence[Path], size: int, resize: str, display: Display) -> Images:
+    """The image files as [N, size, size, 3], prepared exactly as training images are."""
+    machine.require_memory(
+        len(paths) * size * size * 3, f"Reading {len(paths):,} images", "Give fewer at a time."
+    )
+    images = np.empty((len(paths), size, size, 3), np.uint8)
+    done = 0
+    for batch in decode_all(paths, len(paths), size, resize, display):
+        images[done : done + len(batch.images)] = batch.images
+        done += len(batch.images)
+    return images
+
+
+def unreadable(faults: Sequence[str]) -> DrodError:
+    more = "; and more" if len(faults) > _MOST_NAMED else ""
+    them = "it" if len(faults) == 1 else "them"
+    return DrodError(
+        f"Cannot read {'; '.join(faults[:_MOST_NAMED])}{more}.\n"
+        f"Save {them} again as JPEG or PNG, or remove {them}."
+    )
+
+
+def _batched(pictures: Iterable[Picture], length: int) -> Iterator[list[Picture]]:
+    batch: list[Picture] = []
+    held_bytes = 0
+    for picture in pictures:
+        batch.append(picture)
+        held_bytes += len(picture.content) if isinstance(picture, Encoded) else getattr(picture, "nbytes", 0)
+        if len(batch) == length or held_bytes > _MAX_BATCH_BYTES:
+            yield batch
+            batch, held_bytes = [], 0
+    if batch:
+        yield batch
 
 
 def _in_parallel(

@@ -7,9 +7,9 @@ import numpy as np
 
 from drod.data import cache
 from drod.data.catalog import Catalog, Part
-from drod.data.dataset import Dataset, Integers, Split, fingerprint
+from drod.data.dataset import Dataset, Integers, Labelled, Split, fingerprint
 from drod.data.formats import open_source
-from drod.data.formats.named import CLASS_COUNTS
+from drod.data.formats.named import CIFAR100_SUPERCLASSES, CLASS_COUNTS
 from drod.data.holdout import hold_out
 from drod.data.names import in_natural_order, text_keys
 from drod.display import Display
@@ -17,6 +17,9 @@ from drod.errors import DrodError, listing
 from drod.settings.data import DataSettings
 
 TEST_SHARE = 0.2
+
+_SAMPLE = 64
+_NEARLY_BLACK = 16
 
 
 def load_dataset(settings: DataSettings, display: Display, known_classes: Sequence[str] = ()) -> Dataset:
@@ -39,13 +42,33 @@ def load_dataset(settings: DataSettings, display: Display, known_classes: Sequen
             f"{settings.source} has no test split, so {len(test.labels):,} of its {len(part.labels):,} "
             "images are held out as one."
         )
+    if (brightest := train.images[:: len(train.images) // _SAMPLE + 1].max()) < _NEARLY_BLACK:
+        notes.append(
+            f"The images are nearly black, reaching {brightest} of 255. "
+            "If they are 16-bit files, stretch their values to the full range."
+        )
     name = fingerprint((train, test), catalog.classes, clients, (settings.image_size, settings.resize))
     return Dataset(train, test, catalog.classes, name, tuple(notes), clients, catalog.tasks)
 
 
 def class_count(settings: DataSettings, display: Display) -> int:
     """How many classes the source has. Nothing is downloaded or decoded."""
+    if (settings.source, settings.label_column) == ("cifar100", "coarse_label"):
+        return CIFAR100_SUPERCLASSES
     return CLASS_COUNTS.get(settings.source) or len(open_source(settings, display).classes)
+
+
+def load_labelled(settings: DataSettings, display: Display) -> Labelled:
+    """The images to score a model on: the source's own test split if it has one, or else all its images."""
+    catalog = open_source(settings, display)
+    part = catalog.test or catalog.train
+    assert part is not None
+    present = set(part.labels)
+    classes = tuple(name for name in catalog.classes if name in present)
+    images, _ = cache.decoded(part, settings.image_size, settings.resize, display)
+    which = f"the {len(images):,} test images" if catalog.test else f"all {len(images):,} images"
+    note = " ".join([f"Scoring {which} of {settings.source}.", *catalog.notes])
+    return Labelled(images, _places(part.labels, classes), classes, note)
 
 
 def training_part(catalog: Catalog, source: str, known_classes: Sequence[str] = ()) -> Part:

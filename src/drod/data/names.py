@@ -1,6 +1,7 @@
 """Names of classes, clients and splits: one spelling, one order and one hash for each."""
 
 import hashlib
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -22,6 +23,16 @@ ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling i
 def tidy(name: str) -> str:
     """Compose accents, which macOS stores apart from their letters, and trim stray spaces."""
     return unicodedata.normalize("NFC", name).strip()
+
+
+def from_file_name(name: str) -> str:
+    """A folder's name as a class name. Bytes that are not UTF-8 are spelled out, so that JSON can hold it."""
+    return tidy(os.fsencode(name).decode(errors="backslashreplace")) or repr(name)
+
+
+def letters(name: str) -> str:
+    """What `Client ID`, `client_id` and `clientId` have in common."""
+    return "".join(words(tidy(name)))
 
 
 def words(name: str) -> list[str]:

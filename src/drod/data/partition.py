@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from drod.data.dataset import Dataset, Integers
+from drod.data.names import tidy
 from drod.errors import DrodError, listing
 from drod.settings import Settings
 
@@ -37,7 +38,7 @@ def natural_owners(dataset: Dataset, settings: Settings) -> Integers:
             f"data.partition is natural, but {settings.data.source} names no clients. "
             "Use a manifest with a client column, or set data.partition to iid."
         )
-    ids = {name: client for client, name in enumerate(settings.fleet.members())}
+    ids = {tidy(name): client for client, name in enumerate(settings.fleet.members())}
     if strangers := [name for name in dataset.clients if name not in ids]:
         raise DrodError(
             f"fleet.roster gives no tier for these clients of the data: {listing(strangers)}.\n"
@@ -57,6 +58,6 @@ def idle_clients_warning(shards: Sequence[Sequence[Integers]], names: Sequence[s
     empty = np.array([[len(shard) == 0 for shard in task] for task in shards])
     if not empty.any():
         return None
-    idle = [name for name, sits_out in zip(names, empty.any(axis=0), strict=True) if sits_out]
+    idle = [names[client] for client in np.flatnonzero(empty.any(axis=0)).tolist()]
     never = f", {count} of them in every task" if (count := empty.all(axis=0).sum()) else ""
     return f"{len(idle)} of {len(names)} clients get no new images in some task{never}: {listing(idle)}."

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,30 +23,47 @@ class UnreadableError(Exception):
 
 def decode(picture: Picture, size: int, resize: str) -> tuple[NDArray[np.uint8], int]:
     """Return the picture as [size, size, 3], and a hash of its upright RGB pixels at full size."""
-    image = _as_rgb(Image.fromarray(picture)) if isinstance(picture, np.ndarray) else _read(picture)
+    image = upright_rgb(picture)
     return np.asarray(_square(image, size, resize)), key_of(struct.pack("<II", *image.size), image.tobytes())
 
 
-def shorter_side(picture: Picture) -> int:
+def upright_rgb(picture: Picture) -> Image.Image:
     if isinstance(picture, np.ndarray):
-        return int(min(picture.shape[:2]))
-    return min(_read(picture).size)
+        return _as_rgb(Image.fromarray(picture))
+    if isinstance(picture, Encoded):
+        return _read(io.BytesIO(picture.content), picture.name)
+    if picture.is_fifo():  # opening one would wait for a writer
+        raise UnreadableError(f"{picture} (a pipe, not a file)")
+    return _read(picture, str(picture))
 
 
-def _read(picture: Path | Encoded) -> Image.Image:
-    name, file = (
-        (picture, picture) if isinstance(picture, Path) else (picture.name, io.BytesIO(picture.content))
-    )
-    Image.init()
+def looks_like_an_image(path: Path) -> bool:
     try:
-        with Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN]) as image:
+        with _open(path):
+            return True
+    except (UnidentifiedImageError, ValueError):
+        return False
+    except (OSError, Image.DecompressionBombError):  # decoding it will report the cause
+        return True
+
+
+def _open(file: Path | io.BytesIO) -> Image.Image:
+    Image.init()
+    return Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
+
+
+def _read(file: Path | io.BytesIO, name: str) -> Image.Image:
+    try:
+        with _open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(_TOO_LARGE)
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+            # Cameras write malformed EXIF often. Like a viewer, turn the picture if we can, and go on.
+            with suppress(SyntaxError, ValueError, TypeError, struct.error):
+                ImageOps.exif_transpose(image, in_place=True)
             return _as_rgb(image)
     except UnidentifiedImageError as error:
-        raise UnreadableError(f"{name} (not an image in a format that drod reads)") from error
+        raise UnreadableError(f"{name} (damaged, or in a format that drod does not read)") from error
     except Image.DecompressionBombError as error:
         raise UnreadableError(f"{name} ({_TOO_LARGE})") from error
     except Exception as error:  # on damaged files, Pillow's decoders raise errors of many kinds
@@ -66,7 +84,8 @@ def _eight_bit(grey: NDArray[np.integer | np.floating]) -> Image.Image:
     white = 1 if grey.dtype.kind == "f" else 65_535
     if not (grey.min() >= 0 and grey.max() <= white):
         raise ValueError(f"its values of type {grey.dtype.name} are not all between 0 and {white}")
-    return Image.fromarray(np.rint(grey * np.float32(255 / white)).astype(np.uint8))
+    # Keeping the high byte is what Pillow does with 16-bit colour.
+    return Image.fromarray((np.rint(grey * 255) if white == 1 else grey // 256).astype(np.uint8))
 
 
 def _square(image: Image.Image, size: int, resize: str) -> Image.Image:

@@ -1,23 +1,94 @@
 """One module for each format, and the choice among them."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 
 from drod.data.catalog import Catalog
-from drod.data.formats import idx, named, npz, parquet
+from drod.data.finding import Folder, scan
+from drod.data.formats import cifar, folders, idx, manifest, named, npz, parquet
 from drod.display import Display
-from drod.errors import DrodError
+from drod.errors import DrodError, listing, suggestion
 from drod.settings.data import DataSettings
 
 
 def open_source(settings: DataSettings, display: Display) -> Catalog:
     if settings.source in named.CLASS_COUNTS:
         return named.read(settings, display)
-    path = Path(settings.source).expanduser()
-    if not path.exists():
-        raise DrodError(f"{path} does not exist. Give a path, or one of: {', '.join(named.CLASS_COUNTS)}.")
-    if path.suffix == ".npz":
+    path = Path(os.path.expanduser(settings.source))  # noqa: PTH111 (Path's own raises for unknown users)
+    try:
+        if path.is_dir():
+            return _read_folder(scan(path), settings.label_column)
+        if path.is_file():
+            return _read_file(path, settings.label_column)
+        raise _not_found(path)
+    except OSError as error:
+        raise DrodError(
+            f"Cannot read {error.filename or path}: {error.strerror}. Check data.source."
+        ) from error
+
+
+def _not_found(path: Path) -> DrodError:
+    beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = suggestion(path.name, [*beside, *named.CLASS_COUNTS])
+    if not hint.startswith("Did you mean"):
+        hint = f"Give the path of your images, or one of: {listing(named.CLASS_COUNTS)}."
+    return DrodError(f"The data source {path} is not a file or a folder. {hint}")
+
+
+def _read_file(path: Path, label_column: str) -> Catalog:
+    name = path.name.casefold()
+    if name.endswith(".npz"):
         return npz.read(path)
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    if found := [file for file in files if file.suffix == ".parquet"]:
-        return parquet.read(path, found, settings.label_column)
-    return idx.read(path, [file for file in files if idx.is_idx(file)])
+    if name.endswith(parquet.SUFFIXES):
+        return parquet.read(path, [path], label_column)
+    if name.endswith(manifest.SUFFIXES):
+        return manifest.read(path, label_column)
+    if name.endswith(cifar.ARCHIVE_SUFFIXES):
+        return cifar.read_archive(path, label_column)
+    if idx.is_idx(path):
+        mend = f"Name its folder, {path.parent}, which has the labels too."
+    elif name.endswith((".xlsx", ".xls", ".ods", ".numbers")):
+        mend = "Save the sheet as CSV UTF-8."
+    elif name.endswith((".zip", ".7z", ".rar")):
+        mend = "Unpack it, and name the folder."
+    else:
+        mend = "Give a folder of images, a CSV manifest, an .npz or Parquet file, or a CIFAR archive."
+    raise DrodError(f"{path} is not a dataset that drod reads. {mend}")
+
+
+def _read_folder(tree: Folder, label_column: str) -> Catalog:
+    manifests = [path for path in tree.other_files if manifest.is_manifest(path, label_column)]
+    # One folder of pictures is no set of classes: a manifest may label them, or they may be illustrations.
+    if sum(bool(folder.images) for folder in tree.walk() if folder is not tree) < 2:
+        if catalog := _read_packed(tree, label_column):
+            return catalog
+        if manifests:
+            return manifest.read(_the_only(manifests, tree), label_column)
+    catalog = folders.read(tree)
+    if manifests:
+        hint = f"The folders' names are the labels. To use {manifests[0]} instead, name it as the data."
+        return replace(catalog, notes=(*catalog.notes, hint))
+    return catalog
+
+
+def _read_packed(tree: Folder, label_column: str) -> Catalog | None:
+    """Read the one dataset in `tree` whose files each hold many images, if there is any."""
+    files = [path for folder in tree.walk() for path in folder.other_files]
+    if found := [path for path in files if path.name.casefold().endswith(parquet.SUFFIXES)]:
+        return parquet.read(tree.path, found, label_column)
+    if found := [path for path in files if idx.is_idx(path)]:
+        return idx.read(_the_only(sorted({path.parent for path in found}), tree), found)
+    if unpacked := {f.path: f.other_files for f in tree.walk() if cifar.is_unpacked(f.other_files)}:
+        folder = _the_only(list(unpacked), tree)
+        return cifar.read_unpacked(folder, unpacked[folder], label_column)
+    found = [
+        path for path in tree.other_files if path.name.casefold().endswith((".npz", *cifar.ARCHIVE_SUFFIXES))
+    ]
+    return _read_file(_the_only(found, tree), label_column) if found and not tree.with_images() else None
+
+
+def _the_only(candidates: list[Path], tree: Folder) -> Path:
+    if len(candidates) > 1:
+        raise DrodError(f"{tree.path} holds several datasets: {listing(candidates)}. Name one of them.")
+    return candidates[0]

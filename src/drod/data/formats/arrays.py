@@ -13,8 +13,7 @@ from drod.errors import DrodError
 
 _MAX_CHANNELS = 4
 _SAMPLE = 64
-# Interpolation can leave values a little outside their range.
-_OVERSHOOT = 0.1
+_ROUNDING = 1e-3
 
 
 class Levels(NamedTuple):
@@ -26,16 +25,19 @@ BYTES = Levels(0, 255)
 
 
 def levels_of(low: float, high: float, dtype: np.dtype[Any]) -> Levels:
-    """The narrowest customary range that holds values from `low` to `high`, or else just that range."""
-    if dtype.kind == "f":
-        customary, slack = [Levels(0, 1), Levels(-1, 1)], _OVERSHOOT
-        if (low >= -_OVERSHOOT * 255 and high > 16) or (low >= 0 and high > 1 + _OVERSHOOT):
-            customary += [BYTES, Levels(0, 65_535)]
-    else:
-        customary, slack = [Levels(0, 1), BYTES, Levels(-128, 127), Levels(0, 4095), Levels(0, 65_535)], 0
-    for levels in customary:
-        margin = slack * levels.white
-        if levels.black - margin <= low and high <= levels.white + margin:
+    """The customary range that values from `low` to `high` are in, or else just their own range."""
+    # Each with the least that the brightest value must be: a range far too wide would crush every detail.
+    customary = {
+        Levels(0, 1): 0,
+        Levels(-1, 1): 0,
+        BYTES: 32 if dtype.kind == "f" else 0,
+        Levels(-128, 127): 32,
+        Levels(0, 4095): 1024,
+        Levels(0, 65_535): 16_384,
+    }
+    for levels, brightest in customary.items():
+        margin = _ROUNDING * levels.white if dtype.kind == "f" else 0
+        if levels.black - margin <= low and brightest <= high <= levels.white + margin:
             return levels
     return Levels(low, max(high, low + 1))
 

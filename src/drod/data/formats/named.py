@@ -11,6 +11,7 @@ from drod.errors import DrodError
 from drod.settings.data import DataSettings
 
 CLASS_COUNTS = {"cifar100": 100, "cifar10": 10, "digits": 10}
+CIFAR100_SUPERCLASSES = 20
 
 _HUB_FOLDERS = {"cifar100": "cifar100", "cifar10": "plain_text"}
 _DIGITS_WHITE = 16

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from drod import machine
 from drod.data.catalog import Catalog, Part, Picture, make_catalog, require_few_enough
 from drod.data.formats import arrays
-from drod.data.names import ROLES, Role, tidy
+from drod.data.names import ROLES, Role, letters
 from drod.errors import DrodError, listing
 
 _KINDS = {
@@ -32,8 +32,8 @@ def read(path: Path) -> Catalog:
         members = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     pairs = _pairs(path, members)
     notes: list[str] = []
-    for role in [role for role, pair in pairs.items() if role != "train" and "labels" not in pair]:
-        notes.append(f"{pairs.pop(role)['images']} has no labels, and is left out.")
+    for unlabelled in [role for role, pair in pairs.items() if role != "train" and "labels" not in pair]:
+        notes.append(f"{pairs.pop(unlabelled)['images']} has no labels, and is left out.")
     if not pairs or any(len(pair) < 2 for pair in pairs.values()):
         raise DrodError(
             f"{path} holds {listing(members) or 'no arrays'}. It needs x_train and y_train, and may have "
@@ -53,10 +53,6 @@ def read(path: Path) -> Catalog:
     return make_catalog(path, parts, declared_classes=classes, notes=notes)
 
 
-def _letters(member: str) -> str:
-    return "".join(filter(str.isalnum, tidy(member).casefold()))
-
-
 def _pairs(path: Path, members: list[str]) -> dict[Role, dict[str, str]]:
     """The arrays of images and of labels in each split, under spellings such as `X_train` and `trainX`."""
     splits: dict[str, Role] = {**ROLES, "": "train"}
@@ -70,18 +66,18 @@ def _pairs(path: Path, members: list[str]) -> dict[Role, dict[str, str]]:
     pairs: dict[Role, dict[str, str]] = {}
     # Beside x_train, an array called plainly `labels` or `data` is something else, such as class names.
     plain = {spelling for spellings in _KINDS.values() for spelling in spellings}
-    known = [member for member in members if _letters(member) in meanings]
-    with_split = [member for member in known if _letters(member) not in plain]
-    names_training = any(meanings[_letters(member)][0] == "train" for member in with_split)
+    known = [member for member in members if letters(member) in meanings]
+    with_split = [member for member in known if letters(member) not in plain]
+    names_training = any(meanings[letters(member)][0] == "train" for member in with_split)
     for member in with_split if names_training else known:
-        role, kind = meanings[_letters(member)]
+        role, kind = meanings[letters(member)]
         if (first := pairs.setdefault(role, {}).setdefault(kind, member)) != member:
             raise DrodError(f"{path} holds both {first} and {member} as {role} {kind}. Keep one of them.")
     return pairs
 
 
 def _classes(path: Path, members: list[str], notes: list[str]) -> list[str]:
-    member = next((member for member in members if _letters(member) in _CLASS_NAMES), None)
+    member = next((member for member in members if letters(member) in _CLASS_NAMES), None)
     if member is None:
         return []
     kind = _header(path, member)[1].kind

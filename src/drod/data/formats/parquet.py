@@ -1,6 +1,7 @@
 """Parquet files in the Hugging Face layout: a column of encoded images and a column of labels."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,8 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from drod.data.catalog import Catalog, Encoded, Part, Picture, make_catalog, require_few_enough
+from drod.data.formats.locating import Locator
 from drod.data.names import Role, role_in, tidy
 from drod.errors import DrodError, listing, suggestion
+
+SUFFIXES = (".parquet", ".pq")
 
 _IMAGE_COLUMNS = ("image", "img")
 _LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "category", "target")
@@ -22,6 +26,8 @@ class _Table(NamedTuple):
     labels: list[str]
     """Empty where a row has no label."""
     classes: list[str]
+    linked: dict[int, Path]
+    """The image files of the rows that hold only a path."""
 
 
 def read(root: Path, files: Sequence[Path], label_column: str) -> Catalog:
@@ -63,7 +69,7 @@ def _part(tables: list[_Table]) -> Part:
     return Part(
         labels=[label for table in tables for label in table.labels],
         pictures=lambda: (picture for table in tables for picture in _pictures(table)),
-        files=[table.path for table in tables],
+        files=[path for table in tables for path in (table.path, *table.linked.values())],
         member=tables[0].image_column,
     )
 
@@ -90,14 +96,21 @@ def _read_table(path: Path, label_column: str) -> _Table:
         image_column = _image_column(path, schema)
         column = file.read([label_column], use_threads=False).column(0)
         values = column.to_pylist()
+        linked = _linked_files(file, image_column, path.parent)
     classes = names.get(label_column, [])
-    if any(isinstance(value, list | dict | bytes) for value in values):
+    if not all(_is_label(value) for value in values):
         raise DrodError(
             f"The column {label_column} of {path} holds {column.type}, not one class for each image. "
             "Name another with data.label_column."
         )
     spelled = {value: _spell(value, classes, path) for value in set(values)}
-    return _Table(path, image_column, [spelled[value] for value in values], classes)
+    return _Table(path, image_column, [spelled[value] for value in values], classes, linked)
+
+
+def _is_label(value: object) -> bool:
+    if isinstance(value, float):  # pandas stores whole numbers so when some are missing
+        return value.is_integer() or math.isnan(value)
+    return value is None or isinstance(value, int | str)
 
 
 def _spell(value: object, classes: list[str], path: Path) -> str:
@@ -169,15 +182,33 @@ def _image_column(path: Path, schema: Any) -> str:
     )
 
 
+def _cells(file: Any, column: str) -> Iterator[tuple[int, Any]]:
+    batches = file.iter_batches(_ROWS_AT_ONCE, columns=[column], use_threads=False)
+    return enumerate((cell for batch in batches for cell in batch.column(0).to_pylist()), 1)
+
+
+def _linked_files(file: Any, column: str, folder: Path) -> dict[int, Path]:
+    # The footer's counts of nulls spare us reading the column in the usual case, with every image inside.
+    groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+    chunks = (group.column(place) for group in groups for place in range(group.num_columns))
+    counts = [chunk.statistics for chunk in chunks if chunk.path_in_schema == f"{column}.bytes"]
+    if all(count is not None and count.null_count == 0 for count in counts):
+        return {}
+    locator = Locator(folder)
+    return {
+        row: locator.find(str(cell["path"])) or folder / str(cell["path"])
+        for row, cell in _cells(file, column)
+        if cell and cell["bytes"] is None and cell.get("path")
+    }
+
+
 def _pictures(table: _Table) -> Iterator[Picture]:
     with _opened(table.path) as file:
-        batches = file.iter_batches(_ROWS_AT_ONCE, columns=[table.image_column], use_threads=False)
-        cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
-        for row, cell in enumerate(cells, 1):
+        for row, cell in _cells(file, table.image_column):
             content = cell["bytes"] if isinstance(cell, dict) else cell
-            if not isinstance(content, bytes):
-                raise DrodError(
-                    f"Row {row} of {table.path} holds no image. If it only names a file, "
-                    "embed the images in the Parquet file, or list them in a CSV manifest."
-                )
-            yield Encoded(f"row {row} of {table.path}", content)
+            if isinstance(content, bytes):
+                yield Encoded(f"row {row} of {table.path}", content)
+            elif row in table.linked:
+                yield table.linked[row]
+            else:
+                raise DrodError(f"Row {row} of {table.path} holds no image. Remove the rows that have none.")

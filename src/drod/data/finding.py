@@ -1,0 +1,127 @@
+"""Finds the images in a tree of folders, past what operating systems and photo tools leave there."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from drod.data.catalog import MAX_IMAGES
+from drod.errors import DrodError
+
+MAX_DEPTH = 32
+MAX_ENTRIES = 2 * MAX_IMAGES
+
+# HEIC and JPEG XL count although they cannot be decoded, so that such photos are reported, not skipped.
+_IMAGE_NAME = re.compile(
+    r".*\.(jpe?g?|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|hei[cf]|jxl)", re.I | re.S
+)
+# Sidecars are too many to look into, and camera raw files would open as their small TIFF preview.
+_NEVER_AN_IMAGE = re.compile(r".*\.(txt|json|xml|xmp|csv|aae|parquet|npz|gz|dng|cr2|nef|arw)", re.I | re.S)
+_SYSTEM_NAMES = {
+    "$recycle.bin",
+    "@__thumb",
+    "@eadir",
+    "__macosx",
+    "__pycache__",
+    "desktop.ini",
+    "ehthumbs.db",
+    "icon\r",
+    "lost+found",
+    "system volume information",
+    "thumbs.db",
+}
+_THUMBNAIL_FOLDER = re.compile(r"_*thumb(nail)?s?", re.I)
+_THUMBNAIL_MARK = re.compile(r"^thumb(nail)?[-_.]|[-_.]thumb(nail)?$", re.I)
+
+
+@dataclass
+class Folder:
+    """A folder's visible content, sorted by name."""
+
+    path: Path
+    images: list[Path] = field(default_factory=list)
+    thumbnails: list[Path] = field(default_factory=list)
+    other_files: list[Path] = field(default_factory=list)
+    subfolders: list["Folder"] = field(default_factory=list)
+
+    def walk(self) -> Iterator["Folder"]:
+        yield self
+        for subfolder in self.subfolders:
+            yield from subfolder.walk()
+
+    def all_images(self) -> list[Path]:
+        return [image for folder in self.walk() for image in folder.images]
+
+    def with_images(self) -> list["Folder"]:
+        """The subfolders that have an image at any depth."""
+        return [child for child in self.subfolders if any(folder.images for folder in child.walk())]
+
+
+def find_images(paths: Sequence[Path]) -> list[Path]:
+    """Each file as it is given, and the images at any depth in each folder."""
+    found = []
+    for path in paths:
+        if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+            raise DrodError(f"{path} does not exist. Give image files, or folders of them.")
+        images = scan(path).all_images() if path.is_dir() else [path]
+        if not images:
+            raise DrodError(f"{path} holds no images. Check the path.")
+        found += images
+    return found
+
+
+def scan(root: Path) -> Folder:
+    """List everything under `root`, following links."""
+    entries_seen = count(1)
+
+    def visit(path: Path, ancestors: tuple[Path, ...]) -> Folder:
+        if len(ancestors) > MAX_DEPTH:
+            raise DrodError(f"{root} nests folders over {MAX_DEPTH} deep, which is the limit. Flatten it.")
+        folder, lineage = Folder(path), (*ancestors, path.resolve())
+        with os.scandir(path) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        for entry in entries:
+            if next(entries_seen) > MAX_ENTRIES:
+                raise DrodError(
+                    f"{root} has over {MAX_ENTRIES:,} files, which is the limit. Use a part of it."
+                )
+            if entry.name.startswith(".") or entry.name.casefold() in _SYSTEM_NAMES:
+                continue
+            child = path / entry.name
+            if not entry.is_dir():
+                (folder.images if _is_image(child) else folder.other_files).append(child)
+            elif child.resolve() not in lineage:  # a link back up leads to nothing new
+                folder.subfolders.append(visit(child, lineage))
+        _set_thumbnails_aside(folder)
+        return folder
+
+    try:
+        return visit(root, ())
+    except OSError as error:
+        raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Mend or remove it.") from error
+
+
+def _is_image(path: Path) -> bool:
+    if _IMAGE_NAME.fullmatch(path.name):
+        return True
+    if _NEVER_AN_IMAGE.fullmatch(path.name) or not path.is_file():
+        return False
+    from drod.data.pixels import looks_like_an_image
+
+    return looks_like_an_image(path)
+
+
+def _set_thumbnails_aside(folder: Folder) -> None:
+    """Only what lies beside full-size images is a thumbnail: elsewhere, `thumbs` may be a class."""
+    if not folder.images:
+        return
+    stems = {image.stem for image in folder.images}
+    images, folder.images = folder.images, []
+    for image in images:
+        original = _THUMBNAIL_MARK.sub("", image.stem)
+        (folder.thumbnails if original != image.stem and original in stems else folder.images).append(image)
+    for child in [child for child in folder.subfolders if _THUMBNAIL_FOLDER.fullmatch(child.path.name)]:
+        folder.thumbnails += child.all_images()
+        folder.subfolders.remove(child)

@@ -1,0 +1,130 @@
+"""Settings chosen from the data, for a user who brings images and no configuration."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from drod.data.catalog import Part
+from drod.data.decoding import unreadable
+from drod.data.formats import open_source
+from drod.data.loading import TEST_SHARE, training_part
+from drod.data.names import in_natural_order
+from drod.display import Display
+from drod.settings import Settings, load_settings
+from drod.settings.keys import flatten
+
+_SAMPLE = 24
+# The laptop preset's work, in passes over an image times its pixels after the stem times squared width.
+_LAPTOP_WORK = 500_000 * 16**2 * 32**2
+_STEPS_PER_TASK = 120
+_FEWEST_ROUNDS, _MOST_ROUNDS = 10, 40
+_LARGEST_FOR_SMALL_STEM = 48
+_FULL_FLEET_SHARD = 64
+_SLOTS_PER_CLASS = 64
+
+
+class _Look(NamedTuple):
+    side: int
+    """The median of the images' shorter sides."""
+    grey: bool
+
+
+def suggest_settings(source: str, overrides: Mapping[str, Any], display: Display) -> dict[str, Any]:
+    """Dotted settings that suit `source` on two cores. They go with `overrides`, and repeat none of them."""
+    given = flatten(overrides)
+    chosen: dict[str, Any] = {"data.crop_padding": 0}
+    if isinstance(budgets := given.get("fleet.budgets"), list | tuple):
+        chosen["fleet.clients"] = [1] * len(budgets)
+
+    def so_far() -> Settings:
+        return load_settings("paper", chosen | given | {"data.source": source})
+
+    catalog = open_source(so_far().data, display)
+    part = training_part(catalog, source)
+    images = len(part.labels) if catalog.test else math.ceil(len(part.labels) * (1 - TEST_SHARE))
+    classes = len(catalog.classes)
+
+    chosen["data.tasks"] = len(catalog.tasks) or max(1, min(10, classes // 2))
+    tasks = so_far().data.tasks
+    per_task = images / (len(catalog.tasks) or (tasks if isinstance(tasks, int) else len(tasks)))
+    chosen |= _fleet(part.clients, per_task, so_far(), given)
+    clients = len(so_far().fleet.members())
+    shard = per_task / clients
+
+    chosen["train.batch"] = 32 if shard >= 2 * _FULL_FLEET_SHARD else 16
+    train = so_far().train
+    steps_per_round = math.ceil(shard / train.batch) * train.epochs
+    chosen["train.rounds"] = max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, _STEPS_PER_TASK // steps_per_round))
+    slots = min(_SLOTS_PER_CLASS * classes, images // 2)
+    chosen["continual.buffer"] = clients * max(1, slots // clients)
+
+    look = _look(part)
+    chosen |= _network(look.side, images * so_far().train.rounds * train.epochs, so_far(), given)
+    chosen["data.crop_padding"] = so_far().data.image_size // 8 if so_far().data.image_size >= 16 else 0
+    # Grey images whose classes are single characters are writing, which a mirror changes.
+    chosen["data.flip"] = not (look.grey and all(len(name) == 1 for name in catalog.classes))
+    if "fleet.roster" in chosen:
+        chosen.pop("fleet.clients", None)
+    return {key: value for key, value in sorted(chosen.items()) if key not in given}
+
+
+def _fleet(
+    named: Sequence[str] | None, per_task: float, settings: Settings, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    tiers = len(settings.fleet.budgets)
+    if named and "fleet.clients" not in given and given.get("data.partition", "natural") == "natural":
+        # The data cannot say which devices are strong. Those with most images teach the large tiers best.
+        sizes = Counter(named)
+        ranked = sorted(in_natural_order(sizes), key=lambda name: -sizes[name])
+        roster = {name: rank * tiers // max(tiers, len(ranked)) for rank, name in enumerate(ranked)}
+        return {"data.partition": "natural", "fleet.roster": roster}
+    if settings.fleet.roster:
+        return {}
+    full = list(Settings().fleet.clients) if tiers == len(Settings().fleet.clients) else [3] * tiers
+    return {"fleet.clients": full if per_task >= _FULL_FLEET_SHARD * sum(full) else [1] * tiers}
+
+
+def _network(side: int, passes: int, settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The largest images that the laptop preset's work pays for, never larger than the originals."""
+    pretrained = bool(given.get("model.pretrained"))
+    width = settings.model.width if pretrained or "model.width" in given else 32
+
+    def stem(size: int) -> str:
+        suited = "imagenet" if pretrained or size > _LARGEST_FOR_SMALL_STEM else "small"
+        return str(given.get("model.stem", suited))
+
+    def work(size: int) -> float:
+        return passes * (size / 4 if stem(size) == "imagenet" else size) ** 2 * width**2
+
+    if "data.image_size" in given:
+        sizes = [settings.data.image_size]
+    elif pretrained:  # those weights expect objects many pixels wide, so small images are enlarged
+        sizes = [size for size in (224, 160, 128, 96) if size <= max(side, 96)] + [64]
+    elif side >= 64:
+        sizes = [64]
+    else:
+        native = max(8, min(side, 32))
+        sizes = [native, native // 2] if native >= 24 else [native]
+    size = next((size for size in sizes if work(size) <= _LAPTOP_WORK), sizes[-1])
+    if work(size) > 2 * _LAPTOP_WORK and not pretrained:
+        width = 16
+    return {"data.image_size": size, "model.stem": stem(size), "model.width": width}
+
+
+def _look(part: Part) -> _Look:
+    from drod.data.pixels import UnreadableError, upright_rgb
+
+    pictures = part.pictures()
+    # Files can be sampled evenly. Reading a stream to its end would take as long as decoding it.
+    step = max(1, len(part.labels) // _SAMPLE) if isinstance(pictures, Sequence) else 1
+    sides, grey = [], True
+    for picture in islice(pictures, 0, step * _SAMPLE, step):
+        try:
+            image = upright_rgb(picture)
+        except UnreadableError as error:
+            raise unreadable([str(error)]) from error
+        sides.append(min(image.size))
+        grey = grey and len({band.tobytes() for band in image.split()}) == 1
+    return _Look(sorted(sides)[len(sides) // 2], grey)
