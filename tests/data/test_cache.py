@@ -80,7 +80,7 @@ def test_large_splits_are_mapped_and_equal_those_in_memory(photos, monkeypatch):
 
 
 def test_a_small_disk_is_refused_before_decoding(photos, monkeypatch):
-    usage = shutil.disk_usage(photos)._replace(free=1000)
+    usage = shutil.disk_usage(photos)._replace(free=30_000)  # room for the images, not for their splits
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(DrodError, match=r"Lower data\.image_size, or set DROD_CACHE"):
         load(photos, display := Recorder())

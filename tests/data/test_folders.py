@@ -80,6 +80,23 @@ def test_class_folders_alone_get_a_test_split_even_with_classes_called_train_and
     assert f"{len(dataset.test.labels)} of its 37 images are held out" in dataset.notes[0]
 
 
+def test_classes_named_like_splits_may_have_subfolders(tmp_path):
+    classes = ("bullet train", "cat", "dog", "test tube")
+    write_images(tmp_path, [f"{name}/{year}/a.png" for name in classes for year in (2023, 2024)])
+    assert load(tmp_path).classes == classes
+
+
+def test_a_manifest_labels_folders_that_are_no_classes(tmp_path, clean):
+    names = ["train/a.png", "train/b.png", "test/c.png", "test/d.png"]
+    write_images(tmp_path / "flat", names)
+    rows = [
+        f"{name},{label},{name.split('/')[0]}\n"
+        for name, label in zip(names, ["cat", "dog"] * 2, strict=True)
+    ]
+    (tmp_path / "flat/labels.csv").write_text("path,label,split\n" + "".join(rows))
+    assert load(tmp_path / "flat").fingerprint == clean.fingerprint
+
+
 def test_the_held_out_images_do_not_depend_on_the_image_size(tmp_path):
     write_images(tmp_path, [f"cat/{number}.png" for number in range(20)])
     assert load(tmp_path).test.keys.tolist() == load(tmp_path, image_size=4).test.keys.tolist()
@@ -116,6 +133,7 @@ def test_a_class_needs_training_images_unless_a_run_knows_it(tmp_path):
     [
         ([], "no images in class folders"),
         (["a.png", "b.png"], "no images in class folders"),
+        (["train/a.png", "test/b.png"], "no images in class folders"),
         (["cat/a.png", "dog/b.png"], "too few images to hold out"),
         (CLEAN[2:], "has only test images"),
         ([*CLEAN, "training/cat/e.png"], "two train folders"),

@@ -28,8 +28,13 @@ _SETTLED_SECONDS = 2.0
 Rows = Iterable[tuple[Images, Keys]]
 
 
-def decoded(part: Part, size: int, resize: str, display: Display) -> tuple[Images, Keys]:
-    """A part's images as [N, size, size, 3] and their keys as [N], decoded now or earlier."""
+def decoded(
+    part: Part, size: int, resize: str, display: Display, *, to_divide: bool = False
+) -> tuple[Images, Keys]:
+    """A part's images as [N, size, size, 3] and their keys as [N], decoded now or earlier.
+
+    With `to_divide`, the disk must also have room for what `select` will copy, or nothing is decoded.
+    """
     count = len(part.labels)
 
     def rows() -> Rows:
@@ -37,7 +42,8 @@ def decoded(part: Part, size: int, resize: str, display: Display) -> tuple[Image
             (batch.images, batch.keys) for batch in decode_all(part.pictures(), count, size, resize, display)
         )
 
-    return _stored(_name(_VERSION, _content_name(part.files), part.member, size, resize), count, size, rows)
+    name = _name(_VERSION, _content_name(part.files), part.member, size, resize)
+    return _stored(name, count, size, rows, copies=2 if to_divide else 1)
 
 
 def select(images: Images, keys: Keys, indices: Integers) -> Images:
@@ -91,14 +97,16 @@ def _content_name(files: Sequence[Path]) -> str:
     return content.hexdigest()
 
 
-def _stored(name: str, count: int, size: int, rows: Callable[[], Rows]) -> tuple[Images, Keys]:
+def _stored(
+    name: str, count: int, size: int, rows: Callable[[], Rows], copies: int = 1
+) -> tuple[Images, Keys]:
     """An entry is one headerless file: all the pixels, then all the keys."""
     path = _folder() / f"{name}.pixels"
     pixel_bytes = count * size * size * 3
     total_bytes = pixel_bytes + 8 * count
     try:
         if not _has_size(path, total_bytes):
-            _create(path, total_bytes, rows)
+            _create(path, total_bytes, copies * total_bytes, rows)
         images = np.memmap(path, np.uint8, "r", shape=(count, size, size, 3))
         return np.asarray(images), np.fromfile(path, "<u8", offset=pixel_bytes)
     except OSError as error:
@@ -111,7 +119,7 @@ def _has_size(path: Path, size: int) -> bool:
     return path.is_file() and path.stat().st_size == size
 
 
-def _create(path: Path, total_bytes: int, rows: Callable[[], Rows]) -> None:
+def _create(path: Path, total_bytes: int, room_needed: int, rows: Callable[[], Rows]) -> None:
     from filelock import FileLock
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,9 +129,9 @@ def _create(path: Path, total_bytes: int, rows: Callable[[], Rows]) -> None:
             return
         for abandoned in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
             abandoned.unlink()
-        if total_bytes > (free := shutil.disk_usage(path.parent).free):
+        if room_needed > (free := shutil.disk_usage(path.parent).free):
             raise DrodError(
-                f"The decoded images need {total_bytes / 1e9:,.1f} GB, and {path.parent} has "
+                f"The decoded images need {room_needed / 1e9:,.1f} GB, and {path.parent} has "
                 f"{free / 1e9:,.1f} GB free. Lower data.image_size, or set DROD_CACHE to a larger disk."
             )
         # Plain writes, because a full disk under a writable memory map kills the process.

@@ -86,7 +86,9 @@ def training_part(catalog: Catalog, source: str, known_classes: Sequence[str] = 
 def _decode(
     part: Part, catalog: Catalog, clients: tuple[str, ...], settings: DataSettings, display: Display
 ) -> Split:
-    images, keys = cache.decoded(part, settings.image_size, settings.resize, display)
+    images, keys = cache.decoded(
+        part, settings.image_size, settings.resize, display, to_divide=not catalog.test
+    )
     split = Split(images, _places(part.labels, catalog.classes), keys)
     if part.clients is not None:
         split = replace(split, clients=_places(part.clients, clients))

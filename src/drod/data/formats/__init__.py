@@ -65,7 +65,12 @@ def _read_folder(tree: Folder, label_column: str) -> Catalog:
             return catalog
         if manifests:
             return manifest.read(_the_only(manifests, tree), label_column)
-    catalog = folders.read(tree)
+    try:
+        catalog = folders.read(tree)
+    except folders.NoClassesError:
+        if not manifests:
+            raise
+        return manifest.read(_the_only(manifests, tree), label_column)
     if manifests:
         hint = f"The folders' names are the labels. To use {manifests[0]} instead, name it as the data."
         return replace(catalog, notes=(*catalog.notes, hint))

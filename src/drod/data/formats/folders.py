@@ -14,6 +14,10 @@ _TINY_IMAGENET_LABELS = "val_annotations.txt"
 _NOT_CLASSES = {"images", "unknown", "unlabeled", "unlabelled", *ROLES}
 
 
+class NoClassesError(DrodError):
+    """The folders' names do not label the images."""
+
+
 def read(tree: Folder) -> Catalog:
     root = _inside_wrappers(tree)
     notes = [] if root is tree else [f"The images are read from {root.path}."]
@@ -23,8 +27,9 @@ def read(tree: Folder) -> Catalog:
     else:
         class_folders = root.subfolders
         parts = _splits_inside_classes(root) or {"train": _part(class_folders)}
-    if not any(part.labels for part in parts.values()):
-        raise DrodError(
+    labels = {label.casefold() for part in parts.values() for label in part.labels}
+    if not labels or (len(labels) > 1 and labels <= _NOT_CLASSES):
+        raise NoClassesError(
             f"{tree.path} has no images in class folders. Arrange them as CLASS/image.jpg or "
             "train/CLASS/image.jpg, or list them in a CSV manifest with the columns path and label."
         )
@@ -45,9 +50,10 @@ def _inside_wrappers(folder: Folder) -> Folder:
 def _split_folders(root: Folder) -> dict[Role, Folder]:
     children = root.with_images()
     named = [(role, child) for child in children if (role := role_in(child.path.name))]
-    class_counts = [count for _, child in named if (count := len(_unwrapped(child).with_images()))]
-    # A folder called train can be a class, as in CIFAR-100. A split has class folders of its own.
-    if len(class_counts) < 2 and sum(class_counts) <= len(children) - len(named):
+    class_counts = {child.path.name: len(_unwrapped(child).with_images()) for _, child in named}
+    # Classes can be called train or test tube. A split has class folders of its own, and few siblings.
+    plainly_named = [name for name, count in class_counts.items() if count and name.casefold() in ROLES]
+    if len(plainly_named) < 2 and max(class_counts.values(), default=0) <= len(children) - len(named):
         return {}
     splits: dict[Role, Folder] = {}
     for role, child in named:

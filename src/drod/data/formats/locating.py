@@ -14,10 +14,12 @@ class Locator:
         self._listings: dict[Path, dict[str, list[Path]]] = {}
 
     def find(self, written: str) -> Path | None:
-        if _is_file(exact := self._base / written):
-            return exact
+        portable = os.path.expanduser(written.replace("\\", "/"))  # noqa: PTH111 (Path's own can raise)
+        for spelling in dict.fromkeys([portable, written]):
+            if _is_file(path := self._base / spelling):
+                return path
         path = self._base
-        for name in Path(os.path.expanduser(written.replace("\\", "/"))).parts:  # noqa: PTH111 (never raises)
+        for name in Path(portable).parts:
             matches = (
                 [path / name] if os.path.lexists(path / name) else self._listing(path).get(_folded(name), [])
             )
