@@ -120,11 +120,11 @@ def test_the_seed_decides_and_the_order_of_listing_does_not(partition):
     )
     options = {"tasks": 2, "partition": partition, "validation": 0.2}
     first, second = stream_of(dataset, **options), stream_of(relisted, **options)
-    assert (first.classes, first.fingerprint) == (second.classes, second.fingerprint)
+    assert first.classes == second.classes
     assert [s.tolist() for s in first.shards[1]] == [order[s].tolist() for s in second.shards[1]]
     other = stream_of(dataset, seed=1, **options)
     assert other.classes != first.classes
-    assert other.fingerprint != first.fingerprint
+    assert other.fingerprint == dataset.fingerprint
 
 
 def test_validation_images_are_scored_and_never_dealt():

@@ -1,7 +1,5 @@
 """A dataset laid out for one run: tasks in order, each shared among the clients, and images to score."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,6 +45,7 @@ class Stream:
     """For each task, indices into the scored images: never empty, and overlapping only if tasks do."""
     scored_on: Literal["test", "validation"]
     fingerprint: str
+    """The dataset's own, which no seed changes. With the settings, it determines all the rest."""
     warnings: tuple[str, ...]
 
 
@@ -87,9 +86,6 @@ def make_stream(dataset: Dataset, settings: Settings, known_classes: tuple[str, 
         idle_clients_warning(shards, list(settings.fleet.members())),
         _unscored_warning(classes, tasks, scored_labels, scored_on),
     )
-    digest = hashlib.sha256(json.dumps([dataset.fingerprint, classes, tasks, scored_on]).encode())
-    for shard in (shard for task in shards for shard in task):
-        digest.update(train.keys[shard].astype("<u8").tobytes() + b"|")
     return Stream(
         classes=classes,
         tasks=tasks,
@@ -100,7 +96,7 @@ def make_stream(dataset: Dataset, settings: Settings, known_classes: tuple[str, 
         scored_labels=scored_labels,
         scored_by_task=scored_by_task,
         scored_on=scored_on,
-        fingerprint=digest.hexdigest()[:16],
+        fingerprint=dataset.fingerprint,
         warnings=tuple(filter(None, warnings)),
     )
 

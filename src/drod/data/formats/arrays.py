@@ -61,9 +61,7 @@ def channels_last(images: NDArray[Any], count: int, name: str) -> NDArray[Any]:
         images = _unflattened(images, name)
     if images.ndim == 3:
         images = images[..., None]
-    if images.ndim == 4 and (
-        images.shape[3] > _MAX_CHANNELS or (images.shape[1] in (1, 3) and images.shape[3] not in (1, 3))
-    ):
+    if images.ndim == 4 and _has_channels_first(images.shape):
         images = np.moveaxis(images, 1, 3)
     if images.ndim != 4 or images.shape[3] > _MAX_CHANNELS or 0 in images.shape[1:]:
         raise DrodError(
@@ -74,6 +72,10 @@ def channels_last(images: NDArray[Any], count: int, name: str) -> NDArray[Any]:
     if images.shape[1] * images.shape[2] > MAX_PIXELS:
         raise DrodError(f"{name} has images over the limit of {MAX_PIXELS:,} pixels. Shrink them.")
     return images
+
+
+def _has_channels_first(shape: tuple[int, ...]) -> bool:
+    return shape[3] > _MAX_CHANNELS or (shape[1] in (1, 3) and shape[3] not in (1, 3))
 
 
 def _unflattened(rows: NDArray[Any], name: str) -> NDArray[Any]:
