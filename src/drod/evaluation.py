@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from drod.engine import Kernels, Workers
+from drod.engine import AnyKernels, Workers
 from drod.errors import DrodError
 from drod.metrics import percent, predict_among
 from drod.model import TierModel
@@ -37,7 +37,7 @@ class Score:
 
 
 def logits_in_batches(
-    model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: Kernels, workers: Workers
+    model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: AnyKernels, workers: Workers
 ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
     """Some of `rows` at a time, with the logits [len(rows), classes] of those uint8 `images`."""
     device = next(iter(model.weights.values())).device
@@ -54,7 +54,7 @@ def logits_in_batches(
 
 
 def score(
-    model: TierModel, scored: ScoredSet, tasks: Sequence[Sequence[int]], kernels: Kernels, workers: Workers
+    model: TierModel, scored: ScoredSet, tasks: Sequence[Sequence[int]], kernels: AnyKernels, workers: Workers
 ) -> Score:
     """Score on `tasks`, which are those that have been learned so far."""
     seen = sorted({label for classes in tasks for label in classes})

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from drod.backbones import NORM_EPS, Layout, ResNet, Unit, forward
-from drod.engine import Kernels
+from drod.backbones import Layout, ResNet
+from drod.engine import NORM_EPS, AnyKernels, inference_pass
 from drod.shape import Shape
 from drod.slicing import Selection
 from drod.tensors import Tensors, prefixed, under
@@ -36,22 +36,18 @@ class TierModel:
     """Each unit's running mean and variance, [2, channels]."""
 
     @cached_property
-    def folded(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each unit's weight and bias, with its BatchNorm folded in."""
-        folded = {}
+    def folded(self) -> Tensors:
+        """The weight and bias of each unit, with its BatchNorm folded in, and of each classifier."""
+        folded = {name: self.weights[name] for name in self.layout.prunable}
         for name, (mean, variance) in self.statistics.items():
             gain = self.weights[f"{name}.scale"] * torch.rsqrt(variance + NORM_EPS)
-            weight = self.weights[f"{name}.weight"] * gain[:, None, None, None]
-            folded[name] = weight, self.weights[f"{name}.shift"] - gain * mean
+            folded[f"{name}.weight"] = folded[f"{name}.weight"] * gain[:, None, None, None]
+            folded[f"{name}.bias"] = self.weights[f"{name}.shift"] - gain * mean
         return folded
 
-    def logits(self, images: Tensor, kernels: Kernels) -> Tensor:
+    def logits(self, images: Tensor, kernels: AnyKernels) -> Tensor:
         """Normalised images [N, 3, H, W] to logits [N, classes]."""
-
-        def run(unit: Unit, x: Tensor, residual: Tensor | None) -> Tensor:
-            return kernels.infer(unit, x, residual, *self.folded[unit.name])
-
-        return forward(self.layout.wiring, run, self.weights, kernels.activations(images))[-1]
+        return inference_pass(self.layout, self.folded, images, kernels)
 
     def to_tensors(self) -> Tensors:
         return prefixed("weights", self.weights) | prefixed("statistics", self.statistics)

@@ -1,7 +1,6 @@
-"""Networks as data: which layers a shape has, how their channels are tied, and how to run them."""
+"""Networks as data: which layers a shape has, and how their channels are tied."""
 
-from drod.backbones.forward import NORM_EPS, forward
 from drod.backbones.layout import CLASSES, Layout, Unit
 from drod.backbones.resnet import ResNet
 
-__all__ = ["CLASSES", "NORM_EPS", "Layout", "ResNet", "Unit", "forward"]
+__all__ = ["CLASSES", "Layout", "ResNet", "Unit"]

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from drod.client.buffers import Reservoir, balanced
 from drod.client.draws import draw_steps, load_steps
-from drod.client.local_model import training_pass
 from drod.client.pool import Pool, Shard
 from drod.client.state import ClientState
 from drod.client.trainer import Trainer
 from drod.continual import Batch, Visit
-from drod.engine import Runtime
+from drod.engine import Runtime, training_pass
 from drod.experiment import Experiment
 from drod.messages import Reply, Request
 from drod.model import Ladder, TierModel

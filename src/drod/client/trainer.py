@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drod.backbones import NORM_EPS
-from drod.client.local_model import NORM_MOMENTUM, TierViews, training_pass
+from drod.client.tier_views import TierViews
 from drod.continual import Batch
-from drod.engine import Kernels
+from drod.engine import NORM_EPS, NORM_MOMENTUM, AnyKernels, training_pass
 from drod.experiment import Experiment
 from drod.messages import Request
 from drod.model import Ladder, TierModel
@@ -21,7 +20,7 @@ class Trainer:
     """Holds one client's model and optimiser for one round."""
 
     def __init__(
-        self, experiment: Experiment, ladder: Ladder, kernels: Kernels, request: Request, owned: Tensor
+        self, experiment: Experiment, ladder: Ladder, kernels: AnyKernels, request: Request, owned: Tensor
     ) -> None:
         self._scheme, self._continual = experiment.scheme, experiment.continual
         self._train, self._layouts, self._kernels = experiment.settings.train, ladder.layouts, kernels

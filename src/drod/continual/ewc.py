@@ -8,7 +8,7 @@ from torch import Tensor
 
 from drod.continual.base import Continual
 from drod.continual.views import TaskEnd, Visit
-from drod.engine import Kernels
+from drod.engine import TorchKernels
 from drod.settings.section import Count, NonNegative, Share
 from drod.slicing import merge
 from drod.tensors import Tensors
@@ -45,7 +45,7 @@ class EWC(Continual):
         chosen = visit.rng.permutation(len(visit.fresh))[: self.images]
         fisher: Tensors = {}
         for position in chosen[:, None]:
-            logits = model.logits(visit.fresh.read(position), Kernels())
+            logits = model.logits(visit.fresh.read(position), TorchKernels())
             loss = F.cross_entropy(logits, visit.fresh.labels[position])
             # The graph is kept because all images share its first part, which folds BatchNorm.
             gradients = torch.autograd.grad(

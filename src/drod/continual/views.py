@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drod.engine import Kernels
+from drod.engine import AnyKernels
 from drod.model import GlobalModel, TierModel
 from drod.slicing import Update
 from drod.tensors import Tensors
@@ -81,7 +81,7 @@ class Visit:
 
     question: Tensors
     model: TierModel
-    kernels: Kernels
+    kernels: AnyKernels
     classes: Classes
     fresh: Examples
     """The client's training images of this task."""

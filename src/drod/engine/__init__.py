@@ -1,7 +1,18 @@
 """How the arithmetic is done: on which device, in which precision and layout, and by how many threads."""
 
-from drod.engine.kernels import Kernels, Norm
+from drod.engine.forward import NORM_EPS, NORM_MOMENTUM, inference_pass, training_pass
+from drod.engine.kernels import AnyKernels, TorchKernels
 from drod.engine.runtime import Runtime, choose_runtime
 from drod.engine.workers import Workers
 
-__all__ = ["Kernels", "Norm", "Runtime", "Workers", "choose_runtime"]
+__all__ = [
+    "NORM_EPS",
+    "NORM_MOMENTUM",
+    "AnyKernels",
+    "Runtime",
+    "TorchKernels",
+    "Workers",
+    "choose_runtime",
+    "inference_pass",
+    "training_pass",
+]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from drod.engine.kernels import Kernels
+from drod.engine.kernels import AnyKernels, TorchKernels
 from drod.errors import DrodError
 from drod.machine import usable_cores
 from drod.settings import Settings
@@ -16,8 +16,8 @@ _CUDA_WORKERS = 4
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
-    kernels: Kernels
-    exact_kernels: Kernels
+    kernels: AnyKernels
+    exact_kernels: AnyKernels
     """The same in float32, for figures that must agree with an exported model."""
     workers: int
     threads: int
@@ -69,7 +69,11 @@ def _has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def _choose_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+def _choose_kernels(name: str, device: torch.device, dtype: torch.dtype) -> AnyKernels:
     if name == "reference":
-        return Kernels(dtype)
-    return Kernels(dtype, torch.channels_last)
+        return TorchKernels(dtype)
+    if device.type == "cpu" and dtype == torch.float32:
+        from drod.engine.lanes import LaneKernels
+
+        return LaneKernels()
+    return TorchKernels(dtype, torch.channels_last)

@@ -1,0 +1,155 @@
+"""SIMD vectors for Numba intrinsics. The inner loops need registers laid out by hand to reach full rate."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+import numba
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+"""Images that one vector holds."""
+
+FLOAT_BYTES = 4
+_FLOAT = ir.FloatType()
+_INDEX = ir.IntType(64)
+
+Value = Any
+"""A value in the code being generated."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(*signature: Any) -> Callable[[Function], Function]:
+    """Compile, and keep the result on disk. Only an edit to the function's own file renews it."""
+    options = {"nogil": True, "cache": True, "error_model": "numpy", "fastmath": {"contract"}}
+    return cast(Callable[[Function], Function], numba.njit(*signature, **options))
+
+
+class Emitter:
+    """Writes LLVM instructions. Addresses and strides are integers that count bytes."""
+
+    def __init__(self, builder: Any) -> None:
+        self._builder = builder
+
+    def at(self, start: Value | int, index: Value | int, stride: Value | int) -> Value:
+        return self._builder.add(_index(start), self._builder.mul(_index(index), _index(stride)))
+
+    def smaller(self, first: Value | int, second: Value | int) -> Value:
+        first, second = _index(first), _index(second)
+        return self._builder.select(self._builder.icmp_signed("<", first, second), first, second)
+
+    @contextmanager
+    def loop(self, count: Value | int) -> Iterator[Value]:
+        """A loop that runs at least once, and is not unrolled: with every register in use, that only spills."""
+        builder, module = self._builder, self._builder.module
+        before, body = builder.block, builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        index = builder.phi(_INDEX)
+        index.add_incoming(_index(0), before)
+        yield index
+        following, after = builder.add(index, _index(1)), builder.append_basic_block()
+        index.add_incoming(following, builder.block)
+        repeat = builder.cbranch(builder.icmp_signed("<", following, _index(count)), body, after)
+        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        node = ir.MDValue(module, [], name=str(len(module.metadata)))
+        node.operands = (node, hint)  # LLVM tells loops apart by a node that names itself
+        repeat.set_metadata("llvm.loop", node)
+        builder.position_at_end(after)
+
+    def integer(self, table: Value, index: Value | int) -> Value:
+        return self._builder.load(self._pointer(self.at(table, index, 8), _INDEX))
+
+    def load(self, address: Value, lanes: int = LANES) -> Value:
+        return self._builder.load(self._pointer(address, ir.VectorType(_FLOAT, lanes)), align=FLOAT_BYTES)
+
+    def store(self, address: Value, vector: Value) -> None:
+        self._builder.store(vector, self._pointer(address, vector.type), align=FLOAT_BYTES)
+
+    def broadcast(self, address: Value) -> Value:
+        single = self.load(address, lanes=1)
+        return self._shuffle(single, single, [0] * LANES)
+
+    def constant(self, value: float) -> Value:
+        return ir.Constant(ir.VectorType(_FLOAT, LANES), [value] * LANES)
+
+    def add(self, first: Value, second: Value) -> Value:
+        return self._builder.fadd(first, second, flags=("contract",))
+
+    def multiply(self, first: Value, second: Value) -> Value:
+        return self._builder.fmul(first, second, flags=("contract",))
+
+    def scale(self, vector: Value, factor: float) -> Value:
+        return vector if factor == 1 else self.multiply(vector, self.constant(factor))
+
+    def scratch(self, vectors: int) -> Value:
+        """The address of room on the stack."""
+        room = cgutils.alloca_once(self._builder, ir.VectorType(_FLOAT, LANES), size=vectors)
+        return self._builder.ptrtoint(room, _INDEX)
+
+    def accumulator(self) -> Value:
+        """A register that starts at zero."""
+        return cgutils.alloca_once_value(self._builder, self.constant(0.0))
+
+    def accumulate(self, accumulator: Value, first: Value, second: Value) -> None:
+        self._builder.store(self.add(self.read(accumulator), self.multiply(first, second)), accumulator)
+
+    def read(self, accumulator: Value) -> Value:
+        return self._builder.load(accumulator)
+
+    def totals(self, vectors: Sequence[Value]) -> Value:
+        """The sums over the lanes of four vectors, as one vector of four."""
+
+        def fold(first: Value, second: Value, low: Sequence[int], gap: int) -> Value:
+            groups = range(0, LANES, 4)  # shuffles are cheap within four lanes, and dear across them
+            picks = [group + index + offset for group in groups for offset in (0, LANES) for index in low]
+            lower, upper = ([pick + shift for pick in picks] for shift in (0, gap))
+            return self.add(self._shuffle(first, second, lower), self._shuffle(first, second, upper))
+
+        a, b, c, d = vectors
+        total = fold(fold(a, b, (0, 1), 2), fold(c, d, (0, 1), 2), (0, 2), 1)
+        while (half := total.type.count // 2) >= 4:
+            total = self.add(
+                *(self._shuffle(total, total, range(start, start + half)) for start in (0, half))
+            )
+        return total
+
+    def _shuffle(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
+        mask = ir.Constant(ir.VectorType(ir.IntType(32), len(picks)), list(picks))
+        return self._builder.shuffle_vector(first, second, mask)
+
+    def _pointer(self, address: Value, kind: Any) -> Value:
+        return self._builder.inttoptr(address, kind.as_pointer())
+
+
+def emitted(write: Callable[..., None]) -> Callable[[tuple[int, ...]], None]:
+    """Turn `write(emitter, *integers)` into a function that compiled code calls with a tuple of integers."""
+
+    def declare(_: Any, integers: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            values = zip(cgutils.unpack_tuple(builder, arguments[0]), integers, strict=True)
+            write(
+                Emitter(builder), *(context.cast(builder, value, kind, numba.int64) for value, kind in values)
+            )
+            return context.get_dummy_value()
+
+        return numba.void(integers), generate
+
+    return cast(Callable[[tuple[int, ...]], None], intrinsic(declare))
+
+
+def _index(value: Value | int) -> Value:
+    return ir.Constant(_INDEX, value) if isinstance(value, int) else value
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def address(_: Any, array: Any) -> Any:
+    """Where an array starts. The caller must keep the array alive for as long as it uses that."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, _INDEX)
+
+    return numba.int64(array), generate
