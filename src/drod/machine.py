@@ -32,7 +32,8 @@ def require_memory(needed: int, what: str, mend: str, available: int | None = No
     available = memory_bytes() if available is None else available
     if needed > available:
         raise DrodError(
-            f"{what} needs about {needed / 1e9:,.1f} GB of memory, and there is {available / 1e9:,.1f} GB. {mend}"
+            f"{what} needs about {needed / 1e9:,.1f} GB of memory, "
+            f"and there is {available / 1e9:,.1f} GB. {mend}"
         )
 
 

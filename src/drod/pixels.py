@@ -35,7 +35,7 @@ def normalise(images: Tensor) -> Tensor:
 
 
 def crop_and_flip(images: Tensor, padding: int, offsets: Tensor, flips: Tensor) -> Tensor:
-    """Pad uint8 `images` [N, S, S, 3] with black, crop each at its `offsets` [N, 2], and mirror `flips` [N]."""
+    """Pad uint8 `images` [N, S, S, 3] with black, crop at `offsets` [N, 2], and mirror `flips` [N]."""
     count, size = images.shape[:2]
     padded_size = size + 2 * padding
     span = torch.arange(size, device=images.device)

@@ -47,10 +47,10 @@ def describe_tiers(ladder: Ladder, settings: Settings) -> tuple[TierPlan, ...]:
 
 
 def budget_warnings(plans: tuple[TierPlan, ...], settings: Settings) -> list[str]:
-    by_flops = settings.method.match == "flops"
+    field, noun = ("macs", "multiply-adds") if settings.method.match == "flops" else ("params", "parameters")
     return [
-        f"Tier {tier} is not matched to its budget: its {'multiply-adds' if by_flops else 'parameters'} are "
-        f"{(plan.macs / plan.target_macs if by_flops else plan.params / plan.target_params) - 1:+.1%} off the target."
+        f"Tier {tier} is not matched to its budget: its {noun} are "
+        f"{getattr(plan, field) / getattr(plan, f'target_{field}') - 1:+.1%} off the target."
         for tier, plan in enumerate(plans)
         if not plan.matched
     ]

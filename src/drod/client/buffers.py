@@ -30,7 +30,7 @@ class Reservoir:
 
 
 def balanced(labels: np.ndarray, capacity: int, rng: np.random.Generator) -> np.ndarray:
-    """Positions of at most `capacity` random images, dealt to the classes in turn so that none stays empty."""
+    """Positions of at most `capacity` random images, dealt to the classes in turn to fill every slot."""
     shuffled = rng.permutation(len(labels))
     by_class = np.argsort(labels[shuffled], kind="stable")
     sorted_labels = labels[shuffled][by_class]

@@ -62,7 +62,7 @@ class BiC(Continual):
             task.record |= {f"bic_scale/{index}": float(pair[0]), f"bic_shift/{index}": float(pair[1])}
 
     def answer(self, visit: Visit) -> Tensors:
-        """Held-out counts of each class; or, given a pair and class weights, the fit's loss and derivatives."""
+        """Held-out counts of each class; or, given a pair and class weights, the `fit_terms`."""
         labels = visit.held_out.labels
         if "pair" not in visit.question:
             return {"counts": labels.bincount(minlength=visit.classes.seen)}
@@ -110,7 +110,7 @@ class BiC(Continual):
 
 
 def fit_terms(logits: Tensor, labels: Tensor, weights: Tensor, pair: Tensor, classes: Classes) -> Tensors:
-    """The weighted cross-entropy after z ← a·z + b on new classes, with its gradient and Hessian in (a, b)."""
+    """The weighted cross-entropy after z ← a·z + b on new classes, and its derivatives in (a, b)."""
     logits = logits[:, : classes.seen].double()
     is_new = (torch.arange(classes.seen, device=logits.device) >= classes.old).expand_as(logits)
     slopes = torch.stack([logits * is_new, is_new.double()], dim=2)  # of each logit in a and b: [N, seen, 2]

@@ -58,7 +58,7 @@ def _forward(
     kernels: Kernels[Activations],
     all_exits: bool,
 ) -> list[Tensor]:
-    """Normalised images [N, 3, H, W] to float32 logits [N, classes]. `run` adds a residual before its ReLU."""
+    """Normalised images [N, 3, H, W] to logits [N, classes]. `run` adds a residual before its ReLU."""
     wiring = layout.wiring
     wanted = {head.depth: head for head in (wiring.exits if all_exits else wiring.exits[-1:])}
     stream = run(wiring.stem, kernels.activations(images), None)

@@ -44,7 +44,7 @@ class Kernels(Generic[Activations]):
     def infer(
         self, unit: Unit, x: Activations, residual: Activations | None, weight: Tensor, bias: Tensor
     ) -> Activations:
-        """Run a unit whose BatchNorm is folded into `weight` and `bias`. Only `TorchKernels` has gradients."""
+        """Run a unit with its BatchNorm folded into `weight` and `bias`. It need not have gradients."""
         raise NotImplementedError
 
     def max_pool(self, x: Activations) -> Activations:

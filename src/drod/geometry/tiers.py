@@ -31,7 +31,7 @@ def _cut_each(geometry: Geometry, network: ResNet, settings: Settings, exits: li
         if not _is_within(shape, allowance):
             raise DrodError(
                 f"The geometry {type(geometry).__name__} gave tier {tier} {shape}. A tier needs whole "
-                f"channel counts, a stream in every stage that it runs, and must fit inside {allowance.limit}."
+                f"channel counts, a stream in every stage that it runs, and must fit in {allowance.limit}."
             )
         shapes.append(shape)
     return shapes[1:]

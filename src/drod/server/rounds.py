@@ -112,7 +112,7 @@ class Server:
             record.warnings.append("In some rounds no client that took part had data, so nothing changed.")
         elif 0 not in trained_tiers:
             record.warnings.append(
-                "In some rounds no client of tier 0 trained, so the weights that only it holds did not change."
+                "In some rounds no client of tier 0 trained, so the weights that only it holds stood still."
             )
 
     def _tiers_run_by(self, tier: int) -> range:

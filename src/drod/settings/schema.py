@@ -1,11 +1,12 @@
 """Every setting with its range. The defaults are the `paper` preset, and never change."""
 
-from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from drod.settings.data import DataSettings
+from drod.settings.fleet import FleetSettings
+from drod.settings.model import ModelSettings
 from drod.settings.section import (
     BelowOne,
     Count,
@@ -15,52 +16,7 @@ from drod.settings.section import (
     Number,
     Positive,
     Section,
-    Share,
 )
-
-MAX_TIERS = 64
-MAX_CLIENTS = 100_000
-
-
-class ModelSettings(Section):
-    backbone: Literal["resnet18", "resnet34", "resnet50"] = "resnet18"
-    width: Annotated[Integer, Field(ge=1, le=65_536)] = 64
-    stem: Literal["small", "imagenet"] = "small"
-
-
-class FleetSettings(Section):
-    budgets: Annotated[tuple[Share, ...], Field(min_length=1, max_length=MAX_TIERS)] = (1.0, 0.25, 0.0625)
-    clients: tuple[CountOrZero, ...] = (3, 3, 4)
-    roster: dict[str, CountOrZero] = Field(default_factory=dict, max_length=MAX_CLIENTS)
-    participation: Share = 1.0
-
-    @model_validator(mode="after")
-    def _check_tiers(self) -> Self:
-        tiers = len(self.budgets)
-        if any(larger <= smaller for larger, smaller in pairwise(self.budgets)):
-            raise ValueError(f"fleet.budgets must fall from the largest tier down, not {list(self.budgets)}")
-        for name, tier in self.roster.items():
-            if tier >= tiers:
-                raise ValueError(f"fleet.roster puts {name} in tier {tier}, but tiers are 0 to {tiers - 1}")
-        if not self.roster and len(self.clients) != tiers:
-            raise ValueError(
-                f"fleet.clients has {len(self.clients)} counts and fleet.budgets has {tiers} tiers. "
-                "Give one count for each tier"
-            )
-        if not self.roster and not 1 <= sum(self.clients) <= MAX_CLIENTS:
-            raise ValueError(f"fleet.clients must add up to between 1 and {MAX_CLIENTS:,}")
-        return self
-
-    def participants(self) -> int:
-        """How many clients take part in each round."""
-        return max(1, round(self.participation * (len(self.roster) or sum(self.clients))))
-
-    def members(self) -> dict[str, int]:
-        """Each client's name and tier. A client's id is its place in this order."""
-        if self.roster:
-            return dict(sorted(self.roster.items(), key=lambda member: (member[1], member[0])))
-        tiers = [tier for tier, count in enumerate(self.clients) for _ in range(count)]
-        return {str(client): tier for client, tier in enumerate(tiers)}
 
 
 class MethodSettings(Section):
@@ -69,7 +25,7 @@ class MethodSettings(Section):
     scheme: str = "fjord"
     server: str = "mean"
     match: Literal["flops", "params"] = "flops"
-    recipe: Literal["paper"] = "paper"
+    recipe: Literal["paper", "plus"] = "paper"
 
 
 class ContinualSettings(Section):

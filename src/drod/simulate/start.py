@@ -8,6 +8,7 @@ import torch
 from drod.client import ClientState
 from drod.data import Stream
 from drod.experiment import Experiment
+from drod.initialisation import initial_weights
 from drod.model import GlobalModel, Ladder
 from drod.runs.checkpoint import RunState
 from drod.runs.ledger import Ledger, TierLedger
@@ -39,7 +40,7 @@ def new_ledger(experiment: Experiment, stream: Stream) -> Ledger:
 
 def from_scratch(experiment: Experiment, ladder: Ladder, stream: Stream) -> RunState:
     settings = experiment.settings
-    model = GlobalModel.initial(ladder, ladder.layouts[0].initial_weights(settings.seed))
+    model = GlobalModel.initial(ladder, initial_weights(ladder, settings))
     empty = ClientState.empty(settings.data.image_size, len(stream.classes), torch.device("cpu"))
     return RunState(
         settings, ServerState(model), [empty] * len(experiment.client_tiers), new_ledger(experiment, stream)

@@ -43,7 +43,7 @@ class Emitter:
 
     @contextmanager
     def loop(self, count: Value | int) -> Iterator[Value]:
-        """A loop that runs at least once, and is not unrolled: with every register in use, that only spills."""
+        """A loop that runs at least once, and is not unrolled: with all registers in use, that spills."""
         builder, module = self._builder, self._builder.module
         before, body = builder.block, builder.append_basic_block()
         builder.branch(body)

@@ -3,6 +3,9 @@
 Images are [side², blocks, channels, LANES], and filters [9, out channels, in channels], padded.
 """
 
+from enum import Enum, auto
+
+import numba
 import numpy as np
 
 from drod.engine.lanes import transforms
@@ -14,27 +17,32 @@ TILE = 4
 _POINTS = 36
 # Tiles are taken together until they come to this many blocks, so that each weight read does more work.
 _BLOCKS_AT_ONCE = 16
+_TABLE = numba.int64[::1]
 
-_INPUT, _OUTPUT, _OUTPUT_GRADIENT, _FILTER, _FILTER_GRADIENT = np.arange(
-    5
-)  # plain integers would each get code of their own
+
+class _Map(Enum):  # Numba would compile a function anew for each plain integer that it is called with
+    INPUT = auto()
+    OUTPUT = auto()
+    OUTPUT_GRADIENT = auto()
+    FILTER = auto()
+    FILTER_GRADIENT = auto()
 
 
 @compiled()
 def convolve(out: np.ndarray, filters: np.ndarray, x: np.ndarray, side: int) -> None:
     transformed = np.empty((_POINTS, filters.shape[1], filters.shape[2]), np.float32)
-    _transform_filters(_FILTER, transformed, filters)
+    _transform_filters(_Map.FILTER, transformed, filters)
     tiles, together, links, runs = _plan(side, x.shape[1])
     inputs, products = _tile_scratch(x, together), _tile_scratch(out, together)
     zeros, discarded = np.zeros_like(x[0]), np.empty_like(out[0])
     for first in range(0, tiles, together):
         count = min(together, tiles - first)
         blocks = count * x.shape[1]
-        _transform_tiles(_INPUT, inputs, x, zeros, side, first, count)
+        _transform_tiles(_Map.INPUT, inputs, x, zeros, side, first, count)
         multiply(
             products[:, :blocks, : out.shape[2]], transformed, inputs[:, :blocks, : x.shape[2]], links, runs
         )
-        _transform_tiles(_OUTPUT, products, out, discarded, side, first, count)
+        _transform_tiles(_Map.OUTPUT, products, out, discarded, side, first, count)
 
 
 @compiled()
@@ -47,12 +55,12 @@ def filter_gradient(out: np.ndarray, gradient: np.ndarray, x: np.ndarray, side: 
     for first in range(0, tiles, together):
         count = min(together, tiles - first)
         blocks = count * x.shape[1]
-        _transform_tiles(_INPUT, inputs, x, zeros, side, first, count)
-        _transform_tiles(_OUTPUT_GRADIENT, gradients, gradient, zeros, side, first, count)
+        _transform_tiles(_Map.INPUT, inputs, x, zeros, side, first, count)
+        _transform_tiles(_Map.OUTPUT_GRADIENT, gradients, gradient, zeros, side, first, count)
         correlate(
             sums, gradients[:, :blocks, : gradient.shape[2]], inputs[:, :blocks, : x.shape[2]], links, runs
         )
-    _transform_filters(_FILTER_GRADIENT, out, sums)
+    _transform_filters(_Map.FILTER_GRADIENT, out, sums)
 
 
 @compiled()
@@ -75,11 +83,17 @@ def _tile_scratch(images: np.ndarray, together: int) -> np.ndarray:
 
 @compiled()
 def _transform_tiles(
-    kind: int, scratch: np.ndarray, images: np.ndarray, outside: np.ndarray, side: int, first: int, count: int
+    kind: _Map,
+    scratch: np.ndarray,
+    images: np.ndarray,
+    outside: np.ndarray,
+    side: int,
+    first: int,
+    count: int,
 ) -> None:
     """Between some tiles of `images` and `scratch`. `outside` stands in for pixels past the border."""
     _, blocks, channels, _ = images.shape
-    span, margin = (TILE + 2, 1) if kind == _INPUT else (TILE, 0)
+    span, margin = (TILE + 2, 1) if kind == _Map.INPUT else (TILE, 0)
     across = -(-side // TILE)
     pixels, points = np.empty(span * span, np.int64), np.empty(_POINTS, np.int64)
     stretches, vectors = (1, blocks * channels) if scratch.shape[2] == channels else (blocks, channels)
@@ -97,25 +111,25 @@ def _transform_tiles(
             )
         for stretch in range(stretches):
             in_images, in_scratch = stretch * images.strides[1], stretch * scratch.strides[1]
-            if kind == _OUTPUT:
+            if kind == _Map.OUTPUT:
                 _transform(kind, pixels, in_images, points, in_scratch, vectors)
             else:
                 _transform(kind, points, in_scratch, pixels, in_images, vectors)
 
 
 @compiled()
-def _transform_filters(kind: int, out: np.ndarray, filters: np.ndarray) -> None:
+def _transform_filters(kind: _Map, out: np.ndarray, filters: np.ndarray) -> None:
     targets, sources = np.empty(len(out), np.int64), np.empty(len(filters), np.int64)
     for index in range(len(out)):
         targets[index] = address(out) + index * out.strides[0]
     for index in range(len(filters)):
         sources[index] = address(filters) + index * filters.strides[0]
-    _transform(kind, targets, np.int64(0), sources, np.int64(0), out.shape[1] * out.shape[2] // LANES)
+    _transform(kind, targets, 0, sources, 0, out.shape[1] * out.shape[2] // LANES)
 
 
-@compiled()
+@compiled(numba.void(numba.typeof(_Map.INPUT), _TABLE, numba.int64, _TABLE, numba.int64, numba.int64))
 def _transform(
-    kind: int, targets: np.ndarray, target_offset: int, sources: np.ndarray, source_offset: int, vectors: int
+    kind: _Map, targets: np.ndarray, target_offset: int, sources: np.ndarray, source_offset: int, vectors: int
 ) -> None:
     for start in range(0, vectors, RUN):
         skipped = start * LANES * FLOAT_BYTES
@@ -126,13 +140,13 @@ def _transform(
             source_offset + skipped,
             min(RUN, vectors - start),
         )
-        if kind == _INPUT:
+        if kind == _Map.INPUT:
             transforms.transform_input(run)
-        elif kind == _OUTPUT:
+        elif kind == _Map.OUTPUT:
             transforms.transform_output(run)
-        elif kind == _OUTPUT_GRADIENT:
+        elif kind == _Map.OUTPUT_GRADIENT:
             transforms.transform_output_gradient(run)
-        elif kind == _FILTER:
+        elif kind == _Map.FILTER:
             transforms.transform_filter(run)
         else:
             transforms.transform_filter_gradient(run)
