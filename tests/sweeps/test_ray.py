@@ -6,6 +6,7 @@ namespace with nothing but loopback, and in a process namespace, which takes all
 
 import importlib.util
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,7 @@ cd "$HOME_FOLDER"
 for port in 6378 6379; do
     "$PYTHON" -m drod sweep grid.toml --out out --ray 127.0.0.1:$port || echo "status $? at $port"
 done
+RAY_AUTH_TOKEN=wrong "$PYTHON" -m drod sweep grid.toml --out other --ray 127.0.0.1:6379 || true
 """
 
 
@@ -59,14 +61,16 @@ def test_cells_run_on_another_node_are_retried_and_come_back(tmp_path):
             "PYTHON": sys.executable,
             "HOME_FOLDER": str(home),
             "RAY_FOLDER": short_enough_for_sockets,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, makes Ray use loopback as its address
         }
         ran = subprocess.run(
             [*ISOLATED, "sh", "-c", SCRIPT], env=environment, capture_output=True, text=True, timeout=900
         )
     assert "status 1 at 6379" in ran.stdout, ran.stdout + ran.stderr
     assert "status 2 at 6378" in ran.stdout
+    assert "wants its token" in ran.stderr
     assert "No Ray cluster answers at 127.0.0.1:6378" in ran.stderr
 
     cells = {

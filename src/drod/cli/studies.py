@@ -43,20 +43,25 @@ def sweep(
     from drod.settings.keys import parse_assignments
 
     terminal = Terminal()
-    outcome = sweeps.sweep(
-        grid,
-        preset=preset,
-        data=data,
-        out=out,
-        overrides=parse_assignments(assignments or ()),
-        jobs=jobs,
-        shard=None if shard is None else _parse_shard(shard),
-        ray=ray,
-        display=terminal,
-    )
+    try:
+        outcome = sweeps.sweep(
+            grid,
+            preset=preset,
+            data=data,
+            out=out,
+            overrides=parse_assignments(assignments or ()),
+            jobs=jobs,
+            shard=None if shard is None else _parse_shard(shard),
+            ray=ray,
+            display=terminal,
+        )
+    except KeyboardInterrupt:
+        terminal.note("Stopped. The same command goes on from each cell's last whole round.")
+        raise
     outdated = f" ({len(outcome.outdated):,} with an older plugin)" if outcome.outdated else ""
     print_line(f"Cells finished: {len(outcome.finished):,}{outdated}. Failed: {len(outcome.failed):,}.")
-    print_line(f"For tables and figures: drod report {shlex.quote(str(outcome.manifest.parent))}")
+    if outcome.finished:
+        print_line(f"For tables and figures: drod report {shlex.quote(str(outcome.manifest.parent))}")
     for folder, reason in outcome.failed.items():
         terminal.note(f"Failed: {folder}: {reason}")
     if outcome.failed:

@@ -114,6 +114,10 @@ def _connected(address: str) -> Iterator[None]:
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except ConnectionError as error:
+        if type(error).__name__ == "AuthenticationError":  # by name, since older versions of Ray lack it
+            raise DrodError(
+                f"The Ray cluster at {address} wants its token. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
+            ) from error
         raise _unreachable(address) from error
     except RuntimeError as error:  # such as another version of Ray or Python on the cluster
         raise DrodError(
