@@ -4,7 +4,6 @@ from drod.data.dataset import Dataset, Labelled, Split
 from drod.data.decoding import read_images
 from drod.data.finding import find_images
 from drod.data.loading import class_count, load_dataset, load_labelled
-from drod.data.statistics import channel_statistics
 from drod.data.stream import Stream, make_stream
 from drod.data.suggest import suggest_settings
 
@@ -13,7 +12,6 @@ __all__ = [
     "Labelled",
     "Split",
     "Stream",
-    "channel_statistics",
     "class_count",
     "find_images",
     "load_dataset",
