@@ -17,7 +17,7 @@ from drod.server.checks import checked_weights
 from drod.server.fleet import Fleet
 from drod.server.record import RoundRecord
 from drod.server.state import ServerState
-from drod.server.task_end import end_task
+from drod.server.task_end import end_task, recalibrate
 from drod.slicing import Merge, Update
 from drod.tensors import Tensors, prefixed, under
 
@@ -53,6 +53,10 @@ class Server:
             clock = Clock(state.task, state.round, self._schedule.rounds, state.elapsed)
             fleet = Fleet(self._experiment, self._transport, clock, self._classes(clock.task))
             self._select(clock)
+            if state.elapsed == 0 and self._settings.model.pretrained:
+                # Pretrained statistics describe other images, and the whole network rather than a slice.
+                for tier in range(len(state.model.tiers)):
+                    state.model = recalibrate(state.model, tier, fleet)
             self._train(fleet)
             state.elapsed, state.round = state.elapsed + 1, state.round + 1
             if fleet.record.ends_task:

@@ -18,7 +18,7 @@ def end_task(experiment: Experiment, state: ServerState, fleet: Fleet) -> None:
         # Unless larger clients run it, a tier with no client of its own would have no statistics at all.
         never_run = index not in experiment.client_tiers and not scheme.trains_smaller_tiers
         if scheme.recalibrates() or experiment.settings.train.recalibrate or never_run:
-            model = _recalibrate(model, index, fleet)
+            model = recalibrate(model, index, fleet)
     model = replace(model, tiers=tuple(replace(tier, correction=None) for tier in model.tiers))
 
     def ask(tier: int | None, question: Tensors) -> Iterator[Update]:
@@ -36,7 +36,7 @@ def end_task(experiment: Experiment, state: ServerState, fleet: Fleet) -> None:
     state.previous = task.model if continual.distils else None
 
 
-def _recalibrate(model: GlobalModel, index: int, fleet: Fleet) -> GlobalModel:
+def recalibrate(model: GlobalModel, index: int, fleet: Fleet) -> GlobalModel:
     tier = model.tiers[index]
     parcel = prefixed("weights", tier.selection.extract(model.weights))
     replies = fleet.exchange("recalibrate", fleet.able_to_run(index), model, lambda _: parcel)

@@ -11,3 +11,7 @@ class ModelSettings(Section):
     backbone: Literal["resnet18", "resnet34", "resnet50"] = "resnet18"
     width: Annotated[Integer, Field(ge=1, le=65_536)] = 64
     stem: Literal["small", "imagenet"] = "small"
+    pretrained: str = ""
+    """Weights in timm's layout to start from: a name on the Hugging Face hub, or a .safetensors file."""
+    reorder: bool = True
+    """Whether a pretrained network's channels are first sorted by importance."""
