@@ -48,14 +48,14 @@ def test_each_tier_is_drawn_beside_its_own_budget_curve():
     assert mark.get_xydata().tolist() == [[0.25**0.25, 0.5]]
 
 
-def test_validation_scores_and_missed_budgets_are_said_first():
+def test_validation_scores_and_missed_budgets_are_said():
     tiers = [tier(), tier(0.25, params=20_000, matched=False)]
     run = results(0, {"method.match": "params"}, tiers=tiers, scored_on="validation", warnings=["No data."])
     assert describe_run(run).warnings == [
         "These are validation scores, for tuning. They are not test results.",
         "No data.",
-        "The budget in parameters is missed: tier 1 by −20.0%.",
     ]
+    assert [row[4] for row in rows(part(describe_run(run), "costs"))] == ["+0.0%, met", "−20.0%, not met"]
 
 
 def test_uneven_classes_show_how_the_rare_ones_fare():

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 from reports.made_up import Page, results, store
+from typer.testing import CliRunner
 
+from drod.cli import app
 from drod.errors import DrodError
 from drod.reports import report
 from drod.reports.document import Block, Quantity, Table
@@ -28,6 +30,13 @@ def study(tmp_path):
             store(tmp_path / cells[-1].folder, run)
     (tmp_path / "grid.sweep.json").write_text(Manifest(cells=cells).model_dump_json(), "utf-8")
     return tmp_path
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing takes most of a report's time, and not every test looks at the figures."""
+    for module in ("study.output", "formats.html"):
+        monkeypatch.setattr(f"drod.reports.{module}.render", lambda chart, *formats: [b""] * len(formats))
 
 
 def contents(folder):
@@ -68,6 +77,12 @@ def test_the_latex_compiles(study):
     assert compiled.returncode == 0, compiled.stdout[-2000:]
 
 
+def test_the_command_prints_the_results_and_the_leads(study, undrawn):
+    printed = CliRunner().invoke(app, ["report", str(study), "--reference", "plain"]).stdout
+    assert f"{HOSTILE}      2  30.5 ± 0.7" in printed
+    assert "Lead of plain" in printed
+
+
 def test_text_stays_text_in_each_format():
     assert latex.escape(r"[a_b] 5% \x{$} --θ") == r"{[}a\_b{]} 5\% \textbackslash{}x\{\$\} -{}-$\theta$"
     assert markdown.escape("a|b *c* <i> http://x\n") == r"a\|b \*c\* \<i\> http\://x\\n"
@@ -83,7 +98,7 @@ def test_a_table_too_long_for_a_page_may_break():
     assert r"\begin{tabular}" in table(40)
 
 
-def test_a_new_report_replaces_the_last_and_leaves_the_users_files(study):
+def test_a_new_report_replaces_the_last_and_leaves_the_users_files(study, undrawn):
     folder = report(study).parent
     (folder / "notes.txt").write_text("mine")
     (folder / "leads.tex").write_text("edited")
@@ -93,7 +108,7 @@ def test_a_new_report_replaces_the_last_and_leaves_the_users_files(study):
     assert not {"leads.csv", "theta.pdf"} & set(contents(folder))
 
 
-def test_an_edited_file_is_not_overwritten(study):
+def test_an_edited_file_is_not_overwritten(study, undrawn):
     folder = report(study).parent
     (folder / "results.tex").write_text("edited")
     before = contents(folder)
@@ -102,7 +117,7 @@ def test_an_edited_file_is_not_overwritten(study):
     assert contents(folder) == before
 
 
-def test_a_file_in_place_of_the_folder_is_an_error_in_words(study):
+def test_a_file_in_place_of_the_folder_is_an_error_in_words(study, undrawn):
     with pytest.raises(DrodError, match="Cannot write"):
         report(study / "1-0", out=study / "grid.sweep.json")
 

@@ -12,8 +12,10 @@ import psutil
 import pytest
 from reports.made_up import part, rows
 from sweeps.tiny import DROD, Recorder, wait_until, write_grid, write_plugin
+from typer.testing import CliRunner
 
 import drod
+from drod.cli import app
 from drod.machine import usable_cores
 from drod.reports.manifest import failure_file, read_manifest
 from drod.reports.study import describe_study
@@ -129,16 +131,16 @@ def test_shards_counted_from_zero_or_one_cover_the_grid_once(tmp_path, handed_ou
 
 
 @posix_only
-def test_a_sweep_goes_on_past_an_error_and_a_killed_worker_and_names_both(tmp_path, moody):
-    grid = write_grid(tmp_path / "grid.toml", moody, axes={"options.moody.mood": ["raise", "die", "fine"]})
-    ran = subprocess.run([*DROD, "sweep", grid, "--out", tmp_path], capture_output=True, text=True)
-    raised, killed, fine = (
+def test_a_sweep_goes_on_past_a_killed_worker_and_names_each_failure(tmp_path, moody):
+    grid = write_grid(tmp_path / "grid.toml", moody, axes={"options.moody.mood": ["die", "fine", "raise"]})
+    ran = CliRunner().invoke(app, ["sweep", str(grid), "--out", str(tmp_path)])
+    killed, fine, raised = (
         tmp_path / cell.folder for cell in read_manifest(*tmp_path.glob("*.sweep.json")).cells
     )
-    assert ran.returncode == 1
+    assert ran.exit_code == 1
     assert ran.stderr.splitlines()[-2:] == [
-        f"Failed: {raised}: ZeroDivisionError: on purpose",
         f"Failed: {killed}: Its worker was killed by signal 9. If memory ran out, lower --jobs.",
+        f"Failed: {raised}: ZeroDivisionError: on purpose",
     ]
     assert "Traceback" not in ran.stderr
     assert 'moody.py", line' in failure_file(raised).read_text()

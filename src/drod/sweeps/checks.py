@@ -1,15 +1,20 @@
-"""What a sweep finds out before it trains: whether the data suits each cell, and what is done already."""
+"""What a sweep finds out before it trains: whether each cell can run, and which are done already."""
 
+import json
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from drod.data import Dataset, load_dataset, make_stream
 from drod.display import Display
 from drod.errors import DrodError
+from drod.machine import usable_cores
 from drod.results import Results, read_results
+from drod.settings import load_settings
 from drod.settings.data import DataSettings
-from drod.settings.keys import differences
+from drod.settings.keys import as_flat, differences
 from drod.sweeps.cells import Cell
+from drod.sweeps.local import divide_machine
 
 
 def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
@@ -28,6 +33,24 @@ def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
 def _check_layouts(dataset: Dataset, cells: Sequence[Cell]) -> None:
     for cell in {one.settings.fleet.model_dump_json(): one for one in cells}.values():
         make_stream(dataset, cell.settings)
+
+
+def check_machine(cells: Sequence[Cell], jobs: int) -> None:
+    """Refuse now what a run would refuse as it starts, such as a model too large or an absent GPU."""
+    import torch
+
+    from drod.simulate.run import prepare
+
+    share = divide_machine(jobs, usable_cores(), gpus=0)[-1]
+    # Asking a GPU for its memory would tie this process to it for the whole sweep.
+    on_cpu = {"runtime.device": "cpu"} if torch.cuda.device_count() else {}
+    distinct = {json.dumps(as_flat(cell.settings) | {"seed": None}): cell for cell in cells}
+    with tempfile.TemporaryDirectory() as empty:  # a fault in one cell's own folder must not stop the others
+        for cell in distinct.values():
+            try:
+                prepare(load_settings(share.applied_to(cell.settings), on_cpu), Path(empty))
+            except DrodError as error:
+                raise DrodError(f"{error}\nThat is in the cell {cell.folder.name}.") from error
 
 
 def finished_results(cell: Cell, fingerprint: str | None) -> Results | None:

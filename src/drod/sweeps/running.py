@@ -17,7 +17,7 @@ from drod.settings import Settings, load_settings
 from drod.settings.keys import as_flat, flatten
 from drod.settings.messages import unknown_setting
 from drod.sweeps.cells import Cell, expand, manifest_name, manifest_of
-from drod.sweeps.checks import check_data, finished_results
+from drod.sweeps.checks import check_data, check_machine, finished_results
 from drod.sweeps.cluster import require_cluster, run_on_ray
 from drod.sweeps.grid import read_grid
 from drod.sweeps.local import run_locally
@@ -75,21 +75,23 @@ def sweep(
     cells = everything if shard is None else everything[(shard[0] - 1) % shard[1] :: shard[1]]
     # A cluster's data need not be on this machine.
     fingerprints = check_data(cells, display) if ray is None else {}
-    manifest = folder / manifest_name(parsed, base, pins)
-    write_text(manifest, manifest_of(everything).model_dump_json())
-
     finished = {
         cell.folder: results
         for cell in cells
         if (results := finished_results(cell, fingerprints.get(cell.folder)))
     }
-    failed: dict[Path, str] = {}
     waiting = [cell for cell in cells if cell.folder not in finished]
+    if ray is None:
+        check_machine(waiting, jobs or 1)
+    manifest = folder / manifest_name(parsed, base, pins)
+    write_text(manifest, manifest_of(everything).model_dump_json())
+
     whole = f" of the grid's {len(everything):,}" if shard else ""
     display.note(
         f"{counted(len(cells), 'cell')}{whole} in {folder}: "
         f"{len(finished):,} finished already, {len(waiting):,} to run."
     )
+    failed: dict[Path, str] = {}
     if waiting:
         endings = run_on_ray(waiting, ray, jobs) if ray else run_locally(waiting, jobs or 1, display)
         with closing(endings), display.progress("Cells", len(cells), len(finished)) as advance:

@@ -6,7 +6,7 @@ from drod.files import write_text
 from drod.reports.document import Document
 from drod.reports.formats.html import to_html
 from drod.reports.run import charts, classes, tables
-from drod.reports.wording import budget_miss, cost_name, counted, method_name, proper_name
+from drod.reports.wording import counted, method_name, proper_name
 from drod.results import Results
 
 REPORT_FILE = "report.html"
@@ -45,11 +45,4 @@ def _warnings(results: Results) -> list[str]:
     warnings = list(results.warnings)
     if results.scored_on == "validation":
         warnings.insert(0, "These are validation scores, for tuning. They are not test results.")
-    misses = [
-        f"tier {index} by {budget_miss(tier, results.config)}"
-        for index, tier in enumerate(results.tiers)
-        if not tier.matched
-    ]
-    if misses:
-        warnings.append(f"The budget in {cost_name(results.config)} is missed: {', '.join(misses)}.")
     return warnings

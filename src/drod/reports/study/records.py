@@ -12,6 +12,7 @@ from drod.reports.wording import counted, value_text
 from drod.settings import Settings
 
 _MOST_RUN_WARNINGS = 5
+_ON_BUDGETS = "is not matched to its budget"
 _TIER_FIELDS = (
     *("budget", "clients", "params", "macs", "matched", "class_il", "task_il", "forgetting"),
     *("backward_transfer", "accuracy_per_image", "accuracy_per_class", "bytes_sent", "bytes_received"),
@@ -32,7 +33,9 @@ def cautions(study: Study) -> list[str]:
         said.append("A plugin's source changed between runs. Those before and after are never averaged.")
     if len(versions := {run.versions.get("drod", "unknown") for run in runs}) > 1:
         said.append(f"The runs come from different versions of drod: {listing(sorted(versions))}.")
-    own = Counter(text for run in runs for text in dict.fromkeys(run.warnings))
+    if any(not tier.matched for series in every for tier in series.tiers):
+        said.append("Some tiers miss their budgets. Their arms are marked †, and a table gives each miss.")
+    own = Counter(text for run in runs for text in dict.fromkeys(run.warnings) if _ON_BUDGETS not in text)
     said += [f"In {counted(count, 'run')}: {text}" for text, count in own.most_common(_MOST_RUN_WARNINGS)]
     if len(own) > _MOST_RUN_WARNINGS:
         said.append(f"The runs' own reports have {counted(len(own) - _MOST_RUN_WARNINGS, 'more warning')}.")
