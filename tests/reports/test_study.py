@@ -148,6 +148,7 @@ def test_missing_cells_are_shown_with_their_state(runs, tmp_path):
         [DROD, "2 of 4", "32.0 ± 2.8"],
         ["Width × FjORD", "0 of 2", "missing"],
     ]
+    assert [row[1] for row in runs.table("tiers")] == ["33.0 ± 2.8 (2)", "missing"]
     assert [row[1:] for row in runs.table("missing")] == [
         ["1", "failed: It diverged."],
         ["3", "unreadable"],
@@ -216,6 +217,18 @@ def test_the_buffer_curve_has_a_gap_at_a_missing_cell(runs):
     assert (legend, first, last) == ([DROD], [0, 10], [800, 40])
     assert math.isnan(gap[1])
     assert part(runs.document(), "theta") is None
+
+
+def test_a_buffer_line_is_named_after_its_arm_and_its_condition(runs):
+    for buffer in (100, 200):
+        runs.add([20], {"continual.buffer": buffer, "train.lr": 0.01}, arm="gentle")
+        runs.add([21], {"continual.buffer": buffer}, arm="usual")
+        runs.add([22], {"continual.buffer": buffer, "train.rounds": 99}, arm="usual")
+    assert runs.drawn("buffer")[0] == [
+        "gentle, train.rounds = 12",
+        "usual, train.rounds = 12",
+        "usual, train.rounds = 99",
+    ]
 
 
 def test_accuracy_is_drawn_against_the_matched_cost(runs):

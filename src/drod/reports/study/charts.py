@@ -88,6 +88,7 @@ def _curves(
 
 def accuracy_against_cost(study: Study) -> list[Chart]:
     def draw(shown: Sequence[Condition], columns: int, legend: _Legend, figure: Figure) -> None:
+        figure.set_layout_engine("constrained", hspace=0.07, wspace=0.04)
         for place, condition in enumerate(shown):
             axes = figure.add_subplot(math.ceil(len(shown) / columns), columns, place + 1)
             _cost_panel(axes, condition, styles)
@@ -99,6 +100,7 @@ def accuracy_against_cost(study: Study) -> list[Chart]:
     measured = [one for one in study.conditions if any(arm.series.runs for arm in one.arms)]
     legible = [one for one in measured if len(one.arms) <= MOST_ARMS_IN_A_PANEL][:MOST_PANELS]
     caption = f"One point for each tier, at its counted cost. {_BARS}{scored_on(study)}"
+    caption += " Each panel has its own scales." * (len(legible) > 1)
     caption += _omitted(len(measured), len(legible), "conditions")
     charts = []
     for name, shown in batches(legible, _PANELS_IN_A_FIGURE, "cost"):

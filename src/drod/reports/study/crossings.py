@@ -3,13 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from drod.reports.document import Block, Entry, Quantity, Table
 from drod.reports.study.comparing import Condition, Study, describe, grouped, only, varying
-from drod.reports.study.estimates import NOT_RUN, lead_entries, paired_lead, spread, with_best
+from drod.reports.study.estimates import NOT_RUN, lead_entries, paired_lead, spread_and_count, with_best
 from drod.reports.study.pooling import identity
-from drod.reports.study.tables import mean_class_il, scored_on
+from drod.reports.study.tables import mean_class_il, on_short_means, scored_on
 from drod.reports.wording import phrase, value_text
 
 MOST_ARMS_ACROSS = 5
@@ -50,8 +49,7 @@ def _crossing(study: Study, key: str) -> Table | None:
         for family in families
         if any(arm.label in labels for condition in family for arm in condition.arms)
     ]
-    if any(arm.series.runs and arm.series.missing for arm in study.arms if arm.label in labels):
-        caption += " (n) marks a mean over n seeds where more are expected."
+    caption += on_short_means(arm for arm in study.arms if arm.label in labels)
     name = "by-" + re.sub(r"[^a-z0-9]+", "-", key.lower())[:80]
     return Table(name, f"By {title.lower() if key in _TITLES else key}", caption, headers, blocks)
 
@@ -89,10 +87,7 @@ def _families(conditions: Sequence[Condition], key: str) -> list[list[Condition]
 def _row(condition: Condition, key: str, labels: Sequence[str], leader: str | None) -> list[Entry]:
     arms = {arm.label: arm for arm in condition.arms if arm.label in labels}
     entries = dict.fromkeys(labels, NOT_RUN)
-    for label, arm in arms.items():
-        entries[label] = entry = spread(arm.series, arm.series.class_il())
-        if arm.series.runs and arm.series.missing:
-            entries[label] = replace(entry, text=f"{entry.text} ({len(arm.series.runs)})")
+    entries |= {label: spread_and_count(arm.series, arm.series.class_il()) for label, arm in arms.items()}
     row: list[Entry] = [_value(key, condition.keys[key]), *with_best(list(entries.values()))]
     if leader is None:
         return row

@@ -40,17 +40,22 @@ def buffer_lines(study: Study) -> list[Line]:
     groups = [group for group in grouped(arms, lambda arm: identity(_without(arm, key))) if len(group) > 1]
     return [
         Line(label, dict(sorted((arm.series.keys[key], arm.series) for arm in group)))
-        for label, group in zip(_line_labels(groups, key), groups, strict=True)
+        for label, group in zip(_line_labels(study, groups, key), groups, strict=True)
     ]
 
 
-def _line_labels(groups: Sequence[Sequence[Arm]], key: str) -> list[str]:
-    def stem(group: Sequence[Arm]) -> str:
-        names = {arm.series.name for arm in group}
-        return (names.pop() if len(names) == 1 else "") or method_name(group[0].series.settings)
-
+def _line_labels(study: Study, groups: Sequence[Sequence[Arm]], key: str) -> list[str]:
     differing = varying(_without(group[0], key, "plugins", *IN_METHOD_NAME) for group in groups)
-    return [_joined(stem(group), describe(only(group[0].series.keys, differing))) for group in groups]
+    of_conditions = {name for condition in study.conditions for name in condition.keys}
+
+    def label(first: Arm, last: Arm) -> str:
+        if first.label == last.label:
+            stem, keys = first.label, [name for name in differing if name in of_conditions]
+        else:  # the arms' own labels say at which point of the line they are
+            stem, keys = method_name(first.series.settings), differing
+        return _joined(stem, describe(only(first.series.keys, keys)))
+
+    return [label(group[0], group[-1]) for group in groups]
 
 
 def _without(arm: Arm, *keys: str) -> dict[str, Any]:

@@ -54,6 +54,12 @@ def spread(series: Series, scores: BySeed) -> Quantity:
     return Quantity(f"{decimal(mean)} ± {sd:.1f}", {"mean": mean, "sd": sd})
 
 
+def spread_and_count(series: Series, scores: BySeed) -> Quantity:
+    """For a table with no column of seeds, in which a mean over too few would pass unseen."""
+    entry = spread(series, scores)
+    return replace(entry, text=f"{entry.text} ({len(scores)})") if scores and series.missing else entry
+
+
 def with_best(rivals: Sequence[Quantity], sign: int = 1) -> list[Quantity]:
     """Mark the highest mean, or with a `sign` of −1 the lowest, if it has anything to beat."""
     means = [one.parts.get("mean") for one in rivals]

@@ -53,7 +53,9 @@ def missing(study: Study) -> Table | None:
     if not (found := blocks(study, rows)):
         return None
     caption = "These have no results, and no mean includes them. Run the same command again to finish them."
-    return Table("missing", "Missing runs", caption, ["Method", "Seeds", "State"], found, text_columns=3)
+    return Table(
+        "missing", "Missing runs", caption, ["Method", "Missing seeds", "State"], found, text_columns=3
+    )
 
 
 def settings(study: Study) -> Table | None:

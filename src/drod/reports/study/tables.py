@@ -1,7 +1,7 @@
 """The tables that rank the arms within each condition."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from drod.reports.document import Block, Entry, Quantity, Table, batches, number
@@ -14,6 +14,7 @@ from drod.reports.study.estimates import (
     paired_lead,
     seed_count,
     spread,
+    spread_and_count,
     with_best,
 )
 from drod.reports.study.pooling import Series
@@ -56,6 +57,11 @@ def scored_on(study: Study) -> str:
     )
 
 
+def on_short_means(arms: Iterable[Arm]) -> str:
+    short = any(arm.series.runs and arm.series.missing for arm in arms)
+    return " (n) marks a mean over n seeds where more are expected." * short
+
+
 def results(study: Study) -> Table:
     def rows(condition: Condition) -> Rows:
         arms = ranked(condition)
@@ -81,7 +87,10 @@ def tiers(study: Study) -> list[Table]:
         count = len(arms[0].series.settings.fleet.budgets)
         columns = [
             with_best(
-                [spread(arm.series, arm.series.class_il(tier)) if tier < count else NOT_RUN for arm in arms]
+                [
+                    spread_and_count(arm.series, arm.series.class_il(tier)) if tier < count else NOT_RUN
+                    for arm in arms
+                ]
             )
             for tier in indices
         ]
@@ -94,6 +103,7 @@ def tiers(study: Study) -> list[Table]:
         for i, budget in enumerate(longest)
     ]
     caption = f"Class-IL accuracy (%), mean ± sd over seeds. Tier 0 is the largest.{scored_on(study)}"
+    caption += on_short_means(study.arms)
     return [
         Table(
             name,
