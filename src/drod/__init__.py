@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from drod.api import plan, run
+    from drod.api import evaluate, export, extend, plan, predict, run
+    from drod.deploy.records import Evaluation, Export, Prediction
     from drod.display import Display
     from drod.errors import DrodError
     from drod.reports import report
@@ -18,11 +19,18 @@ if TYPE_CHECKING:
 __all__ = [
     "Display",
     "DrodError",
+    "Evaluation",
+    "Export",
+    "Prediction",
     "Results",
     "Settings",
     "TierPlan",
+    "evaluate",
+    "export",
+    "extend",
     "load_settings",
     "plan",
+    "predict",
     "read_results",
     "report",
     "run",
@@ -33,11 +41,18 @@ __all__ = [
 _HOMES = {
     "Display": "display",
     "DrodError": "errors",
+    "Evaluation": "deploy.records",
+    "Export": "deploy.records",
+    "Prediction": "deploy.records",
     "Results": "results",
     "Settings": "settings",
     "TierPlan": "results",
+    "evaluate": "api",
+    "export": "api",
+    "extend": "api",
     "load_settings": "settings",
     "plan": "api",
+    "predict": "api",
     "read_results": "results",
     "report": "reports",
     "run": "api",

@@ -1,11 +1,12 @@
-"""The commands `run` and `plan` as functions."""
+"""The commands as functions. Heavy imports come late, so that a mistake in a setting is told at once."""
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from drod.deploy.records import Evaluation, Export, Prediction
 from drod.display import Display
 from drod.results import Results, TierPlan
 from drod.settings import Config, Settings, load_settings
@@ -24,18 +25,13 @@ def run(
 ) -> Results:
     """Train a simulated fleet, or resume the one in `out`.
 
-    `config` is a preset's name, a TOML file or `Settings`, and `overrides` has dotted keys, as in
-    `{"train.rounds": 5}`. `out` defaults to a folder under `runs/` that is named after the settings.
+    `config` is a preset's name, a TOML file or `Settings`. Without one, settings are chosen to suit `data`.
+    `overrides` has dotted keys, as in `{"train.rounds": 5}`. `out` defaults to a folder under `runs/` that
+    is named after the settings.
     """
     display = display or Display()
     settings = _settle(config, data, overrides, display)
-    folder = _default_folder(config, settings) if out is None else Path(out).expanduser()
-
-    from drod.simulate import simulate  # after the settings, so that a mistake in them is told at once
-
-    results = simulate(settings, folder, display)
-    display.note(f"The model, the results and report.html are in {folder}.")
-    return results
+    return _train(settings, _default_folder(config, settings) if out is None else _path(out), display)
 
 
 def plan(
@@ -43,20 +39,94 @@ def plan(
     *,
     data: Source | None = None,
     overrides: Mapping[str, Any] | None = None,
+    latency: bool = False,
     display: Display | None = None,
 ) -> tuple[TierPlan, ...]:
-    """Each tier's shape and cost, largest first. Nothing is trained or downloaded."""
+    """Each tier's shape and cost, largest first. Nothing is trained or downloaded.
+
+    With `latency`, each tier is also timed on this machine.
+    """
     display = display or Display()
     settings = _settle(config, data, overrides, display)
 
     from drod.planning import plan_tiers
 
-    return plan_tiers(settings, display)
+    return plan_tiers(settings, display, latency)
+
+
+def extend(
+    run: Source,
+    *,
+    data: Source,
+    out: Source,
+    overrides: Mapping[str, Any] | None = None,
+    display: Display | None = None,
+) -> Results:
+    """Teach the finished `run` the images in `data`, as a new run in `out`, or resume doing so."""
+    from drod.extension.settings import extension_settings
+
+    display = display or Display()
+    return _train(
+        extension_settings(_path(run), os.fspath(data), overrides or {}, display), _path(out), display
+    )
+
+
+def predict(
+    run: Source, images: Source | Iterable[Source], *, tier: int = 0, display: Display | None = None
+) -> list[Prediction]:
+    """The likeliest class of each of `images`, which are files or folders of them."""
+    from drod.deploy.predicting import predict_files
+
+    paths = [images] if isinstance(images, str | os.PathLike) else images
+    return predict_files(_path(run), [_path(path) for path in paths], tier, display or Display())
+
+
+def evaluate(
+    run: Source, *, data: Source | None = None, label_column: str = "", display: Display | None = None
+) -> Evaluation:
+    """Score each tier on the labelled images in `data`, or else on the run's held-out images."""
+    from drod.deploy.scoring import evaluate_run
+
+    return evaluate_run(_path(run), _text(data), label_column, display or Display())
+
+
+def export(
+    run: Source,
+    *,
+    out: Source,
+    tier: int = 0,
+    format: str | None = None,
+    int8: bool = False,
+    data: Source | None = None,
+    label_column: str = "",
+    display: Display | None = None,
+) -> Export:
+    """Write one tier to the new file `out`, as `onnx` or `pt2`, and check it against the original.
+
+    The check, and the calibration of `int8`, use the images in `data`, or else the run's held-out images.
+    """
+    from drod.deploy.exporting import export_tier
+
+    return export_tier(
+        _path(run), _path(out), tier, format, int8, _text(data), label_column, display or Display()
+    )
+
+
+def _train(settings: Settings, folder: Path, display: Display) -> Results:
+    from drod.simulate import simulate
+
+    results = simulate(settings, folder, display)
+    display.note(f"The model, the results and report.html are in {folder}.")
+    return results
 
 
 def _settle(
     config: Config | None, data: Source | None, overrides: Mapping[str, Any] | None, display: Display
 ) -> Settings:
+    if config is None and data is not None:
+        from drod.choosing import choose_settings
+
+        return choose_settings(os.fspath(data), overrides or {}, display)
     source = {} if data is None else {"data.source": data}
     return load_settings("demo" if config is None else config, {**(overrides or {}), **source})
 
@@ -65,3 +135,11 @@ def _default_folder(config: Config | None, settings: Settings) -> Path:
     named = settings.data.source if config is None or isinstance(config, Settings) else config
     name = re.sub(r"[^\w-]+", "-", Path(named).stem)[:40].strip("-") or "run"
     return Path("runs", f"{name}-{digest(settings)}")
+
+
+def _path(source: Source) -> Path:
+    return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for unknown users)
+
+
+def _text(source: Source | None) -> str | None:
+    return None if source is None else os.fspath(source)

@@ -1,8 +1,10 @@
-"""How much memory a run needs, so that one which cannot fit is refused before it starts."""
+"""How many bytes a tier takes: in a file, on the wire and in training. A run that cannot fit is refused."""
+
+from collections.abc import Sequence
 
 import torch
 
-from drod.backbones import Layout
+from drod.backbones import CLASSES, Layout
 from drod.engine import Runtime
 from drod.experiment import Experiment
 from drod.machine import require_memory
@@ -15,6 +17,20 @@ _SERVER_COPIES = 6
 _CLIENT_COPIES = 3
 # Each convolution's output is kept before and after its BatchNorm.
 _ACTIVATION_COPIES = 2
+# An upper bound on what an ONNX file holds besides weights: its header, each layer's nodes, and class names.
+_FILE_HEADER, _BYTES_PER_UNIT, _BYTES_PER_CLASS = 2048, 512, 32
+
+
+def file_bytes(layout: Layout) -> int:
+    """The size of a tier's float32 ONNX file, erring a little on the large side."""
+    graph = _BYTES_PER_UNIT * len(layout.wiring.units) + _BYTES_PER_CLASS * layout.widths[CLASSES]
+    return _FLOAT * layout.cost().params + graph + _FILE_HEADER
+
+
+def round_bytes(layouts: Sequence[Layout]) -> int:
+    """Down and up for a client that runs `layouts`, its own first: its weights, and each one's statistics."""
+    statistics = sum(2 * layout.widths[unit.outputs] for layout in layouts for unit in layout.wiring.units)
+    return 2 * _FLOAT * (layouts[0].cost().params + statistics)
 
 
 def training_bytes(layout: Layout, images: int) -> int:

@@ -39,6 +39,14 @@ class TierPlan(_Record):
     """s: the mean share of the full stream that the tier's stages keep."""
     branch_ratio: float
     """b: the mean, over the tier's blocks, of the share of hidden channels kept, divided by s."""
+    file_bytes: int | None = None
+    """An upper estimate of the exported float32 ONNX file."""
+    training_bytes: int | None = None
+    """An estimate of one client's tensors during a step, without its buffer."""
+    bytes_per_round: int | None = None
+    """The weights and statistics that one client receives and sends back."""
+    latency_ms: float | None = None
+    """For one image on one thread of this machine, if the plan was asked to measure it."""
 
 
 class Scores(_Record):
@@ -73,6 +81,22 @@ class Seconds(_Record):
     total: float
 
 
+class OldAndNew(_Record):
+    """One tier's accuracy per image, choosing among all the classes that it knew at the time."""
+
+    old_before: float | None
+    """As the earlier run reported it, on the images held out then."""
+    old: float | None
+    new: float | None
+
+
+class Extension(_Record):
+    old_classes: int
+    """So many of the first classes were known to the earlier run."""
+    old_tasks: int
+    tiers: tuple[OldAndNew, ...]
+
+
 class Results(_Record):
     format: int = RESULTS_FORMAT
     config: Settings
@@ -89,6 +113,8 @@ class Results(_Record):
     warnings: tuple[str, ...]
     versions: dict[str, str]
     hardware: dict[str, str]
+    extension: Extension | None = None
+    """Only for a run that `data.extends` another."""
 
 
 def read_results(folder: Path) -> Results:

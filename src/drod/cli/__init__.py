@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from drod.cli import studies, training
+from drod.cli import models, studies, training
 from drod.errors import DrodError
 
 USER_ERROR = 2
@@ -13,7 +13,16 @@ USER_ERROR = 2
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-for command in (training.run, training.plan, studies.sweep, studies.report):
+for command in (
+    training.run,
+    training.plan,
+    training.extend,
+    models.evaluate,
+    models.predict,
+    models.export,
+    studies.sweep,
+    studies.report,
+):
     app.command()(command)
 
 

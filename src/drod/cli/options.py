@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,9 +8,11 @@ import typer
 ConfigArgument = Annotated[
     str | None,
     typer.Argument(
-        help="A preset (demo, laptop, paper) or a TOML file. The default is demo.", show_default=False
+        help="A preset (demo, laptop, paper) or a TOML file. Without one: demo, or settings to suit --data.",
+        show_default=False,
     ),
 ]
+RunArgument = Annotated[Path, typer.Argument(help="A finished run's folder.", show_default=False)]
 DataOption = Annotated[
     str | None, typer.Option("--data", metavar="SOURCE", help="cifar100, cifar10, digits, or a path.")
 ]

@@ -1,10 +1,12 @@
-"""The tables that `run` and `plan` end with."""
+"""The tables that `run`, `extend` and `plan` end with."""
 
 from collections.abc import Sequence
 
+from rich.filesize import decimal
+
 from drod.cli.terminal import print_line, print_table
 from drod.metrics import mean
-from drod.results import Results, Scores, TierPlan
+from drod.results import Extension, Results, Scores, TierPlan
 
 # Classes count as uneven when the largest has this many times the scored images of the smallest.
 _UNEVEN = 1.5
@@ -25,6 +27,8 @@ def print_results(results: Results) -> None:
             for row, value in zip(rows, [*values, mean(values)], strict=True):
                 row.append(_percent(value))
     print_table(headers, rows)
+    if results.extension:
+        _print_old_and_new(results.extension)
     print_line(f"Percentages on the {results.scored_on} split, after {results.seconds.total:,.0f} s.")
 
 
@@ -56,6 +60,35 @@ def print_plan(tiers: Sequence[TierPlan]) -> None:
                 "yes" if tier.matched else "no",
             ]
             for index, tier in enumerate(tiers)
+        ),
+    )
+    print_line("")
+    _print_needs(tiers)
+
+
+def size_text(count: int | None) -> str:
+    return "-" if count is None else decimal(count)
+
+
+def _print_needs(tiers: Sequence[TierPlan]) -> None:
+    headers = ["Tier", "File", "Training memory", "Traffic per round"]
+    rows = [
+        [str(index), *map(size_text, (tier.file_bytes, tier.training_bytes, tier.bytes_per_round))]
+        for index, tier in enumerate(tiers)
+    ]
+    if tiers[0].latency_ms is not None:
+        headers.append("Latency")
+        rows = [[*row, f"{tier.latency_ms:.2f} ms"] for row, tier in zip(rows, tiers, strict=True)]
+    print_table(headers, rows)
+
+
+def _print_old_and_new(extension: Extension) -> None:
+    print_line("")
+    print_table(
+        ["Tier", "Old classes before", "Old classes now", "New classes"],
+        (
+            [str(index), *map(_percent, (tier.old_before, tier.old, tier.new))]
+            for index, tier in enumerate(extension.tiers)
         ),
     )
 

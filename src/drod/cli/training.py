@@ -1,12 +1,15 @@
-"""`drod run` and `drod plan`."""
+"""`drod run`, `drod extend` and `drod plan`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from drod.cli.options import ConfigArgument, DataOption, JsonOption, SetOption
+from drod.cli.options import ConfigArgument, DataOption, JsonOption, RunArgument, SetOption
+from drod.display import Display
 
 
 def run(
@@ -20,24 +23,48 @@ def run(
     """Train a simulated fleet. The same command resumes a run that was cut short."""
     from drod import api
     from drod.cli.tables import print_results
-    from drod.cli.terminal import Terminal
     from drod.settings.keys import parse_assignments
+
+    overrides = parse_assignments(assignments or [])
+    with _resumable() as terminal:
+        print_results(api.run(config, data=data, out=out, overrides=overrides, display=terminal))
+
+
+def extend(
+    run: RunArgument,
+    data: Annotated[
+        str, typer.Option(metavar="SOURCE", help="The new images, of new classes or known ones.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A folder for the extended run.")],
+    assignments: SetOption = None,
+) -> None:
+    """Go on from a finished run with new images. That run stays as it is."""
+    from drod import api
+    from drod.cli.tables import print_results
+    from drod.settings.keys import parse_assignments
+
+    overrides = parse_assignments(assignments or [])
+    with _resumable() as terminal:
+        print_results(api.extend(run, data=data, out=out, overrides=overrides, display=terminal))
+
+
+@contextmanager
+def _resumable() -> Iterator[Display]:
+    from drod.cli.terminal import Terminal
 
     terminal = Terminal()
     try:
-        results = api.run(
-            config, data=data, out=out, overrides=parse_assignments(assignments or []), display=terminal
-        )
+        yield terminal
     except KeyboardInterrupt:
         terminal.note("Stopped. The same command goes on from the last whole round.")
         raise
-    print_results(results)
 
 
 def plan(
     config: ConfigArgument = None,
     data: DataOption = None,
     assignments: SetOption = None,
+    latency: Annotated[bool, typer.Option("--latency", help="Also time each tier on this machine.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Show each tier's shape and cost, without training or downloading."""
@@ -46,7 +73,8 @@ def plan(
     from drod.cli.terminal import Terminal
     from drod.settings.keys import parse_assignments
 
-    tiers = api.plan(config, data=data, overrides=parse_assignments(assignments or []), display=Terminal())
+    overrides = parse_assignments(assignments or [])
+    tiers = api.plan(config, data=data, overrides=overrides, latency=latency, display=Terminal())
     if as_json:
         print(json.dumps({"tiers": [tier.model_dump(mode="json") for tier in tiers]}))
     else:

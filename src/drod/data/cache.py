@@ -33,7 +33,7 @@ def decoded(
 ) -> tuple[Images, Keys]:
     """A part's images as [N, size, size, 3] and their keys as [N], decoded now or earlier.
 
-    With `to_divide`, the disk must also have room for what `select` will copy, or nothing is decoded.
+    With `to_divide`, the disk must also have room for what `gather` will copy, or nothing is decoded.
     """
     count = len(part.labels)
 
@@ -46,21 +46,28 @@ def decoded(
     return _stored(name, count, size, rows, copies=2 if to_divide else 1)
 
 
-def select(images: Images, keys: Keys, indices: Integers) -> Images:
-    """`images[indices]`, which goes through the cache if it is too large to hold in memory."""
-    image_bytes = math.prod(images.shape[1:])
-    if len(indices) * image_bytes <= _LARGEST_IN_MEMORY:
-        return images[indices]
-    chunks = np.array_split(indices, math.ceil(len(indices) * image_bytes / _CHUNK_BYTES))
-    # Keys say nothing of how images were resized, so the pixels themselves name the entry.
+def gather(pieces: Sequence[tuple[Images, Integers]]) -> Images:
+    """Each piece's `images[indices]`, joined: through the cache, if that is too large to hold in memory."""
+    shape = pieces[0][0].shape[1:]
+    count, image_bytes = sum(len(indices) for _, indices in pieces), math.prod(shape)
+    if count * image_bytes <= _LARGEST_IN_MEMORY:
+        return np.concatenate([images[indices] for images, indices in pieces])
+
+    def chunks() -> Iterator[Images]:
+        length = max(1, _CHUNK_BYTES // image_bytes)
+        for images, indices in pieces:
+            for start in range(0, len(indices), length):
+                yield images[indices[start : start + length]]
+
+    # The pixels themselves name the entry, which has no use for keys.
     digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(images[chunk].tobytes())
+    for chunk in chunks():
+        digest.update(chunk.tobytes())
 
     def rows() -> Rows:
-        return ((images[chunk], keys[chunk]) for chunk in chunks)
+        return ((chunk, np.zeros(len(chunk), np.uint64)) for chunk in chunks())
 
-    return _stored(_name(_VERSION, digest.hexdigest()), len(indices), images.shape[1], rows)[0]
+    return _stored(_name(_VERSION, digest.hexdigest()), count, shape[0], rows)[0]
 
 
 def _folder() -> Path:

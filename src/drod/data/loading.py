@@ -116,7 +116,7 @@ def _make_test_split(whole: Split, source: str) -> tuple[Split, Split]:
 
 def _subset(split: Split, indices: Integers) -> Split:
     return Split(
-        cache.select(split.images, split.keys, indices),
+        cache.gather([(split.images, indices)]),
         split.labels[indices],
         split.keys[indices],
         clients=None if split.clients is None else split.clients[indices],

@@ -1,7 +1,7 @@
 """A dataset laid out for one run: tasks in order, each shared among the clients, and images to score."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,14 @@ from drod.settings import Settings
 MAX_SHARDS = 2_000_000
 
 Tasks = tuple[tuple[int, ...], ...]
+
+
+class HeldOut(NamedTuple):
+    """A stream's scored images, their labels, and each task's rows of them."""
+
+    images: Images
+    labels: Integers
+    by_task: tuple[Integers, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +69,7 @@ def make_stream(dataset: Dataset, settings: Settings, known_classes: tuple[str, 
     held = _validation_mask(train, settings.data.validation)
     if validating := bool(held.any()):
         rows = np.flatnonzero(held)
-        scored = Split(cache.select(train.images, train.keys, rows), train.labels[rows], train.keys[rows])
+        scored = Split(cache.gather([(train.images, rows)]), train.labels[rows], train.keys[rows])
         scored_tasks = None if train.tasks is None else train.tasks[rows]
     else:
         scored, scored_tasks = dataset.test, dataset.test.tasks

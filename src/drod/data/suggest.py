@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from drod.data.catalog import Part
 from drod.data.decoding import unreadable
 from drod.data.formats import open_source
-from drod.data.loading import TEST_SHARE, training_part
+from drod.data.loading import TEST_SHARE, class_count, training_part
 from drod.data.names import in_natural_order
 from drod.display import Display
 from drod.settings import Settings, load_settings
+from drod.settings.data import DataSettings
 from drod.settings.keys import flatten
 
 _SAMPLE = 24
@@ -25,31 +26,35 @@ _FULL_FLEET_SHARD = 64
 _SLOTS_PER_CLASS = 64
 
 
-class _Look(NamedTuple):
+class _Facts(NamedTuple):
+    images: int
+    """For training."""
+    classes: int
     side: int
     """The median of the images' shorter sides."""
-    grey: bool
+    is_writing: bool = False
+    tasks: int = 0
+    """How many the data names."""
+    clients: Sequence[str] | None = None
 
 
 def suggest_settings(source: str, overrides: Mapping[str, Any], display: Display) -> dict[str, Any]:
     """Dotted settings that suit `source` on two cores. They go with `overrides`, and repeat none of them."""
     given = flatten(overrides)
     chosen: dict[str, Any] = {"data.crop_padding": 0}
-    if isinstance(budgets := given.get("fleet.budgets"), list | tuple):
-        chosen["fleet.clients"] = [1] * len(budgets)
+    if isinstance(tiers := given.get("fleet.limits") or given.get("fleet.budgets"), list | tuple):
+        chosen["fleet.clients"] = [1] * len(tiers)
 
     def so_far() -> Settings:
         return load_settings("paper", chosen | given | {"data.source": source})
 
-    catalog = open_source(so_far().data, display)
-    part = training_part(catalog, source)
-    images = len(part.labels) if catalog.test else math.ceil(len(part.labels) * (1 - TEST_SHARE))
-    classes = len(catalog.classes)
+    facts = _facts(so_far().data, display)
+    images, classes = facts.images, facts.classes
 
-    chosen["data.tasks"] = len(catalog.tasks) or max(1, min(10, classes // 2))
+    chosen["data.tasks"] = facts.tasks or max(1, min(10, classes // 2))
     tasks = so_far().data.tasks
-    per_task = images / (len(catalog.tasks) or (tasks if isinstance(tasks, int) else len(tasks)))
-    chosen |= _fleet(part.clients, per_task, so_far(), given)
+    per_task = images / (facts.tasks or (tasks if isinstance(tasks, int) else len(tasks)))
+    chosen |= _fleet(facts.clients, per_task, so_far(), given)
     clients = len(so_far().fleet.members())
     shard = per_task / clients
 
@@ -60,11 +65,9 @@ def suggest_settings(source: str, overrides: Mapping[str, Any], display: Display
     slots = min(_SLOTS_PER_CLASS * classes, images // 2)
     chosen["continual.buffer"] = clients * max(1, slots // clients)
 
-    look = _look(part)
-    chosen |= _network(look.side, images * so_far().train.rounds * train.epochs, so_far(), given)
+    chosen |= _network(facts.side, images * so_far().train.rounds * train.epochs, so_far(), given)
     chosen["data.crop_padding"] = so_far().data.image_size // 8 if so_far().data.image_size >= 16 else 0
-    # Grey images whose classes are single characters are writing, which a mirror changes.
-    chosen["data.flip"] = not (look.grey and all(len(name) == 1 for name in catalog.classes))
+    chosen["data.flip"] = not facts.is_writing
     if "fleet.roster" in chosen:
         chosen.pop("fleet.clients", None)
     return {key: value for key, value in sorted(chosen.items()) if key not in given}
@@ -113,7 +116,20 @@ def _network(side: int, passes: int, settings: Settings, given: Mapping[str, Any
     return {"data.image_size": size, "model.stem": stem(size), "model.width": width}
 
 
-def _look(part: Part) -> _Look:
+def _facts(settings: DataSettings, display: Display) -> _Facts:
+    if settings.source in ("cifar10", "cifar100"):  # known, so that planning downloads nothing
+        return _Facts(images=50_000, classes=class_count(settings, display), side=32)
+    catalog = open_source(settings, display)
+    part = training_part(catalog, settings.source)
+    images = len(part.labels) if catalog.test else math.ceil(len(part.labels) * (1 - TEST_SHARE))
+    side, grey = _look(part)
+    # Grey images whose classes are single characters are writing, which a mirror changes.
+    is_writing = grey and all(len(name) == 1 for name in catalog.classes)
+    return _Facts(images, len(catalog.classes), side, is_writing, len(catalog.tasks), part.clients)
+
+
+def _look(part: Part) -> tuple[int, bool]:
+    """The median shorter side of a sample of the images, and whether all of them are grey."""
     from drod.data.pixels import UnreadableError, upright_rgb
 
     pictures = part.pictures()
@@ -127,4 +143,4 @@ def _look(part: Part) -> _Look:
             raise unreadable([str(error)]) from error
         sides.append(min(image.size))
         grey = grey and len({band.tobytes() for band in image.split()}) == 1
-    return _Look(sorted(sides)[len(sides) // 2], grey)
+    return sorted(sides)[len(sides) // 2], grey

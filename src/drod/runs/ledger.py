@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from drod import metrics
 from drod.evaluation import Score
-from drod.results import Results, Scores, Seconds, TierPlan, TierResult
+from drod.results import Extension, OldAndNew, Results, Scores, Seconds, TierPlan, TierResult
 from drod.server import RoundRecord
 from drod.settings import Settings
 
@@ -19,6 +19,16 @@ class TierLedger(BaseModel):
     hits: list[int] = []
     bytes_sent: int = 0
     bytes_received: int = 0
+
+
+class Inherited(BaseModel):
+    """Where the run that this one extends had got to."""
+
+    classes: int
+    tasks: int
+    rounds: int
+    accuracies: tuple[float | None, ...]
+    """Each tier's, per image."""
 
 
 class Ledger(BaseModel):
@@ -32,6 +42,21 @@ class Ledger(BaseModel):
     tiers: list[TierLedger]
     seconds: dict[str, float] = dict.fromkeys(Seconds.model_fields, 0.0)
     warnings: list[str] = []
+    inherited: Inherited | None = None
+
+    @property
+    def first_round(self) -> int:
+        return self.inherited.rounds if self.inherited else 0
+
+    def go_on_from(self, earlier: "Ledger", rounds: int) -> None:
+        """Continue the accuracy matrices of a finished run. Traffic and seconds start again from 0."""
+        self.tiers = [TierLedger(class_il=tier.class_il, task_il=tier.task_il) for tier in earlier.tiers]
+        self.inherited = Inherited(
+            classes=len(earlier.classes),
+            tasks=len(earlier.tasks),
+            rounds=rounds,
+            accuracies=tuple(earlier._accuracy(tier, slice(None)) for tier in earlier.tiers),
+        )
 
     def add_round(self, record: RoundRecord) -> None:
         for tier, sent, received in zip(self.tiers, record.sent, record.received, strict=True):
@@ -61,7 +86,21 @@ class Ledger(BaseModel):
             warnings=tuple(self.warnings),
             versions=versions | {"python": platform.python_version()},
             hardware=hardware,
+            extension=self._extension(),
         )
+
+    def _extension(self) -> Extension | None:
+        if not (inherited := self.inherited):
+            return None
+        old, new = slice(inherited.classes), slice(inherited.classes, None)
+        tiers = tuple(
+            OldAndNew(old_before=before, old=self._accuracy(tier, old), new=self._accuracy(tier, new))
+            for tier, before in zip(self.tiers, inherited.accuracies, strict=True)
+        )
+        return Extension(old_classes=inherited.classes, old_tasks=inherited.tasks, tiers=tiers)
+
+    def _accuracy(self, tier: TierLedger, classes: slice) -> float | None:
+        return metrics.percent(sum(tier.hits[classes]), sum(self.scored_images[classes]))
 
     def _tier_result(self, tier: TierLedger, plan: TierPlan) -> TierResult:
         measured = {
@@ -73,7 +112,7 @@ class Ledger(BaseModel):
             "task_il_matrix": tier.task_il,
             "test_images": self.scored_images,
             "test_hits": tier.hits,
-            "accuracy_per_image": metrics.percent(sum(tier.hits), sum(self.scored_images)),
+            "accuracy_per_image": self._accuracy(tier, slice(None)),
             "accuracy_per_class": metrics.mean(map(metrics.percent, tier.hits, self.scored_images)),
             "bytes_sent": tier.bytes_sent,
             "bytes_received": tier.bytes_received,

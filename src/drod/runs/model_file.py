@@ -20,6 +20,10 @@ class TrainedModel:
     resize: str
     """How images of another shape were brought to the network's size."""
 
+    @property
+    def image_size(self) -> int:
+        return self.model.ladder.network.image_size
+
 
 def write_model(folder: Path, trained: TrainedModel) -> None:
     ladder = TypeAdapter(Ladder).dump_python(trained.model.ladder, mode="json")

@@ -23,8 +23,13 @@ def require_tensorboard() -> None:
 
 
 @contextmanager
-def round_log(folder: Path, kept_rounds: int, tensorboard: bool) -> Iterator[Callable[[RoundRecord], None]]:
-    """Lines past `kept_rounds` are of rounds that were never checkpointed, and will run again."""
+def round_log(
+    folder: Path, first_round: int, kept_rounds: int, tensorboard: bool
+) -> Iterator[Callable[[RoundRecord], None]]:
+    """Lines past `kept_rounds` are of rounds that were never checkpointed, and will run again.
+
+    The log of an extension starts at `first_round`, counted from the start of the run that it extends.
+    """
     path = folder / ROUNDS_FILE
     with replacing(path) as partial:
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
@@ -36,7 +41,7 @@ def round_log(folder: Path, kept_rounds: int, tensorboard: bool) -> Iterator[Cal
             from torch.utils.tensorboard import SummaryWriter
 
             board = stack.enter_context(
-                SummaryWriter(str(folder / TENSORBOARD_FOLDER), purge_step=kept_rounds)
+                SummaryWriter(str(folder / TENSORBOARD_FOLDER), purge_step=first_round + kept_rounds)
             )
 
         def write(record: RoundRecord) -> None:

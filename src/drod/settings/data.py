@@ -9,6 +9,8 @@ from drod.settings.section import BelowOne, Count, CountOrZero, Integer, Positiv
 
 class DataSettings(Section):
     source: Annotated[str, Field(min_length=1)] = "cifar100"
+    extends: str = ""
+    """A finished run's folder. The data then goes on from that run, instead of starting a new one."""
     label_column: str = ""
     image_size: Annotated[Integer, Field(ge=4, le=1024)] = 32
     resize: Literal["crop", "pad", "stretch"] = "crop"

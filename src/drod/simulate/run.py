@@ -3,45 +3,69 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from drod.data import Stream, load_dataset, make_stream
+from drod.data import Stream, class_count, load_dataset, make_stream
 from drod.display import Display
 from drod.engine import Runtime, choose_runtime
 from drod.errors import DrodError
 from drod.experiment import Experiment, assemble
+from drod.extension.growth import grown_ladder
+from drod.extension.parent import Parent, read_parent
+from drod.extension.stream import continued
 from drod.files import write_text
 from drod.footprint import check_memory
+from drod.limits import limit_warnings, meet_limits
 from drod.planning import budget_warnings, describe_tiers
+from drod.pretrained.start import read_pretrained
 from drod.reports import write_run_report
 from drod.results import RESULTS_FILE, Results, read_results
-from drod.runs.checkpoint import RunState, read_checkpoint
+from drod.runs.checkpoint import CHECKPOINT_FILE, RunState, read_checkpoint
 from drod.runs.folder import REPORT_FILE, check_folder, check_same_settings, claim_folder
+from drod.runs.held_out import write_held_out
 from drod.runs.model_file import MODEL_FILE, TrainedModel, write_model
 from drod.runs.round_log import require_tensorboard
 from drod.server import Schedule
 from drod.settings import Settings
-from drod.simulate.start import from_scratch, pool_tasks
+from drod.simulate.start import extended_state, first_state, pool_tasks
 from drod.simulate.training import Stopwatch, train, warn_once
 
 
 def simulate(settings: Settings, out: Path, display: Display) -> Results:
     stopwatch = Stopwatch()
+    parent = read_parent(settings, out) if settings.data.extends else None
+    if settings.fleet.limits and not parent:
+        settings = meet_limits(settings, class_count(settings.data, display))
     experiment, runtime = prepare(settings, out)
-    dataset = load_dataset(settings.data, display)
-    for note in dataset.notes:
-        display.note(note)
-    stream, rounds = make_stream(dataset, settings), settings.train.rounds
-    if experiment.continual.pools_tasks:
-        stream, rounds = pool_tasks(stream), rounds * len(stream.tasks)
-    ladder = experiment.ladder(len(stream.classes))
+    # Before the images are decoded, which can take long, and before `out` is tied to these settings.
+    is_new = not parent and not (out / CHECKPOINT_FILE).exists()
+    pretrained = read_pretrained(settings, display) if is_new and settings.model.pretrained else None
+    stream, rounds = _lay_out(experiment, parent, display)
+    if parent:
+        ladder = grown_ladder(parent.state.server.model.ladder, len(stream.classes))
+    else:
+        ladder = experiment.ladder(len(stream.classes))
     largest_shard = max(len(shard) for task in stream.shards for shard in task)
     check_memory(experiment, ladder, runtime, largest_shard, len(stream.labels))
 
     def start() -> RunState:
-        return from_scratch(experiment, ladder, stream)
+        if parent:
+            return extended_state(experiment, ladder, stream, parent)
+        return first_state(experiment, ladder, stream, pretrained)
 
     return run_in_folder(
         experiment, runtime, stream, Schedule(stream.tasks, rounds), start, out, display, stopwatch
     )
+
+
+def _lay_out(experiment: Experiment, parent: Parent | None, display: Display) -> tuple[Stream, int]:
+    """The data, and the rounds that each of its tasks gets."""
+    settings, known = experiment.settings, parent.state.ledger.classes if parent else ()
+    dataset = load_dataset(settings.data, display, known)
+    for note in dataset.notes:
+        display.note(note)
+    stream, rounds = make_stream(dataset, settings, known), settings.train.rounds
+    if experiment.continual.pools_tasks:
+        stream, rounds = pool_tasks(stream), rounds * len(stream.tasks)
+    return (continued(parent, stream, experiment, display) if parent else stream), rounds
 
 
 def prepare(settings: Settings, out: Path) -> tuple[Experiment, Runtime]:
@@ -76,20 +100,25 @@ def run_in_folder(
         if state := read_checkpoint(out):
             _check_same_run(out, experiment, stream, state.settings, state.ledger.data_fingerprint)
             _warn_of_changed_plugins(experiment, state.ledger.plugin_digests, display)
-            display.note(f"Resuming {out} after round {state.server.elapsed}.")
+            display.note(f"Resuming {out} after round {state.server.elapsed - state.ledger.first_round}.")
         state = (state or start()).to(runtime.device)
-        plans = describe_tiers(state.server.model.ladder, settings)
-        warn_once(state.ledger, [*stream.warnings, *budget_warnings(plans, settings)], display)
+        ladder = state.server.model.ladder
+        plans = describe_tiers(ladder, experiment)
+        # An extension's shapes were matched for a smaller head, and are not solved again.
+        misses = (
+            limit_warnings(ladder, settings) if settings.data.extends else budget_warnings(plans, settings)
+        )
+        warn_once(state.ledger, [*stream.warnings, *misses], display)
 
         train(experiment, runtime, stream, schedule, state, out, display, stopwatch)
 
+        write_held_out(out, stream)
         write_model(out, TrainedModel(state.server.model, stream.classes, settings.data.resize))
         stopwatch.lap(state.ledger, None)
         results = state.ledger.results(settings, plans, runtime.describe())
         write_run_report(out, results)
-        write_text(
-            out / RESULTS_FILE, results.model_dump_json(indent=1) + "\n"
-        )  # last: it marks the run finished
+        # Last, because it marks the run as finished.
+        write_text(out / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
         return results
 
 
@@ -98,8 +127,9 @@ def _check_same_run(
 ) -> None:
     check_same_settings(out, settings, experiment.settings)
     if fingerprint != stream.fingerprint:
+        origins = " or ".join(filter(None, (settings.data.source, settings.data.extends)))
         raise DrodError(
-            f"{out} holds a run on other data: {settings.data.source} has changed since it began. "
+            f"{out} holds a run on other data: {origins} has changed since it began. "
             "Restore the data, or choose another --out."
         )
 

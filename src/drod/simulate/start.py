@@ -1,4 +1,4 @@
-"""The data and the state that a run from scratch begins with."""
+"""The data and the state that a run begins with, whether it is new or extends another."""
 
 from dataclasses import replace
 
@@ -8,8 +8,11 @@ import torch
 from drod.client import ClientState
 from drod.data import Stream
 from drod.experiment import Experiment
+from drod.extension.growth import grown_clients, grown_server
+from drod.extension.parent import Parent
 from drod.initialisation import initial_weights
-from drod.model import GlobalModel, Ladder
+from drod.model import GlobalModel, Ladder, TierModel
+from drod.pretrained.start import with_pretrained
 from drod.runs.checkpoint import RunState
 from drod.runs.ledger import Ledger, TierLedger
 from drod.server import ServerState
@@ -19,7 +22,7 @@ def pool_tasks(stream: Stream) -> Stream:
     """One task with all the images. Each client keeps those that it would have met in turn."""
     return replace(
         stream,
-        tasks=(tuple(range(len(stream.classes))),),
+        tasks=(tuple(sorted(set().union(*stream.tasks))),),
         shards=(tuple(np.concatenate(shards) for shards in zip(*stream.shards, strict=True)),),
         scored_by_task=(np.unique(np.concatenate(stream.scored_by_task)),),
     )
@@ -38,10 +41,22 @@ def new_ledger(experiment: Experiment, stream: Stream) -> Ledger:
     )
 
 
-def from_scratch(experiment: Experiment, ladder: Ladder, stream: Stream) -> RunState:
+def first_state(
+    experiment: Experiment, ladder: Ladder, stream: Stream, pretrained: TierModel | None
+) -> RunState:
     settings = experiment.settings
     model = GlobalModel.initial(ladder, initial_weights(ladder, settings))
+    if pretrained:
+        model = with_pretrained(model, pretrained)
     empty = ClientState.empty(settings.data.image_size, len(stream.classes), torch.device("cpu"))
     return RunState(
         settings, ServerState(model), [empty] * len(experiment.client_tiers), new_ledger(experiment, stream)
     )
+
+
+def extended_state(experiment: Experiment, ladder: Ladder, stream: Stream, parent: Parent) -> RunState:
+    settings, finished = experiment.settings, parent.state
+    ledger = new_ledger(experiment, stream)
+    ledger.go_on_from(finished.ledger, finished.server.elapsed)
+    clients = grown_clients(finished, experiment, len(stream.classes))
+    return RunState(settings, grown_server(finished.server, ladder, settings), clients, ledger)

@@ -51,14 +51,15 @@ def train(
 ) -> None:
     server_state, ledger, tasks = state.server, state.ledger, schedule.tasks
     remaining = (len(tasks) - server_state.task) * schedule.rounds - server_state.round
+    done = server_state.elapsed - ledger.first_round
     scored = ScoredSet(
         resident(stream.scored_images, runtime.device), stream.scored_labels, stream.scored_by_task
     )
     with (
         Workers(runtime) as workers,
         CheckpointWriter(folder) as checkpoints,
-        round_log(folder, server_state.elapsed, experiment.settings.runtime.tensorboard) as log,
-        display.progress("Round", server_state.elapsed + remaining, server_state.elapsed) as advance,
+        round_log(folder, ledger.first_round, done, experiment.settings.runtime.tensorboard) as log,
+        display.progress("Round", done + remaining, done) as advance,
     ):
         client = Client(experiment, server_state.model.ladder, runtime, workers.stopping)
         transport = LocalTransport(client, state.clients, stream, runtime, workers)

@@ -1,0 +1,31 @@
+"""The settings of a run that is given data and no configuration."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from drod.data import suggest_settings
+from drod.display import Display
+from drod.pretrained.source import network_settings
+from drod.settings import Settings, load_settings
+from drod.settings.keys import flatten
+
+_FROM_SCRATCH = {"method.recipe": "plus"}
+# The plus recipe is tuned for random weights. These were chosen on validation images: see docs/models.md.
+_FINE_TUNING = {"train.lr": 0.03, "train.recalibrate": True}
+
+
+def choose_settings(source: str, overrides: Mapping[str, Any], display: Display) -> Settings:
+    """The user's `overrides` win, and every other choice is told to `display`."""
+    given = flatten(overrides)
+    pretrained = given.get("model.pretrained")
+    start = network_settings(str(pretrained)) | _FINE_TUNING if pretrained else _FROM_SCRATCH
+    chosen = start | suggest_settings(source, start | given, display)
+    settings = load_settings("paper", chosen | given | {"data.source": source})
+    lines = [
+        f"  {key} = {json.dumps(value, ensure_ascii=False)}"
+        for key, value in sorted(chosen.items())
+        if key not in given
+    ]
+    display.note("\n".join([f"Settings chosen for {source}. --set KEY=VALUE changes any of them.", *lines]))
+    return settings

@@ -1,0 +1,93 @@
+"""`drod predict`, `drod evaluate` and `drod export`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from drod.cli.options import JsonOption, RunArgument
+
+TierOption = Annotated[int, typer.Option(metavar="N", help="The tier to use. 0 is the largest.")]
+LabelledOption = Annotated[
+    str | None,
+    typer.Option("--data", metavar="SOURCE", help="Labelled images. The default is the run's held-out ones."),
+]
+LabelColumnOption = Annotated[
+    str, typer.Option(metavar="NAME", help="Where a manifest or Parquet file has its labels, if in doubt.")
+]
+
+
+def predict(
+    run: RunArgument,
+    images: Annotated[
+        list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")
+    ],
+    tier: TierOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Name the class of each image, with its probability."""
+    from drod import api
+    from drod.cli.model_tables import print_predictions
+    from drod.cli.terminal import Terminal
+
+    predictions = api.predict(run, images, tier=tier, display=Terminal())
+    if as_json:
+        print(json.dumps([asdict(prediction) for prediction in predictions], default=str))
+    else:
+        print_predictions(predictions)
+
+
+def evaluate(
+    run: RunArgument,
+    data: LabelledOption = None,
+    label_column: LabelColumnOption = "",
+    as_json: JsonOption = False,
+) -> None:
+    """Score each tier on labelled images, and show the weakest classes."""
+    from drod import api
+    from drod.cli.model_tables import print_evaluation
+    from drod.cli.terminal import Terminal
+
+    evaluation = api.evaluate(run, data=data, label_column=label_column, display=Terminal())
+    if as_json:
+        print(json.dumps(asdict(evaluation)))
+    else:
+        print_evaluation(evaluation)
+
+
+def export(
+    run: RunArgument,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write. It must not exist.")],
+    tier: TierOption = 0,
+    kind: Annotated[
+        str | None,
+        typer.Option("--format", metavar="onnx|pt2", help="The default follows FILE's ending, or is onnx."),
+    ] = None,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantise an ONNX model, and measure the change in accuracy.")
+    ] = False,
+    data: LabelledOption = None,
+    label_column: LabelColumnOption = "",
+    as_json: JsonOption = False,
+) -> None:
+    """Write one tier as a small model that runs without drod, and check it against the original."""
+    from drod import api
+    from drod.cli.model_tables import print_export
+    from drod.cli.terminal import Terminal
+
+    written = api.export(
+        run,
+        out=out,
+        tier=tier,
+        format=kind,
+        int8=int8,
+        data=data,
+        label_column=label_column,
+        display=Terminal(),
+    )
+    if as_json:
+        print(json.dumps(asdict(written), default=str))
+    else:
+        print_export(written)

@@ -1,0 +1,111 @@
+"""Writes one tier to a file, and keeps the file only if it answers as the tier does."""
+
+import importlib.util
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from drod.deploy.classifier import Classifier, Floats, classifier, input_batches
+from drod.deploy.pt2_file import open_pt2, trace, write_pt2
+from drod.deploy.records import Export
+from drod.deploy.samples import Sample, labelled_sample, noise_sample
+from drod.display import Display
+from drod.errors import DrodError, listing
+from drod.files import replacing
+from drod.metrics import percent
+from drod.runs.held_out import has_held_out
+from drod.runs.model_file import read_model
+
+FORMATS = ("onnx", "pt2")
+EXPORT_FORMAT = 1
+
+_CALIBRATION_IMAGES = 256
+# Of the largest logit. Another order of float32 sums stays far below this, and any real fault far above.
+_TOLERANCE = 1e-3
+_NOTABLE_LOSS = 1.0
+
+
+def export_tier(
+    run: Path,
+    out: Path,
+    tier: int,
+    kind: str | None,
+    int8: bool,
+    source: str | None,
+    label_column: str,
+    display: Display,
+) -> Export:
+    kind = _checked_format(out, kind, int8)
+    trained = read_model(run)
+    model = classifier(trained, tier)
+    if source is not None or int8 or has_held_out(run):
+        sample = labelled_sample(run, trained, source, label_column, display)
+    else:
+        sample = noise_sample(trained.image_size)
+    metadata = {
+        "drod_format": str(EXPORT_FORMAT),
+        "classes": json.dumps(trained.classes, ensure_ascii=False),
+        "image_size": str(trained.image_size),
+        "resize": trained.resize,
+        "tier": str(tier),
+    }
+    with replacing(out) as partial:
+        program = trace(model, trained.image_size)
+        if kind == "pt2":
+            write_pt2(program, metadata, partial)
+            written = open_pt2(partial)
+        else:
+            from drod.deploy.onnx_file import open_onnx, write_onnx
+
+            rows = np.sort(np.random.default_rng(0).permutation(sample.rows)[:_CALIBRATION_IMAGES])
+            write_onnx(program, metadata, partial, input_batches(sample.images, rows) if int8 else None)
+            written = open_onnx(partial)
+        export = compare(model, written, sample, out, partial.stat().st_size, exact=not int8)
+    if (loss := (export.original_accuracy or 0) - (export.accuracy or 0)) > _NOTABLE_LOSS:
+        display.warn(f"int8 costs this tier {loss:.1f} points of accuracy on {export.images:,} images.")
+    return export
+
+
+def compare(
+    model: Classifier, written: Callable[[Floats], Floats], sample: Sample, out: Path, size: int, exact: bool
+) -> Export:
+    """Run both on the `sample`. The first image goes alone, which shows that the batch size is free."""
+    ours, theirs, difference, scale = [], [], 0.0, 1.0
+    for rows in (sample.rows[:1], sample.rows[1:]):
+        for inputs in input_batches(sample.images, rows):
+            expected, found = model.logits(inputs), written(inputs)
+            difference = max(difference, float(np.nan_to_num(np.abs(found - expected), nan=np.inf).max()))
+            scale = max(scale, float(np.abs(expected).max()))
+            ours.append(expected.argmax(axis=1))
+            theirs.append(found.argmax(axis=1))
+    if difference > (_TOLERANCE if exact else 1) * scale:
+        raise DrodError(
+            f"The exported model's logits are up to {difference:.3g} off the original's, so {out} was not "
+            "written. Try the other --format, without --int8."
+        )
+    original, exported = np.concatenate(ours), np.concatenate(theirs)
+
+    def accuracy(answers: np.ndarray) -> float | None:
+        return None if sample.labels is None else percent(int((answers == sample.labels).sum()), len(answers))
+
+    agreement = 100 * float(np.mean(original == exported))
+    return Export(out, size, len(original), agreement, difference, accuracy(exported), accuracy(original))
+
+
+def _checked_format(out: Path, kind: str | None, int8: bool) -> str:
+    suffix = out.suffix.lower().removeprefix(".")
+    kind = kind or (suffix if suffix in FORMATS else "onnx")
+    if kind not in FORMATS:
+        raise DrodError(f"--format cannot be {kind!r}. Choose from: {listing(FORMATS)}.")
+    if suffix in FORMATS and suffix != kind:
+        raise DrodError(f"--format is {kind}, but {out} ends in .{suffix}. Change one of them.")
+    if int8 and kind != "onnx":
+        raise DrodError("--int8 works through ONNX Runtime, so it needs --format onnx.")
+    if os.path.lexists(out):
+        raise DrodError(f"{out} exists already. Remove it, or name another file with --out.")
+    if kind == "onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise DrodError("Exporting to ONNX needs drod's extra onnx: pip install '.[onnx]' in drod's folder.")
+    return kind

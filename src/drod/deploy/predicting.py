@@ -1,0 +1,26 @@
+"""Names the class of each image file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from drod.data import find_images
+from drod.data.decoding import decode_all
+from drod.deploy.classifier import classifier, input_batches
+from drod.deploy.records import Prediction
+from drod.display import Display
+from drod.runs.model_file import read_model
+
+
+def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display) -> list[Prediction]:
+    """Images are decoded a batch at a time, and only the answers are kept."""
+    trained = read_model(run)
+    model, files = classifier(trained, tier), find_images(paths)
+    predictions: list[Prediction] = []
+    for batch in decode_all(files, len(files), trained.image_size, trained.resize, display):
+        for inputs in input_batches(batch.images):
+            probabilities, labels = torch.from_numpy(model.logits(inputs)).softmax(dim=1).max(dim=1)
+            for probability, label in zip(probabilities.tolist(), labels.tolist(), strict=True):
+                predictions.append(Prediction(files[len(predictions)], trained.classes[label], probability))
+    return predictions

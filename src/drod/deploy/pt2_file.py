@@ -1,0 +1,34 @@
+"""A tier as a `torch.export` program, which needs only PyTorch to run."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from drod.deploy.classifier import Classifier, Floats
+
+
+def trace(model: Classifier, image_size: int) -> ExportedProgram:
+    example = torch.zeros(2, 3, image_size, image_size)  # a batch of one would be taken for a constant
+    program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim("N")},))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds paths of the exporting machine
+    return program
+
+
+def write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> None:
+    with path.open("wb") as file:
+        torch.export.save(program, file, extra_files=metadata)
+
+
+def open_pt2(path: Path) -> Callable[[Floats], Floats]:
+    """Only for a file that was just written: loading one can run code."""
+    with path.open("rb") as file:
+        module = torch.export.load(file).module()
+
+    def logits(inputs: Floats) -> Floats:
+        outputs: Floats = module(torch.from_numpy(inputs)).detach().numpy()
+        return outputs
+
+    return logits

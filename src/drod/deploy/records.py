@@ -1,0 +1,50 @@
+"""What `predict`, `evaluate` and `export` return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Prediction:
+    path: Path
+    label: str
+    probability: float
+    """The softmax of the label's logit, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class TierEvaluation:
+    accuracy_per_image: float
+    accuracy_per_class: float
+    hits: tuple[int, ...]
+    """Images of each class that were right, in the order of `Evaluation.classes`."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Accuracies are in percent, choosing among all of the model's classes."""
+
+    classes: tuple[str, ...]
+    """The model's, in the order of its outputs."""
+    images: tuple[int, ...]
+    """How many were scored of each class."""
+    unknown_classes: dict[str, int]
+    """Labels that the model has no output for, and their numbers of images. These count in no accuracy."""
+    tiers: tuple[TierEvaluation, ...]
+
+
+@dataclass(frozen=True)
+class Export:
+    """A written file, and how it compared with the tier that it came from."""
+
+    path: Path
+    file_bytes: int
+    images: int
+    """How many the two were compared on."""
+    agreement: float
+    """The percentage of those on which both name the same class."""
+    largest_difference: float
+    """Between any two of their logits."""
+    accuracy: float | None
+    """The file's, in percent per image. None if there were no labelled images."""
+    original_accuracy: float | None

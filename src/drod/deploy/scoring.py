@@ -1,0 +1,33 @@
+"""Scores every tier of a finished run, overall and by class."""
+
+from pathlib import Path
+
+import numpy as np
+
+from drod.deploy.classifier import classifier, input_batches
+from drod.deploy.records import Evaluation, TierEvaluation
+from drod.deploy.samples import labelled_sample
+from drod.display import Display
+from drod.runs.model_file import read_model
+
+
+def evaluate_run(run: Path, source: str | None, label_column: str, display: Display) -> Evaluation:
+    trained = read_model(run)
+    sample = labelled_sample(run, trained, source, label_column, display)
+    assert sample.labels is not None
+    images = np.bincount(sample.labels, minlength=len(trained.classes))
+    tiers = []
+    with display.progress("Scoring tier", len(trained.model.tiers)) as advance:
+        for tier in range(len(trained.model.tiers)):
+            model, batches = classifier(trained, tier), input_batches(sample.images, sample.rows)
+            answers = np.concatenate([model.logits(inputs).argmax(axis=1) for inputs in batches])
+            hits = np.bincount(sample.labels[answers == sample.labels], minlength=len(images))
+            tiers.append(
+                TierEvaluation(
+                    accuracy_per_image=100 * int(hits.sum()) / len(answers),
+                    accuracy_per_class=100 * float(np.mean(hits[images > 0] / images[images > 0])),
+                    hits=tuple(hits.tolist()),
+                )
+            )
+            advance("")
+    return Evaluation(trained.classes, tuple(images.tolist()), sample.unknown_classes, tuple(tiers))

@@ -1,0 +1,36 @@
+"""The global model that a run from pretrained weights begins with."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from drod.backbones import ResNet
+from drod.display import Display
+from drod.model import GlobalModel, TierModel
+from drod.pretrained.reordering import reordered
+from drod.pretrained.source import fetch
+from drod.pretrained.timm_layout import read_backbone
+from drod.settings import Settings
+from drod.tensors import Tensors, corner
+
+
+def read_pretrained(settings: Settings, display: Display) -> TierModel:
+    """The full network that `model.pretrained` names, without a classifier."""
+    model = settings.model
+    network = ResNet(model.backbone, model.width, model.stem, settings.data.image_size, classes=1)
+    backbone = read_backbone(fetch(model, display), network, model.pretrained)
+    return reordered(backbone) if model.reorder else backbone
+
+
+def with_pretrained(model: GlobalModel, backbone: TierModel) -> GlobalModel:
+    """Put a prefix of `backbone` into a fresh `model`, whose classifiers keep their random start."""
+    tiers = (replace(tier, statistics=_filled(tier.statistics, backbone.statistics)) for tier in model.tiers)
+    return replace(model, weights=_filled(model.weights, backbone.weights), tiers=tuple(tiers))
+
+
+def _filled(fresh: Tensors, trained: Tensors) -> Tensors:
+    def prefix(name: str) -> Tensor:
+        return corner(trained[name], fresh[name].shape).clone(memory_format=torch.contiguous_format)
+
+    return {name: prefix(name) if name in trained else tensor for name, tensor in fresh.items()}
