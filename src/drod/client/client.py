@@ -12,6 +12,7 @@ from torch import Tensor
 from drod.client.buffers import Reservoir, balanced
 from drod.client.draws import draw_steps, load_steps
 from drod.client.pool import Pool, Shard
+from drod.client.replay import ReplayingTrainer, is_replayable
 from drod.client.state import ClientState
 from drod.client.trainer import Trainer
 from drod.continual import Batch, Visit
@@ -36,6 +37,8 @@ class Client:
     ) -> None:
         self._experiment, self._ladder, self._runtime, self._stopping = experiment, ladder, runtime, stopping
         self._settings, self._continual = experiment.settings, experiment.continual
+        self._replaying: dict[tuple[int, int], ReplayingTrainer] = {}
+        runtime.kernels.prepare()
 
     def handle(self, request: Request, shard: Shard, state: ClientState) -> tuple[Reply, ClientState]:
         pool = Pool(state, shard)
@@ -69,7 +72,7 @@ class Client:
         log_prior = self._log_prior(pool, fresh, np.concatenate([buffered, reservoir.held]))
         logits = self._logit_store(state, len(pool.labels) if offering else pool.buffered)
 
-        trainer = Trainer(self._experiment, self._ladder, self._runtime.kernels, request, state.owned)
+        trainer = self._trainer(request, state.owned)
         total_loss = torch.zeros((), device=pool.device)
         steps = load_steps(draws, pool, self._settings.data, self._rng("augmentation", request))
         for tier, (draw, rows, images, labels) in zip(tiers, steps, strict=True):
@@ -88,6 +91,16 @@ class Client:
             state = replace(state, offers=reservoir.offers)
         tensors = trainer.outcome() | ({"owned": state.owned} if scheme.masks_labels() else {})
         return Reply(len(fresh), tensors, float(total_loss) / len(draws)), state
+
+    def _trainer(self, request: Request, owned: Tensor) -> Trainer:
+        arguments = (self._experiment, self._ladder, self._runtime.kernels, request, owned)
+        if not (self._runtime.new_recorder and is_replayable(self._experiment)):
+            return Trainer(*arguments)
+        key = (threading.get_ident(), request.tier)
+        if key not in self._replaying:
+            self._replaying[key] = ReplayingTrainer(*arguments, self._runtime.new_recorder())
+        self._replaying[key].load(request, owned)
+        return self._replaying[key]
 
     @torch.no_grad()
     def _recalibrate(self, request: Request, pool: Pool) -> Reply:

@@ -1,5 +1,6 @@
 """The one local step: forward, loss, backward, and an SGD update of only the slice that ran."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -95,8 +96,11 @@ class Trainer:
         return self._pass(self._own, weights, images, momentum=0.0, all_exits=False)[-1]
 
     def outcome(self) -> Tensors:
+        return self._held(sorted(self._tiers_run))
+
+    def _held(self, tiers: Iterable[int]) -> Tensors:
         tensors = prefixed("weights", self._weights.whole)
-        for tier in sorted(self._tiers_run):
+        for tier in tiers:
             tensors |= prefixed(f"statistics/{tier}", self._statistics[tier])
         return tensors
 

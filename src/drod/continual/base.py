@@ -25,6 +25,8 @@ class Continual(Method):
     """Whether clients get their tier of the previous task's final model as a teacher."""
     pools_tasks: ClassVar[bool] = False
     """Whether all tasks are taught at once, in as many rounds and steps as they would take in turn."""
+    replayable: ClassVar[bool] = False
+    """A promise that `loss` is the same in every task, so that a CUDA graph can stand in for it."""
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """A scalar from `logits` [N, classes]."""

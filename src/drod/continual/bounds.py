@@ -6,8 +6,11 @@ from drod.continual.base import Continual
 class Finetune(Continual):
     """Each task's images alone."""
 
+    replayable = True
+
 
 class Joint(Continual):
     """All classes from the first round."""
 
     pools_tasks = True
+    replayable = True

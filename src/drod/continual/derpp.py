@@ -19,6 +19,7 @@ class DerPP(Continual):
     replay_draws = 2
     separate_passes = True
     stores_logits = True
+    replayable = True
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         loss = batch.cross_entropy(logits, part=0)

@@ -6,3 +6,4 @@ from drod.continual.base import Continual
 class ER(Continual):
     buffer = "reservoir"
     replay_draws = 1
+    replayable = True

@@ -1,6 +1,7 @@
 """How the arithmetic is done: on which device, in which precision and layout, and by how many threads."""
 
 from drod.engine.forward import NORM_EPS, NORM_MOMENTUM, inference_pass, training_pass
+from drod.engine.graphs import Recorder
 from drod.engine.kernels import AnyKernels, TorchKernels
 from drod.engine.runtime import Runtime, choose_runtime
 from drod.engine.workers import Workers
@@ -9,6 +10,7 @@ __all__ = [
     "NORM_EPS",
     "NORM_MOMENTUM",
     "AnyKernels",
+    "Recorder",
     "Runtime",
     "TorchKernels",
     "Workers",

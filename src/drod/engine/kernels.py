@@ -28,6 +28,9 @@ class Kernels(Generic[Activations]):
     dtype: torch.dtype = torch.float32
     """Of activations and of the convolutions' copies of the weights. Master weights stay float32."""
 
+    def prepare(self) -> None:
+        """Do any slow set-up now, so that it is not booked to training."""
+
     def activations(self, images: Tensor) -> Activations:
         """Normalised images [N, 3, H, W] in the precision and layout that the units work in."""
         raise NotImplementedError

@@ -1,34 +1,58 @@
 """Resolves the `runtime.*` settings on this machine."""
 
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
+from drod.engine.graphs import GraphRecorder, Recorder
 from drod.engine.kernels import AnyKernels, TorchKernels
 from drod.errors import DrodError
 from drod.machine import usable_cores
 from drod.settings import Settings
 
 _CUDA_WORKERS = 4
+# The compiled kernels run a client on one thread. With more than this to spare, PyTorch's use them better.
+_MOST_IDLE_THREADS = 3
 
 
 @dataclass(frozen=True)
 class Runtime:
     device: torch.device
-    kernels: AnyKernels
-    exact_kernels: AnyKernels
-    """The same in float32, for figures that must agree with an exported model."""
+    dtype: torch.dtype
+    reference: bool
+    """Whether to use the plain kernels that the fast ones are tested against."""
     workers: int
     threads: int
     """For each worker."""
+    new_recorder: Callable[[], Recorder] | None = None
+
+    @cached_property
+    def kernels(self) -> AnyKernels:
+        return self._kernels(self.dtype)
+
+    @cached_property
+    def exact_kernels(self) -> AnyKernels:
+        """The same in float32, for figures that must agree with an exported model."""
+        return self._kernels(torch.float32)
+
+    def _kernels(self, dtype: torch.dtype) -> AnyKernels:
+        if self.reference:
+            return TorchKernels(dtype)
+        if self.device.type == "cpu" and self.dtype == torch.float32 and self.threads <= _MOST_IDLE_THREADS:
+            from drod.engine.lanes import LaneKernels
+
+            return LaneKernels()
+        return TorchKernels(dtype, torch.channels_last)
 
     def describe(self) -> dict[str, str]:
         on_gpu = self.device.type == "cuda"
         return {
             "device": torch.cuda.get_device_name(self.device) if on_gpu else "cpu",
             "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-            "precision": "bf16" if self.kernels.dtype == torch.bfloat16 else "fp32",
+            "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
             "workers": str(self.workers),
             "threads_per_worker": str(self.threads),
         }
@@ -42,11 +66,12 @@ def choose_runtime(settings: Settings) -> Runtime:
     side_by_side = min(settings.fleet.participants(), _CUDA_WORKERS if device.type == "cuda" else cores)
     return Runtime(
         device,
-        kernels=_choose_kernels(asked.kernels, device, torch.bfloat16 if bf16 else torch.float32),
-        exact_kernels=_choose_kernels(asked.kernels, device, torch.float32),
+        dtype=torch.bfloat16 if bf16 else torch.float32,
+        reference=asked.kernels == "reference",
         workers=side_by_side if asked.workers == "auto" else asked.workers,
         # The thread count sets the order of sums, so it must not follow the number of workers asked for.
         threads=max(1, cores // side_by_side),
+        new_recorder=GraphRecorder if asked.cuda_graphs and device.type == "cuda" else None,
     )
 
 
@@ -67,13 +92,3 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.cpu._is_avx512_bf16_supported()
-
-
-def _choose_kernels(name: str, device: torch.device, dtype: torch.dtype) -> AnyKernels:
-    if name == "reference":
-        return TorchKernels(dtype)
-    if device.type == "cpu" and dtype == torch.float32:
-        from drod.engine.lanes import LaneKernels
-
-        return LaneKernels()
-    return TorchKernels(dtype, torch.channels_last)

@@ -58,6 +58,8 @@ class Scheme(Method):
     """Whether a client runs the tiers below its own. Their channels must then be a prefix of its own."""
     scales_by_width: ClassVar[bool] = False
     """HeteroFL's scaler, which divides what enters each BatchNorm by the width ratio in training."""
+    replayable: ClassVar[bool] = False
+    """A promise that `loss` reads only tensors and tiers, so that a CUDA graph can stand in for it."""
 
     def check(self, settings: Settings) -> None:
         """Raise `DrodError` if the scheme has no meaning under these settings."""

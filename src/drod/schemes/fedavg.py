@@ -4,4 +4,4 @@ from drod.schemes.base import Scheme
 
 
 class FedAvg(Scheme):
-    """The base's defaults, under their name."""
+    replayable = True

@@ -8,6 +8,8 @@ from drod.slicing import Selection
 
 
 class FedRolex(HeteroFL):
+    replayable = True
+
     def select(self, assignment: Assignment) -> Selection:
         full = assignment.global_layout.widths
         device = next(iter(assignment.weights.values())).device

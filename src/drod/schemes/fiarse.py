@@ -1,6 +1,6 @@
 """FIARSE (Wu et al., 2024): a smaller client gets the weights of the largest magnitude."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class Fiarse(Scheme):
     biased_gradient: bool = True
     """At weight level, push weights near the threshold harder, as the paper does and its code does not."""
 
-    weighs_by_examples: ClassVar[bool] = False
+    weighs_by_examples = False
 
     def check(self, settings: Settings) -> None:
         if self.level == "weight" and settings.method.geometry != "width":

@@ -1,6 +1,5 @@
 """Ordered Dropout, from FjORD (Horváth et al., 2021): each step trains one affordable tier."""
 
-from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -13,7 +12,8 @@ class Fjord(Scheme):
     distill: bool = False
     """Train the client's own tier on the labels, and the drawn one on that tier's predictions."""
 
-    trains_smaller_tiers: ClassVar[bool] = True
+    trains_smaller_tiers = True
+    replayable = True
 
     def draw_tiers(
         self, own: int, budgets: tuple[float, ...], steps: int, rng: np.random.Generator

@@ -1,6 +1,5 @@
 """HeteroFL (Diao et al., 2021): fixed prefixes, static BatchNorm, a label mask and clipped gradients."""
 
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,8 +16,9 @@ class HeteroFL(Scheme):
     label_mask: bool = True
     """Replace the logits of classes that a client has never had by 0, and leave their rows to others."""
 
-    weighs_by_examples: ClassVar[bool] = False
-    scales_by_width: ClassVar[bool] = True
+    weighs_by_examples = False
+    scales_by_width = True
+    replayable = True
 
     def recalibrates(self) -> bool:
         return True

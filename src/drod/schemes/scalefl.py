@@ -1,7 +1,6 @@
 """ScaleFL (Ilhan et al., 2023): tiers cut in width and depth alike, with exits that learn from the last."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +23,8 @@ class ScaleFL(Scheme):
     class_mean: bool = False
     """Divide the divergence by the number of classes, as the authors' code does."""
 
-    weighs_by_examples: ClassVar[bool] = False
-    scales_by_width: ClassVar[bool] = True
+    weighs_by_examples = False
+    scales_by_width = True
 
     def geometry(self, chosen: Geometry) -> Geometry:
         return _EvenSplit()
@@ -53,7 +52,7 @@ class ScaleFL(Scheme):
 class _EvenSplit(Geometry):
     """The depth whose share of the blocks is nearest to the share of the width that it can afford."""
 
-    counts_inner_exits: ClassVar[bool] = False
+    counts_inner_exits = False
 
     def cut(self, allowance: Allowance) -> Shape:
         full = allowance.network.full

@@ -30,6 +30,16 @@ class Lanes(NamedTuple):
 
 @dataclass(frozen=True)
 class LaneKernels(Kernels[Lanes]):
+    def prepare(self) -> None:
+        """Run each kernel once, which compiles it or loads it from the cache."""
+        unit, x = Unit("", "", "", kernel=3, stride=1, side=4), self.activations(torch.zeros(2, 1, 4, 4))
+        weight, scale = torch.zeros(1, 1, 3, 3, requires_grad=True), torch.ones(1)
+        with torch.enable_grad():
+            self.train(
+                unit, x, None, weight, Norm(scale, scale, torch.ones(2, 1), 0.0, 1.0)
+            ).values.sum().backward()
+        self.infer(unit, x, None, weight.detach(), scale)
+
     def activations(self, images: Tensor) -> Lanes:
         count, channels = images.shape[:2]
         padded = F.pad(images.flatten(2), (0, 0, 0, 0, 0, -count % LANES)) if count % LANES else images

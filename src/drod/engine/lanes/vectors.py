@@ -1,13 +1,14 @@
 """SIMD vectors for Numba intrinsics. The inner loops need registers laid out by hand to reach full rate."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import numba
 import torch
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
@@ -22,10 +23,29 @@ Value = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def compiled(*signature: Any) -> Callable[[Function], Function]:
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """A full or read-only disk should cost the next run its compiling time, and nothing more."""
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, result)
+
+
+def compiled(signature: Any = None) -> Callable[[Function], Function]:
     """Compile, and keep the result on disk. Only an edit to the function's own file renews it."""
-    options = {"nogil": True, "cache": True, "error_model": "numpy", "fastmath": {"contract"}}
-    return cast(Callable[[Function], Function], numba.njit(*signature, **options))
+
+    def decorate(function: Function) -> Function:
+        dispatcher = numba.njit(
+            function, nogil=True, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True
+        )
+        with suppress(RuntimeError):  # no folder can be written
+            dispatcher._cache = _OptionalCache(function)
+        if signature is not None:
+            dispatcher.compile(signature)
+            dispatcher.disable_compile()
+        return cast(Function, dispatcher)
+
+    return decorate
 
 
 class Emitter:

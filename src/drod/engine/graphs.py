@@ -1,0 +1,33 @@
+"""CUDA graphs: a step's kernels are recorded once, and then launched by one call. Not yet run on a GPU."""
+
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+_capturing = threading.Lock()
+
+
+class Recorder(Protocol):
+    def __call__(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Do `work` once. The result repeats its kernels on the same memory, without its Python."""
+
+
+class GraphRecorder:
+    """Its graphs share their scratch memory, so they must all run on one stream."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Callable[[], object]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # Not `torch.cuda.graph`, which waits for the whole device, where other clients are at work.
+        with _capturing:
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        graph.replay()
+        return graph.replay
