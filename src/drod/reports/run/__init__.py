@@ -5,7 +5,7 @@ from pathlib import Path
 from drod.files import write_text
 from drod.reports.document import Document
 from drod.reports.formats.html import to_html
-from drod.reports.run import charts, classes, tables
+from drod.reports.run import charts, classes, extension, tables
 from drod.reports.wording import counted, method_name, proper_name
 from drod.results import Results
 
@@ -30,6 +30,7 @@ def describe_run(results: Results) -> Document:
         warnings=_warnings(results),
         parts=[
             tables.scores(results),
+            *extension.old_and_new(results),
             charts.accuracy_over_tasks(results),
             *tables.matrices(results),
             *classes.class_tables(results),
