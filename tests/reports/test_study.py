@@ -186,6 +186,13 @@ def test_a_setting_that_only_one_method_varies_names_rival_arms(runs):
     assert runs.table("leads", 2) == [[f"{DROD}, BiC", "+5.0"]]
 
 
+def test_a_recipes_name_stands_for_its_settings(runs):
+    runs.add([30])
+    runs.add([27], WIDTH)
+    runs.add([42], {"method.recipe": "plus", "train.weight_decay": 0.01})
+    assert runs.table("leads", 2) == [[f"{DROD}, plus recipe", "−12.0"], ["Width × FjORD", "+3.0"]]
+
+
 def test_no_lead_is_taken_across_different_problems(runs):
     runs.add([30])
     runs.add([20], WIDTH | {"model.width": 8})
