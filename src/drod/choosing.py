@@ -12,7 +12,7 @@ from drod.settings.keys import flatten
 
 _FROM_SCRATCH = {"method.recipe": "plus"}
 # The plus recipe is tuned for random weights. These were chosen on validation images: see docs/models.md.
-_FINE_TUNING = {"train.lr": 0.03, "train.recalibrate": True}
+_FINE_TUNING = {"train.lr": 0.005, "train.recalibrate": True}
 
 
 def choose_settings(source: str, overrides: Mapping[str, Any], display: Display) -> Settings:

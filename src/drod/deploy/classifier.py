@@ -52,7 +52,7 @@ class Classifier(nn.Module):
 
 
 def classifier(trained: TrainedModel, tier: int) -> Classifier:
-    if not 0 <= tier < (tiers := len(trained.model.tiers)):
+    if tier not in range(tiers := len(trained.model.tiers)):
         raise DrodError(f"There is no tier {tier}. This run has tiers 0, the largest, to {tiers - 1}.")
     return Classifier(trained.model.tier_model(tier))
 

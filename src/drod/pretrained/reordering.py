@@ -1,21 +1,20 @@
-"""Sorts a trained network's channels by importance, so that every prefix keeps the ones that matter most.
+"""Sorts a trained network's channels, so that every prefix keeps those that a narrow network needs most.
 
-Only weights and BatchNorm statistics are read, since the server has no images.
+A channel's importance is how often it fires. Trained ResNets have many rare detectors, with large weights
+and shifts far below zero. Cut off from most of their inputs, these stay silent or fire at random, and a
+prefix that is chosen by weight magnitude ends up worse than a random network. Only BatchNorm's tensors are
+read, since the server has no images.
 """
 
-import math
-
 import torch
-from torch import Tensor
 
-from drod.backbones import Unit
-from drod.backbones.layout import IMAGE
 from drod.engine import NORM_EPS
 from drod.model import TierModel
 from drod.slicing import Selection
 from drod.tensors import Tensors
 
-_TINY = 1e-30
+# A channel that varies less than this has decayed to a constant, whichever side of zero it is on.
+_CONSTANT_VARIANCE = 0.01
 
 
 def reordered(model: TierModel) -> TierModel:
@@ -23,55 +22,28 @@ def reordered(model: TierModel) -> TierModel:
     orders = {
         group: score.argsort(descending=True, stable=True) for group, score in importance(model).items()
     }
-    selection = Selection(model.layout, orders)
+    selection, units = Selection(model.layout, orders), model.layout.wiring.units
     return TierModel(
         model.layout,
         {name: weight[selection.index(name)] for name, weight in model.weights.items()},
-        {
-            unit.name: model.statistics[unit.name][:, orders[unit.outputs]]
-            for unit in model.layout.wiring.units
-        },
+        {unit.name: model.statistics[unit.name][:, orders[unit.outputs]] for unit in units},
     )
 
 
 def importance(model: TierModel) -> Tensors:
-    """For each group, the share of the following units' variance that each channel supplies, summed.
+    """For each group, by how many standard deviations each channel's mean lies above the ReLU's threshold.
 
-    Channels are taken as independent. A residual stream's variance is the sum over the units that write it.
+    A residual stream is taken as the sum of the units that write it, and those as independent.
     """
-    units = model.layout.wiring.units
+    means: Tensors = {}
     variances: Tensors = {}
-    for unit in units:
-        variances[unit.outputs] = variances.get(unit.outputs, 0) + _output_variance(model, unit)
-    scores = {group: torch.zeros_like(variance) for group, variance in variances.items()}
-    for unit in units:
-        if unit.inputs != IMAGE:
-            weight = model.weights[f"{unit.name}.weight"].double() * _gain(model, unit)[:, None, None, None]
-            supplied = variances[unit.inputs] * weight.square().sum(dim=(0, 2, 3))
-            scores[unit.inputs] += supplied / supplied.sum().clamp(min=_TINY)
-    # The new classifier will read the last stream, and has no preference yet.
-    last = model.layout.wiring.exits[-1].inputs
-    scores[last] += variances[last] / variances[last].sum().clamp(min=_TINY)
-    return scores
-
-
-def rectified_variance(mean: Tensor, deviation: Tensor) -> Tensor:
-    """The variance of max(x, 0) for a normal x."""
-    ratio = mean / deviation.clamp(min=_TINY)
-    active, density = torch.special.ndtr(ratio), torch.exp(-ratio.square() / 2) / math.sqrt(2 * math.pi)
-    first = mean * active + deviation * density
-    second = (mean.square() + deviation.square()) * active + mean * deviation * density
-    return (second - first.square()).clamp(min=0)
-
-
-def _gain(model: TierModel, unit: Unit) -> Tensor:
-    return model.weights[f"{unit.name}.scale"].double() * (model.statistics[unit.name][1] + NORM_EPS).rsqrt()
-
-
-def _output_variance(model: TierModel, unit: Unit) -> Tensor:
-    # Not simply the scale: a filter that has decayed to nothing stays silent whatever its scale.
-    deviation = _gain(model, unit).abs() * model.statistics[unit.name][1].sqrt()
-    in_a_sum = any(unit in (block.projection, *block.branch[-1:]) for block in model.layout.wiring.blocks)
-    if in_a_sum:  # its ReLU acts on the sum, so its own shift says little about how often it is heard
-        return deviation.square()
-    return rectified_variance(model.weights[f"{unit.name}.shift"].double(), deviation)
+    for unit in model.layout.wiring.units:
+        scale, shift = (model.weights[f"{unit.name}.{part}"] for part in ("scale", "shift"))
+        incoming = model.statistics[unit.name][1]
+        variance = scale.square() * incoming / (incoming + NORM_EPS)
+        means[unit.outputs] = means.get(unit.outputs, 0) + shift
+        variances[unit.outputs] = variances.get(unit.outputs, 0) + variance
+    return {
+        group: torch.where(variance > _CONSTANT_VARIANCE, means[group] / variance.sqrt(), -torch.inf)
+        for group, variance in variances.items()
+    }

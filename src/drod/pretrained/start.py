@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drod.backbones import ResNet
+from drod.backbones import CLASSES, ResNet
 from drod.display import Display
 from drod.model import GlobalModel, TierModel
 from drod.pretrained.reordering import reordered
+from drod.pretrained.rescaling import rescaled
 from drod.pretrained.source import fetch
 from drod.pretrained.timm_layout import read_backbone
 from drod.settings import Settings
@@ -19,14 +20,17 @@ def read_pretrained(settings: Settings, display: Display) -> TierModel:
     """The full network that `model.pretrained` names, without a classifier."""
     model = settings.model
     network = ResNet(model.backbone, model.width, model.stem, settings.data.image_size, classes=1)
-    backbone = read_backbone(fetch(model, display), network, model.pretrained)
+    backbone = rescaled(read_backbone(fetch(model, display), network, model.pretrained))
     return reordered(backbone) if model.reorder else backbone
 
 
 def with_pretrained(model: GlobalModel, backbone: TierModel) -> GlobalModel:
-    """Put a prefix of `backbone` into a fresh `model`, whose classifiers keep their random start."""
+    """Put a prefix of `backbone` into a fresh `model`."""
+    # Random classifiers would send noise back through good features, so they start from 0.
+    axes = model.ladder.layouts[0].axes
+    heads = {name: torch.zeros_like(model.weights[name]) for name in axes if axes[name][0] == CLASSES}
     tiers = (replace(tier, statistics=_filled(tier.statistics, backbone.statistics)) for tier in model.tiers)
-    return replace(model, weights=_filled(model.weights, backbone.weights), tiers=tuple(tiers))
+    return replace(model, weights=_filled(model.weights, backbone.weights) | heads, tiers=tuple(tiers))
 
 
 def _filled(fresh: Tensors, trained: Tensors) -> Tensors:

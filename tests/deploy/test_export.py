@@ -1,0 +1,98 @@
+import json
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from extend.months import train
+from PIL import Image
+
+import drod
+from drod.deploy import exporting
+from drod.errors import DrodError
+from drod.runs.model_file import read_model
+
+
+def inputs_and_names(colours):
+    files = sorted((colours / "test").rglob("*.png"))
+    pixels = np.stack([np.asarray(Image.open(file)) for file in files])
+    return pixels.transpose(0, 3, 1, 2).astype(np.float32) / 255, [file.parent.name for file in files]
+
+
+def accuracy(logits, classes, names):
+    return 100 * np.mean(np.array(classes)[logits.argmax(axis=1)] == names)
+
+
+def test_an_onnx_file_scores_what_the_run_reported(finished, colours, tmp_path):
+    assert (read_model(finished).model.tiers[1].correction[0] != 1).any()
+    reported = drod.read_results(finished).tiers[1]
+    export = drod.export(finished, tier=1, out=tmp_path / "small.onnx")
+    session = onnxruntime.InferenceSession(export.path)
+    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+    inputs, names = inputs_and_names(colours)
+    (logits,) = session.run(["logits"], {"images": inputs})
+    assert accuracy(logits, classes, names) == pytest.approx(reported.accuracy_per_image)
+    assert session.get_inputs()[0].shape == ["N", 3, 4, 4]
+    assert export.file_bytes == export.path.stat().st_size <= reported.file_bytes
+    assert b".py" not in export.path.read_bytes()
+    onnx.checker.check_model(export.path)
+
+
+def test_a_pt2_file_scores_what_the_run_reported(finished, colours, tmp_path):
+    export, metadata = drod.export(finished, out=tmp_path / "large.pt2"), {"classes": ""}
+    program = torch.export.load(export.path, extra_files=metadata)
+    inputs, names = inputs_and_names(colours)
+    logits = program.module()(torch.from_numpy(inputs)).numpy()
+    reported = drod.read_results(finished).tiers[0]
+    assert accuracy(logits, json.loads(metadata["classes"]), names) == pytest.approx(
+        reported.accuracy_per_image
+    )
+
+
+def test_int8_reports_the_accuracy_of_the_file_itself(finished, colours, tmp_path):
+    export = drod.export(finished, tier=1, out=tmp_path / "int8.onnx", int8=True)
+    inputs, names = inputs_and_names(colours)
+    (logits,) = onnxruntime.InferenceSession(export.path).run(None, {"images": inputs})
+    results = drod.read_results(finished)
+    assert export.accuracy == pytest.approx(accuracy(logits, results.classes, names))
+    assert export.original_accuracy == pytest.approx(results.tiers[1].accuracy_per_image)
+    filters = [tensor for tensor in onnx.load(export.path).graph.initializer if len(tensor.dims) == 4]
+    assert {tensor.data_type for tensor in filters} == {onnx.TensorProto.INT8}
+
+
+def test_a_file_that_answers_differently_is_not_kept(finished, tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    shutil.copy(finished / "model.safetensors", tmp_path / "run")
+    opened = exporting.open_pt2
+    monkeypatch.setattr(exporting, "open_pt2", lambda path: lambda inputs: opened(path)(inputs) + 0.1)
+    with pytest.raises(DrodError, match=r"up to 0\.1 off"):
+        drod.export(tmp_path / "run", tier=1, out=tmp_path / "out" / "wrong.pt2")
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("taken.onnx", {}, "exists already"),
+        ("new.pt2", {"int8": True}, "needs --format onnx"),
+        ("new.pt2", {"format": "onnx"}, "ends in .pt2"),
+        ("new", {"format": "tflite"}, "Choose from"),
+    ],
+)
+def test_refusals(finished, tmp_path, name, options, cause):
+    (tmp_path / "taken.onnx").write_text("mine")
+    with pytest.raises(DrodError, match=cause):
+        drod.export(finished, out=tmp_path / name, **options)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", ["resnet34", "resnet50"])
+def test_the_deeper_backbones_train_and_export(colours, tmp_path, backbone):
+    network = {"model.backbone": backbone, "model.stem": "imagenet", "data.image_size": 32}
+    results = train(colours, tmp_path / "run", network | {"train.lr": 0.01, "train.recalibrate": True})
+    export = drod.export(tmp_path / "run", tier=1, out=tmp_path / "tier.onnx")
+    assert export.accuracy == pytest.approx(results.tiers[1].accuracy_per_image)
+    assert export.file_bytes <= results.tiers[1].file_bytes

@@ -1,0 +1,22 @@
+import importlib
+
+import pytest
+from extend.months import FIRST, LATER, write_colours
+
+
+@pytest.fixture(scope="session")
+def march(tmp_path_factory):
+    return write_colours(tmp_path_factory.mktemp("march"), FIRST)
+
+
+@pytest.fixture(scope="session")
+def april(tmp_path_factory):
+    """Two new classes, and more of a known one."""
+    return write_colours(tmp_path_factory.mktemp("april"), [*LATER, "red"], seed=1)
+
+
+@pytest.fixture(autouse=True)
+def _no_charts(monkeypatch):
+    """Drawing a report takes longer than these runs do."""
+    run = importlib.import_module("drod.simulate.run")
+    monkeypatch.setattr(run, "write_run_report", lambda folder, _: (folder / "report.html").touch())
