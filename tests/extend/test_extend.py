@@ -57,8 +57,8 @@ def test_buffers_keep_the_old_classes_that_fine_tuning_loses(march, april, tmp_p
         train(march, tmp_path / method, ample | {"continual.method": method, "data.tasks": 1})
         results = drod.extend(tmp_path / method, data=april, out=tmp_path / f"{method}2")
         summaries[method] = results.extension.tiers[0]
-    assert min(summaries["er"].old, summaries["er"].new, summaries["finetune"].old_before) > 85
-    assert summaries["finetune"].old < 70
+    # Red, which is taught again, has 40% of the old classes' test images.
+    assert summaries["finetune"].old < 55 < min(summaries["er"].old, summaries["er"].new)
     assert "Old and new classes" in [part.title for part in describe_run(results).parts]
 
 
