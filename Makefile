@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-slow lint format
+.PHONY: setup demo test test-slow benchmark gpu-check lint format
 
 setup: $(INSTALLED)
 
@@ -19,6 +19,14 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+benchmark: setup
+	$(BIN)/pip install --quiet --constraint constraints-dev.txt pfl
+	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m pytest tests/core/test_replay.py -k 'cuda or gpu'
+	$(PYTHON) -m benchmarks pytorch pfl overheads
 
 lint: setup
 	$(BIN)/ruff check .

@@ -24,3 +24,18 @@ def cifar100():
     if not (folder := os.environ.get("DROD_TEST_CIFAR100")):
         pytest.skip("DROD_TEST_CIFAR100 does not name a folder of CIFAR-100's Parquet files")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def patterns(tmp_path_factory):
+    import tiny
+
+    return tiny.write_patterns(tmp_path_factory.mktemp("data") / "patterns.npz")
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the report takes as long as a tiny run, and has tests of its own."""
+    monkeypatch.setattr(
+        "drod.simulate.run.write_run_report", lambda folder, _: (folder / "report.html").touch()
+    )

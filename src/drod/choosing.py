@@ -6,13 +6,13 @@ from typing import Any
 
 from drod.data import suggest_settings
 from drod.display import Display
-from drod.pretrained.source import network_settings
+from drod.pretrained.source import SUITED_RATE, network_settings
 from drod.settings import Settings, load_settings
 from drod.settings.keys import flatten
 
 _FROM_SCRATCH = {"method.recipe": "plus"}
-# The plus recipe is tuned for random weights. These were chosen on validation images: see docs/models.md.
-_FINE_TUNING = {"train.lr": 0.005, "train.recalibrate": True}
+# The plus recipe is tuned for random weights.
+_FINE_TUNING = {"train.lr": SUITED_RATE, "train.recalibrate": True}
 
 
 def choose_settings(source: str, overrides: Mapping[str, Any], display: Display) -> Settings:

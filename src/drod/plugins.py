@@ -9,13 +9,16 @@ from pathlib import Path
 
 from drod.errors import DrodError
 
+stand_ins: dict[str, str] = {}
+"""Local copies of plugins whose paths, as the settings give them, exist only on another machine."""
+
 _loaded: dict[Path, str] = {}
 
 
 def load_plugin(plugin: str) -> str:
     """Import a `.py` file or a module by name, again if it has changed. Returns a hash of its source."""
     try:
-        path = _locate(plugin)
+        path = _locate(stand_ins.get(plugin, plugin))
         sources = plugin_sources(path)
         digest = hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()[:16]
         if _loaded.get(path) != digest:

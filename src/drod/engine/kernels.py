@@ -89,6 +89,9 @@ class TorchKernels(Kernels[Tensor]):
 
     def _convolve(self, unit: Unit, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = weight.to(self.dtype).contiguous(memory_format=self.memory_format)
+        if unit.kernel == 1 and self.memory_format == torch.channels_last:
+            # On AVX2, PyTorch 2.13 corrupts the heap in the gradient of a narrow, strided 1×1 convolution.
+            return F.conv2d(x[:, :, :: unit.stride, :: unit.stride], weight, bias)
         return F.conv2d(x, weight, bias, unit.stride, unit.kernel // 2)
 
 

@@ -5,6 +5,9 @@ from itertools import combinations
 
 Move = tuple[tuple[int, int], ...]
 
+# A width that is 3% off the curve is about as bad as a cost that is a quarter of the way to its tolerance.
+_CURVE_WEIGHT = 300
+
 
 def round_widths(
     ideal: list[float], limits: Sequence[int], first_hidden: int, errors: Callable[[list[int]], list[float]]
@@ -20,8 +23,8 @@ def round_widths(
     def attempt(free: list[int], costs: int, slack: float, strictness: float) -> list[int]:
         def badness(widths: list[int]) -> float:
             off_target = sum(max(error - slack, 0) ** 2 for error in errors(widths)[:costs])
-            off_curve = sum((widths[index] - ideal[index]) ** 2 / ideal[index] for index in live)
-            return strictness * off_target + off_curve
+            off_curve = sum((widths[index] / ideal[index] - 1) ** 2 for index in live)
+            return strictness * off_target + _CURVE_WEIGHT * off_curve
 
         return _descend(rounded, limits, free, badness)
 

@@ -10,7 +10,7 @@ from drod.display import Display
 from drod.model import GlobalModel, TierModel
 from drod.pretrained.reordering import reordered
 from drod.pretrained.rescaling import rescaled
-from drod.pretrained.source import fetch
+from drod.pretrained.source import SUITED_RATE, fetch
 from drod.pretrained.timm_layout import read_backbone
 from drod.settings import Settings
 from drod.tensors import Tensors, corner
@@ -21,6 +21,10 @@ def read_pretrained(settings: Settings, display: Display) -> TierModel:
     model = settings.model
     network = ResNet(model.backbone, model.width, model.stem, settings.data.image_size, classes=1)
     backbone = rescaled(read_backbone(fetch(model, display), network, model.pretrained))
+    if settings.train.lr > 4 * SUITED_RATE:
+        display.warn(
+            f"train.lr={settings.train.lr:g} is high enough to wipe out pretrained weights. Try {SUITED_RATE}."
+        )
     return reordered(backbone) if model.reorder else backbone
 
 

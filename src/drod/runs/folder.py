@@ -18,6 +18,8 @@ from drod.settings.keys import differences
 
 CONFIG_FILE = "config.toml"
 REPORT_FILE = "report.html"
+FLEET_FILE = Path("checkpoint", "fleet.json")
+"""Present while the clients' buffers are on their own disks, and not in the checkpoint."""
 _LOCK_FILE = ".lock"
 
 
@@ -30,6 +32,14 @@ def check_folder(folder: Path, settings: Settings) -> None:
     outputs = (RESULTS_FILE, MODEL_FILE, REPORT_FILE, ROUNDS_FILE, CHECKPOINT_FILE)
     if present := [name for name in outputs if (folder / name).exists()]:
         raise DrodError(f"{folder} has no {CONFIG_FILE}, yet holds {listing(present)}. Choose another --out.")
+
+
+def check_holds_buffers(folder: Path) -> None:
+    if (folder / FLEET_FILE).exists():
+        raise DrodError(
+            f"{folder} is a fleet's run, whose replay buffers are with its clients. "
+            "Resume or extend it with the drod fleet command that began it."
+        )
 
 
 def check_same_settings(folder: Path, stored: Settings, settings: Settings) -> None:

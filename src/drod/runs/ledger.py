@@ -17,6 +17,8 @@ class TierLedger(BaseModel):
     class_il: list[list[float | None]] = []
     task_il: list[list[float | None]] = []
     hits: list[int] = []
+    images: list[int] = []
+    """Of each class, where clients do the scoring: a tier meets only the images of those that can run it."""
     bytes_sent: int = 0
     bytes_received: int = 0
 
@@ -100,7 +102,10 @@ class Ledger(BaseModel):
         return Extension(old_classes=inherited.classes, old_tasks=inherited.tasks, tiers=tiers)
 
     def _accuracy(self, tier: TierLedger, classes: slice) -> float | None:
-        return metrics.percent(sum(tier.hits[classes]), sum(self.scored_images[classes]))
+        return metrics.percent(sum(tier.hits[classes]), sum(self._images(tier)[classes]))
+
+    def _images(self, tier: TierLedger) -> tuple[int, ...]:
+        return tuple(tier.images) or self.scored_images
 
     def _tier_result(self, tier: TierLedger, plan: TierPlan) -> TierResult:
         measured = {
@@ -110,10 +115,10 @@ class Ledger(BaseModel):
             "backward_transfer": metrics.backward_transfer(tier.class_il),
             "class_il_matrix": tier.class_il,
             "task_il_matrix": tier.task_il,
-            "test_images": self.scored_images,
+            "test_images": self._images(tier),
             "test_hits": tier.hits,
             "accuracy_per_image": self._accuracy(tier, slice(None)),
-            "accuracy_per_class": metrics.mean(map(metrics.percent, tier.hits, self.scored_images)),
+            "accuracy_per_class": metrics.mean(map(metrics.percent, tier.hits, self._images(tier))),
             "bytes_sent": tier.bytes_sent,
             "bytes_received": tier.bytes_received,
         }

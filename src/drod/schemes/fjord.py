@@ -1,6 +1,5 @@
 """Ordered Dropout, from FjORD (Horváth et al., 2021): each step trains one affordable tier."""
 
-
 import numpy as np
 from torch import Tensor
 

@@ -1,6 +1,5 @@
 """HeteroFL (Diao et al., 2021): fixed prefixes, static BatchNorm, a label mask and clipped gradients."""
 
-
 import torch
 from torch import Tensor
 

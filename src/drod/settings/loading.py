@@ -12,6 +12,7 @@ from drod.errors import DrodError, suggestion
 from drod.files import read_toml
 from drod.settings.keys import as_flat, flatten, nest
 from drod.settings.messages import invalid_setting, unknown_setting
+from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe
 from drod.settings.schema import Settings
 
 CONFIG_FORMAT = 1
@@ -48,6 +49,8 @@ def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _layer(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    if RECIPE_KEY in above:
+        below = switch_recipe(below, above[RECIPE_KEY])
     return below | {key: _plain(value) for key, value in above.items()}
 
 
@@ -63,6 +66,8 @@ def _validate(flat: dict[str, Any]) -> Settings:
         if key not in valid and not key.startswith(("options.", "fleet.roster.")):
             raise unknown_setting(key, valid)
     try:
-        return Settings.model_validate(nest(flat))
+        settings = Settings.model_validate(nest(flat))
     except ValidationError as error:
         raise invalid_setting(error, valid) from error
+    check_recipe(settings)
+    return settings

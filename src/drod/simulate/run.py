@@ -19,7 +19,7 @@ from drod.pretrained.start import read_pretrained
 from drod.reports import write_run_report
 from drod.results import RESULTS_FILE, Results, read_results
 from drod.runs.checkpoint import CHECKPOINT_FILE, RunState, read_checkpoint
-from drod.runs.folder import REPORT_FILE, check_folder, check_same_settings, claim_folder
+from drod.runs.folder import REPORT_FILE, check_folder, check_holds_buffers, check_same_settings, claim_folder
 from drod.runs.held_out import write_held_out
 from drod.runs.model_file import MODEL_FILE, TrainedModel, write_model
 from drod.runs.round_log import require_tensorboard
@@ -27,10 +27,17 @@ from drod.server import Schedule
 from drod.settings import Settings
 from drod.simulate.start import extended_state, first_state, pool_tasks
 from drod.simulate.training import Stopwatch, train, warn_once
+from drod.simulate.transport import Connect, simulated_clients
 
 
-def simulate(settings: Settings, out: Path, display: Display) -> Results:
+def simulate(
+    settings: Settings, out: Path, display: Display, connect: Connect = simulated_clients
+) -> Results:
     stopwatch = Stopwatch()
+    if connect is simulated_clients:
+        check_holds_buffers(out)
+    if settings.data.extends:
+        check_holds_buffers(Path(settings.data.extends).expanduser())
     parent = read_parent(settings, out) if settings.data.extends else None
     if settings.fleet.limits and not parent:
         settings = meet_limits(settings, class_count(settings.data, display))
@@ -38,7 +45,7 @@ def simulate(settings: Settings, out: Path, display: Display) -> Results:
     # Before the images are decoded, which can take long, and before `out` is tied to these settings.
     is_new = not parent and not (out / CHECKPOINT_FILE).exists()
     pretrained = read_pretrained(settings, display) if is_new and settings.model.pretrained else None
-    stream, rounds = _lay_out(experiment, parent, display)
+    stream, rounds = lay_out(experiment, parent, display)
     if parent:
         ladder = grown_ladder(parent.state.server.model.ladder, len(stream.classes))
     else:
@@ -52,11 +59,11 @@ def simulate(settings: Settings, out: Path, display: Display) -> Results:
         return first_state(experiment, ladder, stream, pretrained)
 
     return run_in_folder(
-        experiment, runtime, stream, Schedule(stream.tasks, rounds), start, out, display, stopwatch
+        experiment, runtime, stream, Schedule(stream.tasks, rounds), start, out, display, stopwatch, connect
     )
 
 
-def _lay_out(experiment: Experiment, parent: Parent | None, display: Display) -> tuple[Stream, int]:
+def lay_out(experiment: Experiment, parent: Parent | None, display: Display) -> tuple[Stream, int]:
     """The data, and the rounds that each of its tasks gets."""
     settings, known = experiment.settings, parent.state.ledger.classes if parent else ()
     dataset = load_dataset(settings.data, display, known)
@@ -87,6 +94,7 @@ def run_in_folder(
     out: Path,
     display: Display,
     stopwatch: Stopwatch,
+    connect: Connect,
 ) -> Results:
     """`start` makes the first state, and is called only if `out` has no checkpoint."""
     settings = experiment.settings
@@ -110,9 +118,10 @@ def run_in_folder(
         )
         warn_once(state.ledger, [*stream.warnings, *misses], display)
 
-        train(experiment, runtime, stream, schedule, state, out, display, stopwatch)
+        train(experiment, runtime, stream, schedule, state, out, display, stopwatch, connect)
 
-        write_held_out(out, stream)
+        if len(stream.scored_labels):
+            write_held_out(out, stream)
         write_model(out, TrainedModel(state.server.model, stream.classes, settings.data.resize))
         stopwatch.lap(state.ledger, None)
         results = state.ledger.results(settings, plans, runtime.describe())

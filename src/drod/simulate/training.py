@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from drod import metrics
-from drod.client import Client
 from drod.data import Stream
 from drod.display import Display
 from drod.engine import Runtime, Workers
@@ -16,7 +15,7 @@ from drod.runs.checkpoint import CheckpointWriter, RunState
 from drod.runs.ledger import Ledger
 from drod.runs.round_log import round_log
 from drod.server import RoundRecord, Schedule, Server
-from drod.simulate.transport import LocalTransport
+from drod.simulate.transport import Connect
 
 
 class Stopwatch:
@@ -48,6 +47,7 @@ def train(
     folder: Path,
     display: Display,
     stopwatch: Stopwatch,
+    connect: Connect,
 ) -> None:
     server_state, ledger, tasks = state.server, state.ledger, schedule.tasks
     remaining = (len(tasks) - server_state.task) * schedule.rounds - server_state.round
@@ -57,14 +57,13 @@ def train(
     )
     with (
         Workers(runtime) as workers,
+        connect(experiment, runtime, stream, state, workers) as clients,
         CheckpointWriter(folder) as checkpoints,
         round_log(folder, ledger.first_round, done, experiment.settings.runtime.tensorboard) as log,
         display.progress("Round", done + remaining, done) as advance,
     ):
-        client = Client(experiment, server_state.model.ladder, runtime, workers.stopping)
-        transport = LocalTransport(client, state.clients, stream, runtime, workers)
         stopwatch.lap(ledger, "setup")
-        for record in Server(experiment, schedule, server_state, transport).rounds():
+        for record in Server(experiment, schedule, server_state, clients.transport).rounds():
             record.figures["seconds"] = stopwatch.lap(ledger, "train")
             ledger.add_round(record)
             warn_once(ledger, record.warnings, display)
@@ -72,7 +71,8 @@ def train(
                 learned, model = tasks[: server_state.task], server_state.model
                 kernels = runtime.exact_kernels if len(learned) == len(tasks) else runtime.kernels
                 tiers = (model.tier_model(tier) for tier in range(len(model.tiers)))
-                ledger.add_scores([score(tier, scored, learned, kernels, workers) for tier in tiers])
+                own = (score(tier, scored, learned, kernels, workers) for tier in tiers)
+                ledger.add_scores(clients.score() if clients.score else list(own))
                 record.figures |= _latest_scores(ledger)
                 stopwatch.lap(ledger, "evaluate")
             log(record)

@@ -1,12 +1,35 @@
 """The simulator's transport: every client is a job on a worker thread."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 from drod.client import Client, ClientState, Shard
 from drod.data import Stream
 from drod.engine import Runtime, Workers
-from drod.messages import Reply, Request
+from drod.evaluation import Score
+from drod.experiment import Experiment
+from drod.messages import Reply, Request, Transport
 from drod.pixels import resident
+from drod.runs.checkpoint import RunState
+
+
+class Clients(NamedTuple):
+    transport: Transport
+    score: Callable[[], list[Score]] | None = None
+    """Scores each tier on the tasks learned so far, where the held-out images are not the server's."""
+
+
+Connect = Callable[[Experiment, Runtime, Stream, RunState, Workers], AbstractContextManager[Clients]]
+"""Reaches the clients for as long as the rounds last. When it is left, the last checkpoint is on disk."""
+
+
+@contextmanager
+def simulated_clients(
+    experiment: Experiment, runtime: Runtime, stream: Stream, state: RunState, workers: Workers
+) -> Iterator[Clients]:
+    client = Client(experiment, state.server.model.ladder, runtime, workers.stopping)
+    yield Clients(LocalTransport(client, state.clients, stream, runtime, workers))
 
 
 class LocalTransport:

@@ -107,21 +107,13 @@ def _plugin_files(plugin: str) -> Files:
 
 
 def _install_plugins(parcel: Parcel, folder: Path) -> None:
-    from drod import experiment
-    from drod.plugins import load_plugin
-
-    copies: dict[str, str] = {}
-
-    def load_copy(plugin: str) -> str:
-        return load_plugin(copies.get(plugin, plugin))
+    from drod.plugins import load_plugin, stand_ins
 
     for index, (plugin, files) in enumerate(parcel.plugin_files.items()):
         unpack(files, home := folder / str(index))
         if plugin.endswith(".py"):
-            copies[plugin] = str(home / next(iter(files)))
+            stand_ins[plugin] = str(home / next(iter(files)))
         else:
             sys.path.append(str(home))  # last, since an installed package may hold more than its sources
-        if load_copy(plugin) != parcel.plugin_digests[plugin]:
+        if load_plugin(plugin) != parcel.plugin_digests[plugin]:
             raise DrodError(f"The plugin {plugin} is not the one that the sweep began with. Update it there.")
-    # The settings must keep each path as it was typed, or the run's files would describe another experiment.
-    vars(experiment)["load_plugin"] = load_copy

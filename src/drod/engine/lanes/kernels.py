@@ -12,7 +12,7 @@ from torch import Tensor
 from drod.backbones import Unit
 from drod.engine.kernels import Kernels, Norm
 from drod.engine.lanes import convolution, norm
-from drod.engine.lanes.vectors import LANES
+from drod.engine.lanes.vectors import LANES, empty
 
 _NONE = np.empty((0, 1, 1, LANES), np.float32)
 
@@ -32,7 +32,7 @@ class Lanes(NamedTuple):
 class LaneKernels(Kernels[Lanes]):
     def prepare(self) -> None:
         """Run each kernel once, which compiles it or loads it from the cache."""
-        unit, x = Unit("", "", "", kernel=3, stride=1, side=4), self.activations(torch.zeros(2, 1, 4, 4))
+        unit, x = Unit("", "", "", kernel=3, stride=1, side=4), self.activations(torch.zeros(64, 1, 4, 4))
         weight, scale = torch.zeros(1, 1, 3, 3, requires_grad=True), torch.ones(1)
         with torch.enable_grad():
             self.train(
@@ -58,7 +58,7 @@ class LaneKernels(Kernels[Lanes]):
 
     def infer(self, unit: Unit, x: Lanes, residual: Lanes | None, weight: Tensor, bias: Tensor) -> Lanes:
         y = _convolved(unit, x.values.numpy(), weight.numpy())
-        out, added = _empty(y.shape), _NONE if residual is None else residual.values.numpy()
+        out, added = empty(y.shape), _NONE if residual is None else residual.values.numpy()
         norm.finish(out, y, added, np.ones(len(bias), np.float32), bias.numpy(), unit.relu, x.images)
         return Lanes(torch.from_numpy(out), x.images)
 
@@ -79,7 +79,7 @@ class _Unit(torch.autograd.Function):
         unit, (_, _, running, momentum, eps), images = rest
         inputs, weights, scales = x.numpy(), weight.numpy(), scale.numpy()
         y = _convolved(unit, inputs, weights)
-        out, added = _empty(y.shape), _NONE if residual is None else residual.numpy()
+        out, added = empty(y.shape), _NONE if residual is None else residual.numpy()
         moments = norm.normalise(
             out, y, added, scales, shift.numpy(), running.numpy(), momentum, eps, unit.relu, images
         )
@@ -92,22 +92,18 @@ class _Unit(torch.autograd.Function):
         del ctx.saved  # the graph outlives its backward pass, and these are most of a step's memory
         wants_x, wants_residual = ctx.needs_input_grad[:2]
         side = math.isqrt(len(x))
-        to_y, to_residual = _empty(y.shape), _empty(y.shape) if wants_residual else _NONE
+        to_y, to_residual = empty(y.shape), empty(y.shape) if wants_residual else _NONE
         to_scale, to_shift = norm.gradients(
             to_y, to_residual, gradient.contiguous().numpy(), y, gate, scale, moments, images
         )
         to_weight, to_x = convolution.weight_gradient(unit, to_y, x, side), None
         if wants_x:
-            convolution.input_gradient(to_x := _empty(x.shape), unit, to_y, weight, side)
+            convolution.input_gradient(to_x := empty(x.shape), unit, to_y, weight, side)
         found = to_x, to_residual if wants_residual else None, to_weight, to_scale, to_shift, None
         return tuple(None if array is None else torch.from_numpy(array) for array in found)
 
 
 def _convolved(unit: Unit, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    y = _empty((unit.side**2, x.shape[1], len(weight), LANES))
+    y = empty((unit.side**2, x.shape[1], len(weight), LANES))
     convolution.convolve(y, unit, x, weight, math.isqrt(len(x)))
     return y
-
-
-def _empty(shape: tuple[int, ...]) -> np.ndarray:
-    return torch.empty(shape, dtype=torch.float32).numpy()  # aligned to cache lines, which NumPy's are not

@@ -11,7 +11,7 @@ from drod.engine.lanes.vectors import FLOAT_BYTES, LANES, Emitter, Value, addres
 
 _VECTOR_BYTES = LANES * FLOAT_BYTES
 _LINK_BYTES = 3 * 8
-_IMAGES, _FILTERS = numba.float32[:, :, :, :], numba.float32[:, :, ::1]
+_IMAGES, _FILTERS = numba.float32[:, :, :, :], numba.float32[:, :, :]
 _LINKS, _RUNS = numba.int64[:, ::1], numba.int64[::1]
 
 # Twelve sums and their operands fill the sixteen registers of AVX2.
@@ -24,7 +24,7 @@ def _multiply_tiles(rows: int) -> Value:
     """Code for a column of tiles, each of `rows` output channels by two blocks."""
 
     def write(code: Emitter, *arguments: Value) -> None:
-        tiles, out, next_out, links, count, weights, tap, row, x, pixel, next_x, depth = arguments
+        tiles, out, next_out, links, count, weights, tap, row, column, x, pixel, next_x, depth = arguments
         with code.loop(tiles) as tile:
             sums = [[code.accumulator() for _ in range(_BLOCKS)] for _ in range(rows)]
             first_row = code.at(weights, tile, code.at(0, rows, row))
@@ -36,7 +36,7 @@ def _multiply_tiles(rows: int) -> Value:
                     first_input = code.at(source, channel, _VECTOR_BYTES)
                     inputs = [code.load(code.at(first_input, block, next_x)) for block in range(_BLOCKS)]
                     for index, row_sums in enumerate(sums):
-                        weight = code.broadcast(code.at(code.at(filters, index, row), channel, FLOAT_BYTES))
+                        weight = code.broadcast(code.at(code.at(filters, index, row), channel, column))
                         for total, vector in zip(row_sums, inputs, strict=True):
                             code.accumulate(total, weight, vector)
             for index, row_sums in enumerate(sums):
@@ -76,6 +76,7 @@ def multiply(
                     address(weights) + row * weights.strides[1],
                     weights.strides[0],
                     weights.strides[1],
+                    weights.strides[2],
                     address(x) + block * x.strides[1],
                     x.strides[0],
                     x.strides[1] * paired,

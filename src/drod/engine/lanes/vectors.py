@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
@@ -15,6 +16,7 @@ LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """Images that one vector holds."""
 
 FLOAT_BYTES = 4
+_CACHE_LINE = 64
 _FLOAT = ir.FloatType()
 _INDEX = ir.IntType(64)
 
@@ -173,3 +175,14 @@ def address(_: Any, array: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, _INDEX)
 
     return numba.int64(array), generate
+
+
+@compiled()
+def empty(shape: tuple[int, ...]) -> np.ndarray:
+    """Float32 that starts on a cache line, so that no vector straddles two."""
+    size = 1
+    for length in shape:
+        size *= length
+    room = np.empty(size + _CACHE_LINE // FLOAT_BYTES, np.float32)
+    start = -address(room) % _CACHE_LINE // FLOAT_BYTES
+    return room[start : start + size].reshape(shape)

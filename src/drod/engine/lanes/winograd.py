@@ -11,7 +11,7 @@ import numpy as np
 from drod.engine.lanes import transforms
 from drod.engine.lanes.products import correlate, multiply
 from drod.engine.lanes.transforms import RUN
-from drod.engine.lanes.vectors import FLOAT_BYTES, LANES, address, compiled
+from drod.engine.lanes.vectors import FLOAT_BYTES, LANES, address, compiled, empty
 
 TILE = 4
 _POINTS = 36
@@ -29,9 +29,11 @@ class _Map(Enum):  # Numba would compile a function anew for each plain integer 
 
 
 @compiled()
-def convolve(out: np.ndarray, filters: np.ndarray, x: np.ndarray, side: int) -> None:
+def convolve(out: np.ndarray, filters: np.ndarray, x: np.ndarray, side: int, transposed: bool) -> None:
+    """With `transposed`, the filters lead from their out channels to their in channels."""
     transformed = np.empty((_POINTS, filters.shape[1], filters.shape[2]), np.float32)
     _transform_filters(_Map.FILTER, transformed, filters)
+    weights = transformed.transpose(0, 2, 1) if transposed else transformed
     tiles, together, links, runs = _plan(side, x.shape[1])
     inputs, products = _tile_scratch(x, together), _tile_scratch(out, together)
     zeros, discarded = np.zeros_like(x[0]), np.empty_like(out[0])
@@ -39,9 +41,7 @@ def convolve(out: np.ndarray, filters: np.ndarray, x: np.ndarray, side: int) -> 
         count = min(together, tiles - first)
         blocks = count * x.shape[1]
         _transform_tiles(_Map.INPUT, inputs, x, zeros, side, first, count)
-        multiply(
-            products[:, :blocks, : out.shape[2]], transformed, inputs[:, :blocks, : x.shape[2]], links, runs
-        )
+        multiply(products[:, :blocks, : out.shape[2]], weights, inputs[:, :blocks, : x.shape[2]], links, runs)
         _transform_tiles(_Map.OUTPUT, products, out, discarded, side, first, count)
 
 
@@ -78,7 +78,7 @@ def _plan(side: int, blocks: int) -> tuple[int, int, np.ndarray, np.ndarray]:
 def _tile_scratch(images: np.ndarray, together: int) -> np.ndarray:
     _, blocks, channels, _ = images.shape
     spare = 2 if channels % 64 == 0 else 0  # at such strides, all blocks would fall in a few cache sets
-    return np.empty((_POINTS, together * blocks, channels + spare, LANES), np.float32)
+    return empty((_POINTS, together * blocks, channels + spare, LANES))
 
 
 @compiled()

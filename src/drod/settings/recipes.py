@@ -1,0 +1,35 @@
+"""A recipe only names a set of other settings."""
+
+from typing import Any
+
+from drod.errors import DrodError, listing
+from drod.settings.keys import as_flat
+from drod.settings.schema import Settings
+
+RECIPE_KEY = "method.recipe"
+RECIPES: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "plus": {
+        "train.prior_correction": True,
+        "train.recalibrate": True,
+        "method.server": "orthogonal",
+    },
+}
+
+
+def switch_recipe(settings: dict[str, Any], recipe: Any) -> dict[str, Any]:
+    """Put `recipe` in the place of the one in flat `settings`. A value that was chosen by hand stays."""
+    defaults = as_flat(Settings())
+    old, new = (defaults | RECIPES.get(str(name), {}) for name in (settings.get(RECIPE_KEY), recipe))
+    changed = (key for key in new if new[key] != old[key] and settings.get(key, old[key]) == old[key])
+    return settings | {key: new[key] for key in changed}
+
+
+def check_recipe(settings: Settings) -> None:
+    """A run's config.toml spells out every setting, so editing its recipe alone would change nothing."""
+    flat, ingredients = as_flat(settings), RECIPES[settings.method.recipe]
+    if ingredients and all(flat[key] != value for key, value in ingredients.items()):
+        raise DrodError(
+            f"{RECIPE_KEY} is {settings.method.recipe}, but {listing(ingredients)} are all set against it. "
+            f"Delete those lines, or pass --set {RECIPE_KEY}={settings.method.recipe} instead."
+        )
