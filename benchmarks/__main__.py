@@ -1,0 +1,39 @@
+from enum import StrEnum
+from typing import Annotated
+
+import torch
+import typer
+
+from benchmarks import against_pfl, against_pytorch, growth, overheads
+from drod import load_settings
+from drod.cli.options import DataOption, SetOption
+from drod.cli.terminal import print_line
+from drod.engine import choose_runtime
+from drod.settings.keys import parse_assignments
+
+Part = StrEnum("Part", ["pytorch", "pfl", "overheads", "growth"])
+
+
+def main(
+    parts: Annotated[list[Part] | None, typer.Argument()] = None,
+    repeats: int = 3,
+    data: DataOption = None,
+    assignments: SetOption = None,
+) -> None:
+    """Benchmark the paper preset: all the parts, or those named. Only `overheads` reads --data."""
+    settings = load_settings("paper", parse_assignments(assignments or []))
+    hardware = ", ".join(f"{name} {value}" for name, value in choose_runtime(settings).describe().items())
+    print_line(f"PyTorch {torch.__version__}, {hardware}")
+    work = {
+        Part.pytorch: lambda: against_pytorch.compare(settings, repeats),
+        Part.pfl: lambda: against_pfl.compare(settings, repeats),
+        Part.overheads: lambda: overheads.measure(settings, data),
+        Part.growth: lambda: growth.measure(settings, repeats),
+    }
+    for part in parts or Part:
+        print_line(f"\n== {part}")
+        work[part]()
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,103 @@
+"""A round's steps in drod and in plain PyTorch. Only drod's times include augmenting, sending and merging."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.federation import CLASSES, InTurn, drod_rounds
+from benchmarks.race import own_process, race
+from drod import Settings, load_settings
+from drod.cli.terminal import print_line, print_table
+from drod.engine import choose_runtime
+from drod.experiment import assemble
+from tests.plain import PlainResNet
+
+_BASELINE = "plain fp32"
+
+
+def tiers_of_a_round(settings: Settings, steps: int) -> list[int]:
+    members, budgets = settings.fleet.members().values(), settings.fleet.budgets
+    return [tier for own in members for tier in InTurn().draw_tiers(own, budgets, steps, None)]
+
+
+def plain_rounds(settings: Settings, steps: int, tuned: bool) -> Iterator[object]:
+    runtime, size, count = choose_runtime(settings), settings.data.image_size, 2 * settings.train.batch
+    torch.set_num_threads(runtime.workers * runtime.threads)
+    layout = torch.channels_last if tuned else torch.contiguous_format
+    shapes = assemble(settings).ladder(CLASSES).shapes
+    models = [PlainResNet(shape, CLASSES).to(runtime.device, memory_format=layout) for shape in shapes]
+    optimisers = [torch.optim.SGD(model.parameters(), settings.train.lr) for model in models]
+    images = torch.randn(count, 3, size, size).to(runtime.device, memory_format=layout)
+    labels = torch.randint(CLASSES, (count,), device=runtime.device)
+
+    tiers = list(range(len(models)))  # the warm-up
+    while True:
+        for tier in tiers:
+            with torch.autocast(
+                runtime.device.type, torch.bfloat16, tuned and runtime.dtype == torch.bfloat16
+            ):
+                loss = F.cross_entropy(models[tier](images), labels)
+            optimisers[tier].zero_grad()
+            loss.backward()
+            optimisers[tier].step()
+        yield
+        tiers = tiers_of_a_round(settings, steps)
+
+
+def matrix_product_rate(settings: Settings) -> float:
+    """The best FLOP/s of `torch.matmul` on all the cores or the GPU, in the precision that drod chose."""
+    runtime = choose_runtime(settings)
+    torch.set_num_threads(runtime.workers * runtime.threads)
+    size = 8192 if runtime.device.type == "cuda" else 2048
+    matrix, seconds = torch.randn(size, size, device=runtime.device, dtype=runtime.dtype), []
+    for _ in range(6):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds)
+
+
+def compare(settings: Settings, repeats: int) -> None:
+    runtime = choose_runtime(settings)
+    steps = 18 if runtime.device.type == "cuda" else 6  # for each client; a multiple of 6 gives the exact mix
+    dual = load_settings(settings, {"method.scheme": "in_turn", "train.rounds": 1000})
+    width = load_settings(dual, {"method.geometry": "width"})
+    images = steps * settings.train.batch
+    tuned = "autocast, channels-last" if runtime.dtype == torch.bfloat16 else "channels-last (no bf16 here)"
+    contenders = {
+        _BASELINE: partial(plain_rounds, width, steps, tuned=False),
+        f"plain, {tuned}": partial(plain_rounds, width, steps, tuned=True),
+        "drod, width": partial(drod_rounds, width, images),
+        "drod, DROD": partial(drod_rounds, dual, images),
+    }
+    if runtime.device.type == "cuda":
+        graphs = load_settings(dual, {"runtime.cuda_graphs": True})
+        contenders["drod, DROD, CUDA graphs"] = partial(drod_rounds, graphs, images)
+    times = race(contenders, repeats)
+
+    with own_process() as process:
+        rate = process.submit(matrix_product_rate, settings).result()
+    tiers, layouts = tiers_of_a_round(width, steps), assemble(width).ladder(CLASSES).layouts
+    # Two operations for each multiply-add, and a backward pass of twice the forward.
+    flops = sum(6 * layouts[tier].cost().macs * 2 * settings.train.batch for tier in tiers)
+    print_line(
+        f"{len(tiers)} steps of {flops / len(tiers) / 1e9:.0f} GFLOP; matmul runs at {rate / 1e9:,.0f} GFLOP/s."
+    )
+    print_table(
+        ["Contender", "ms a step", "Against plain fp32", "Of the matmul rate", "Peak GB", "Warm-up s"],
+        (
+            [
+                name,
+                f"{1000 * time.lap / len(tiers):.2f}",
+                time.against(times[_BASELINE]),
+                f"{flops / time.lap / rate:.0%}",
+                f"{time.peak_bytes / 1e9:.2f}",
+                f"{time.warm_up:.1f}",
+            ]
+            for name, time in times.items()
+        ),
+    )
+    print_line(f"DROD takes {times['drod, width'].against(times['drod, DROD'])} the time of width slicing.")

@@ -1,0 +1,98 @@
+import pytest
+import tiny
+
+import drod
+from drod.experiment import assemble
+
+PLUGIN = """
+from drod.methods import Continual, register
+from {helper} import FACTOR
+
+@register("{name}")
+class Scaled(Continual):
+    extra: float = FACTOR
+"""
+
+
+def write_plugin(folder, name, factor):
+    (folder / f"{name}_helper.py").write_text(f"FACTOR = {factor}\n")
+    (folder / f"{name}.py").write_text(PLUGIN.format(helper=f"{name}_helper", name=name))
+    return {"plugins": [str(folder / f"{name}.py")], "continual.method": name}
+
+
+def assembled(overrides):
+    return assemble(drod.load_settings("demo", overrides))
+
+
+def test_a_plugin_brings_options_and_an_edit_beside_it_is_noticed(tmp_path):
+    before = assembled(write_plugin(tmp_path, "edited", 2.0))
+    after = assembled(write_plugin(tmp_path, "edited", 30.5))
+    assert [each.settings.options["edited"] for each in (before, after)] == [{"extra": 2}, {"extra": 30.5}]
+    assert before.plugin_digests != after.plugin_digests
+
+
+def test_a_plugin_can_be_a_module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    overrides = write_plugin(tmp_path, "as_module", 2.0) | {
+        "plugins": ["as_module"],
+        "options.as_module.extra": 7,
+    }
+    assert assembled(overrides).continual.extra == 7
+
+
+def test_only_the_options_of_methods_in_use_are_kept():
+    options = assembled({"method.scheme": "heterofl", "options.ewc.strength": 5}).settings.options
+    assert options == {"heterofl": {"clip": 1.0, "label_mask": True}}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"method.scheme": "fjrod"}, "Did you mean fjord"),
+        ({"options.derp.alpha": 1}, "Did you mean derpp"),
+        ({"options.derpp.alfa": 1}, r"Did you mean options\.derpp\.alpha"),
+        ({"options.derpp.alpha": -1}, r"options\.derpp\.alpha cannot take -1"),
+        ({"options.er.alpha": 1}, "er takes no options"),
+        ({"plugins": ["absent.py"]}, "no such file"),
+        ({"plugins": ["no_such_module"]}, "neither"),
+    ],
+)
+def test_mistakes_in_names_and_options_are_told(overrides, message):
+    with pytest.raises(drod.DrodError, match=message):
+        assembled(overrides)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("1 / 0", r"ZeroDivisionError.*faulty\.py, line 2"),
+        ("def (", "SyntaxError"),
+        ("register('er')(Continual)", "already a value of continual.method"),
+        ("register('plain')(dict)", "must derive from"),
+        (
+            "@register('faulty')\nclass G(Geometry):\n def cut(self, allowance): return Shape((99,) * 4, (1,) * 8, (8,))",
+            "must fit in",
+        ),
+    ],
+)
+def test_a_faulty_plugin_is_named(body, message, tmp_path):
+    (tmp_path / "faulty.py").write_text(f"from drod.methods import *\n{body}\n")
+    with pytest.raises(drod.DrodError, match=message):
+        drod.plan("demo", overrides={"plugins": [tmp_path / "faulty.py"], "method.geometry": "faulty"})
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_run_warns_of_a_changed_plugin_and_its_outputs_open_without_it(patterns, tmp_path):
+    tiny.run(patterns, tmp_path / "run", write_plugin(tmp_path, "changing", 2.0))
+    with (tmp_path / "changing.py").open("a") as file:
+        file.write("# edited\n")
+    notes = tiny.Notes()
+    results = tiny.run(
+        patterns,
+        tmp_path / "run",
+        {"plugins": [str(tmp_path / "changing.py")], "continual.method": "changing"},
+        notes,
+    )
+    assert "has changed" in notes.warnings[0]
+    (tmp_path / "changing.py").unlink()
+    assert drod.read_results(tmp_path / "run") == results
