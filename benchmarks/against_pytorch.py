@@ -83,9 +83,8 @@ def compare(settings: Settings, repeats: int) -> None:
     tiers, layouts = tiers_of_a_round(width, steps), assemble(width).ladder(CLASSES).layouts
     # Two operations for each multiply-add, and a backward pass of twice the forward.
     flops = sum(6 * layouts[tier].cost().macs * 2 * settings.train.batch for tier in tiers)
-    print_line(
-        f"{len(tiers)} steps of {flops / len(tiers) / 1e9:.0f} GFLOP; matmul runs at {rate / 1e9:,.0f} GFLOP/s."
-    )
+    print_line(f"{len(tiers)} steps of {flops / len(tiers) / 1e9:.0f} GFLOP.")
+    print_line(f"The best matrix product runs at {rate / 1e9:,.0f} GFLOP/s.")
     print_table(
         ["Contender", "ms a step", "Against plain fp32", "Of the matmul rate", "Peak GB", "Warm-up s"],
         (

@@ -1,6 +1,6 @@
 """A server rule: momentum on the merged change, as in FedAvgM (Hsu et al., 2019).
 
-drod run --set plugins=[examples/server_momentum.py] --set method.server=fedavgm --set options.fedavgm.beta=0.3
+drod run --set plugins=[examples/server_momentum.py] --set method.server=fedavgm
 """
 
 from collections.abc import Iterable

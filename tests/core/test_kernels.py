@@ -47,6 +47,8 @@ def run_unit(kernels, unit, tensors, with_residual):
     with_residual=st.booleans(),
 )
 @example(images=64, inputs=64, outputs=45, side=12, kernel_and_stride=(3, 1), relu=False, with_residual=True)
+@example(images=32, inputs=37, outputs=101, side=4, kernel_and_stride=(3, 1), relu=False, with_residual=True)
+@example(images=32, inputs=101, outputs=37, side=4, kernel_and_stride=(3, 1), relu=False, with_residual=True)
 @example(images=20, inputs=70, outputs=128, side=4, kernel_and_stride=(3, 1), relu=False, with_residual=False)
 def test_a_compiled_unit_equals_the_reference(
     images, inputs, outputs, side, kernel_and_stride, relu, with_residual
@@ -87,7 +89,8 @@ def test_whole_networks_have_the_reference_gradients(overrides, kernels):
 
     def gradient(kernels):
         weights = {
-            name: kernels.working_copy(weight).requires_grad_()
+            # At full scale, sixteen untrained bottlenecks blow rounding errors up to several percent.
+            name: kernels.working_copy(weight / 10 if "conv3.scale" in name else weight).requires_grad_()
             for name, weight in layout.initial_weights(0).items()
         }
         exits = training_pass(

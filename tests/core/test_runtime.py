@@ -31,10 +31,11 @@ def test_cores_go_to_clients_first(monkeypatch, cores, overrides, workers, threa
     [
         (False, 2, LaneKernels()),
         (False, 64, TorchKernels(torch.float32, torch.channels_last)),
-        (True, 2, TorchKernels(torch.bfloat16, torch.channels_last)),
+        (True, 2, LaneKernels()),
+        (True, 64, TorchKernels(torch.bfloat16, torch.channels_last)),
     ],
 )
-def test_auto_uses_bf16_only_where_the_cpu_has_it(monkeypatch, has_bf16, cores, kernels):
+def test_auto_uses_bf16_only_where_it_pays_on_a_cpu(monkeypatch, has_bf16, cores, kernels):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     assert runtime({"runtime.cores": cores}).kernels == kernels
 

@@ -70,7 +70,8 @@ def test_mistakes_in_names_and_options_are_told(overrides, message):
         ("register('er')(Continual)", "already a value of continual.method"),
         ("register('plain')(dict)", "must derive from"),
         (
-            "@register('faulty')\nclass G(Geometry):\n def cut(self, allowance): return Shape((99,) * 4, (1,) * 8, (8,))",
+            "@register('faulty')\nclass G(Geometry):\n"
+            " def cut(self, allowance): return Shape((99,) * 4, (1,) * 8, (8,))",
             "must fit in",
         ),
     ],

@@ -28,7 +28,9 @@ def server_step(change, round=0, rounds=9, **options):
 @pytest.mark.parametrize(("round", "rounds", "rate"), [(0, 9, 3), (4, 9, 3), (6, 9, 2), (8, 9, 1), (0, 1, 1)])
 def test_the_servers_rate_falls_over_the_second_half_of_a_task(round, rounds, rate):
     change = torch.randn(4, 2, 3, 3, generator=torch.Generator().manual_seed(0))
-    assert server_step(change, round, rounds).norm() == pytest.approx(rate * change.norm(), rel=1e-4)
+    assert server_step(change, round, rounds).norm().item() == pytest.approx(
+        rate * change.norm().item(), 1e-4
+    )
     torch.testing.assert_close(server_step(change, round, rounds, iterations=0), rate * change)
 
 

@@ -61,16 +61,17 @@ class Runtime:
 def choose_runtime(settings: Settings) -> Runtime:
     asked = settings.runtime
     device = _choose_device(asked.device)
-    bf16 = _has_bf16(device) if asked.precision == "auto" else asked.precision == "bf16"
     cores = usable_cores() if asked.cores == "auto" else asked.cores
     side_by_side = min(settings.fleet.participants(), _CUDA_WORKERS if device.type == "cuda" else cores)
+    # The thread count sets the order of sums, so it must not follow the number of workers asked for.
+    threads = max(1, cores // side_by_side)
+    bf16 = _bf16_pays(device, threads) if asked.precision == "auto" else asked.precision == "bf16"
     return Runtime(
         device,
         dtype=torch.bfloat16 if bf16 else torch.float32,
         reference=asked.kernels == "reference",
         workers=side_by_side if asked.workers == "auto" else asked.workers,
-        # The thread count sets the order of sums, so it must not follow the number of workers asked for.
-        threads=max(1, cores // side_by_side),
+        threads=threads,
         new_recorder=GraphRecorder if asked.cuda_graphs and device.type == "cuda" else None,
     )
 
@@ -87,8 +88,8 @@ def _choose_device(name: str) -> torch.device:
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
 
-def _has_bf16(device: torch.device) -> bool:
-    """Whether bf16 runs in hardware. Where it is emulated, it is slower than fp32."""
+def _bf16_pays(device: torch.device, threads: int) -> bool:
+    """Emulated bf16 is slower than fp32, and even AVX-512's is slower than the compiled fp32 kernels."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported()
+    return threads > _MOST_IDLE_THREADS and torch.cpu._is_avx512_bf16_supported()

@@ -12,7 +12,7 @@ import numpy as np
 from drod.backbones import Unit
 from drod.engine.lanes import winograd
 from drod.engine.lanes.products import SUM_ROWS, correlate, multiply
-from drod.engine.lanes.vectors import LANES
+from drod.engine.lanes.vectors import LANES, empty
 
 # Output pixels whose products are summed in registers before they are added to a filter's gradient.
 _PIXELS_PER_RUN = 4
@@ -38,14 +38,14 @@ class Taps(NamedTuple):
 def convolve(out: np.ndarray, unit: Unit, x: np.ndarray, weight: np.ndarray, side: int) -> None:
     """`weight` is [out channels, in channels, k, k], with any strides."""
     if _is_tiled(unit, x):
-        winograd.convolve(out, _padded(_by_tap(weight)), x, side, False)
+        winograd.convolve(out, _with_whole_rows(_by_tap(weight)), x, side, False)
     else:
         multiply(out, _by_tap(weight), x, *_taps(unit.kernel, unit.stride, side).by_output)
 
 
 def input_gradient(out: np.ndarray, unit: Unit, gradient: np.ndarray, weight: np.ndarray, side: int) -> None:
     if _is_tiled(unit, gradient):
-        winograd.convolve(out, _padded(_by_tap(weight)[::-1]), gradient, side, True)
+        winograd.convolve(out, _with_whole_rows(_by_tap(weight))[::-1], gradient, side, True)
         return
     taps = _taps(unit.kernel, unit.stride, side)
     if not taps.reaches_all:
@@ -56,10 +56,11 @@ def input_gradient(out: np.ndarray, unit: Unit, gradient: np.ndarray, weight: np
 def weight_gradient(unit: Unit, gradient: np.ndarray, x: np.ndarray, side: int) -> np.ndarray:
     """[out channels, in channels, k, k], with the taps outermost in memory."""
     rows, columns, kernel = gradient.shape[2], x.shape[2], unit.kernel
-    out = np.zeros((kernel * kernel, _round_up(rows, SUM_ROWS), _round_up(columns, LANES)), np.float32)
+    out = empty((kernel * kernel, _round_up(rows, SUM_ROWS), _round_up(columns, LANES)))
     if _is_tiled(unit, gradient):
         winograd.filter_gradient(out, gradient, x, side)
     else:
+        out.fill(0)
         correlate(out, gradient, x, *_taps(kernel, unit.stride, side).by_tap)
     return out.reshape(kernel, kernel, *out.shape[1:])[:, :, :rows, :columns].transpose(2, 3, 0, 1)
 
@@ -77,12 +78,8 @@ def _by_tap(weight: np.ndarray) -> np.ndarray:
     return weight.transpose(2, 3, 0, 1).reshape(-1, *weight.shape[:2])
 
 
-def _padded(filters: np.ndarray) -> np.ndarray:
-    """Rows of an odd number of whole vectors, so that reading down a column uses every cache set."""
-    taps, rows, columns = filters.shape
-    padded = np.zeros((taps, rows, _round_up(columns, LANES) | LANES), np.float32)
-    padded[:, :, :columns] = filters
-    return padded
+def _with_whole_rows(filters: np.ndarray) -> np.ndarray:
+    return filters if filters.strides[2] == filters.itemsize else np.ascontiguousarray(filters)
 
 
 @lru_cache(maxsize=64)

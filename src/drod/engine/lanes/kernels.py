@@ -77,25 +77,24 @@ class _Unit(torch.autograd.Function):
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, scale: Tensor, shift: Tensor, rest: Any
     ) -> Tensor:
         unit, (_, _, running, momentum, eps), images = rest
-        inputs, weights, scales = x.numpy(), weight.numpy(), scale.numpy()
+        inputs, weights = x.numpy(), weight.numpy()
         y = _convolved(unit, inputs, weights)
         out, added = empty(y.shape), _NONE if residual is None else residual.numpy()
         moments = norm.normalise(
-            out, y, added, scales, shift.numpy(), running.numpy(), momentum, eps, unit.relu, images
+            out, y, added, scale.numpy(), shift.numpy(), running.numpy(), momentum, eps, unit.relu, images
         )
-        ctx.saved = unit, images, inputs, weights, scales, y, out if unit.relu else _NONE, moments
+        ctx.saved = unit, images, inputs, weights, y, _NONE if residual is None else out, moments
         return torch.from_numpy(out)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        unit, images, x, weight, scale, y, gate, moments = ctx.saved
+        unit, images, x, weight, y, gate, moments = ctx.saved
         del ctx.saved  # the graph outlives its backward pass, and these are most of a step's memory
         wants_x, wants_residual = ctx.needs_input_grad[:2]
         side = math.isqrt(len(x))
-        to_y, to_residual = empty(y.shape), empty(y.shape) if wants_residual else _NONE
-        to_scale, to_shift = norm.gradients(
-            to_y, to_residual, gradient.contiguous().numpy(), y, gate, scale, moments, images
-        )
+        # Overwriting is safe: whatever reads a unit's output hands back a new tensor, or an expanded one.
+        to_residual, to_y = gradient.contiguous().numpy(), y
+        to_scale, to_shift = norm.gradients(to_residual, to_y, gate, moments, unit.relu, images)
         to_weight, to_x = convolution.weight_gradient(unit, to_y, x, side), None
         if wants_x:
             convolution.input_gradient(to_x := empty(x.shape), unit, to_y, weight, side)

@@ -26,11 +26,10 @@ def normalise(
     relu: bool,
     images: int,
 ) -> np.ndarray:
-    """Returns the batch's mean and inverse deviation, [2, channels], and moves `running` towards them."""
+    """Moves `running`, and returns the batch's mean, inverse deviation, gain and offset, [4, channels]."""
     channels, count = y.shape[2], y.shape[0] * images
-    sums = _sums(y, y, y[:0], np.zeros(channels, np.float32))
-    moments, offset = np.empty((2, channels), np.float32), np.empty(channels, np.float32)
-    gain = np.empty(channels, np.float32)
+    sums, moments = _moments(y), np.empty((4, channels), np.float32)
+    gain, offset = moments[2], moments[3]
     for channel in range(channels):
         mean = sums[0, channel] / count
         variance = sums[1, channel] / count - mean * mean
@@ -68,76 +67,93 @@ def finish(
 
 @compiled()
 def gradients(
-    to_y: np.ndarray,
-    to_residual: np.ndarray,
-    gradient: np.ndarray,
-    y: np.ndarray,
-    gate: np.ndarray,
-    scale: np.ndarray,
-    moments: np.ndarray,
-    images: int,
+    gradient: np.ndarray, y: np.ndarray, gate: np.ndarray, moments: np.ndarray, relu: bool, images: int
 ) -> np.ndarray:
-    """`gate` is the ReLU's output. Returns the gradients of the scale and the shift, [2, channels]."""
-    channels, count = y.shape[2], y.shape[0] * images
-    sums = _sums(gradient, y, gate, moments[0])
-    found, terms = np.empty((2, channels), np.float32), np.empty((3, channels), np.float32)
-    for channel in range(channels):
-        inverse = moments[1, channel]
-        found[0, channel], found[1, channel] = sums[1, channel] * inverse, sums[0, channel]
-        terms[0, channel] = gain = scale[channel] * inverse
-        terms[1, channel] = -gain * inverse * inverse * sums[1, channel] / count
-        terms[2, channel] = -gain * sums[0, channel] / count
+    """Returns the gradients of the scale and the shift, [2, channels].
 
-    gains, slopes, offsets, means = (
-        _by_lane(terms[0]),
-        _by_lane(terms[1]),
-        _by_lane(terms[2]),
-        _by_lane(moments[0]),
-    )
-    ones, discarded = np.ones_like(gains), np.empty_like(gains)
-    to_ys, to_residuals, incoming, ys, gates = (
-        _rows(to_y),
-        _rows(to_residual),
-        _rows(gradient),
-        _rows(y),
-        _rows(gate),
-    )
+    Memory traffic is the cost here, so `y` is overwritten with its gradient, and `gradient` with the
+    residual's. `gate` is the unit's output, and is needed only if a residual was added.
+    """
+    channels, count = y.shape[2], y.shape[0] * images
+    switch = np.zeros((2, channels), np.float32)
+    for channel in range(channels):
+        if relu and not len(gate):
+            switch[0, channel], switch[1, channel] = moments[2, channel], moments[3, channel]
+        else:
+            switch[0 if relu else 1, channel] = 1
+    sums = _gated_sums(gradient, y, gate if len(gate) else y, switch, moments[0])
+    found, terms = np.empty((2, channels), np.float32), np.empty((2, channels), np.float32)
+    for channel in range(channels):
+        inverse, gain = moments[1, channel], moments[2, channel]
+        found[0, channel], found[1, channel] = sums[1, channel] * inverse, sums[0, channel]
+        terms[0, channel] = -gain * inverse * inverse * sums[1, channel] / count
+        terms[1, channel] = -gain * sums[0, channel] / count
+
+    means, gains = _by_lane(moments[0]), _by_lane(moments[2])
+    slopes, offsets = _by_lane(terms[0]), _by_lane(terms[1])
+    incoming, ys = _rows(gradient), _rows(y)
     for row in range(len(ys)):
-        passed = to_residuals[row] if len(to_residuals) else discarded
-        source, is_open = incoming[row], gates[row] if len(gates) else ones
+        passed, value = incoming[row], ys[row]
         for index in range(len(gains)):
-            passed[index] = source[index] * np.float32(is_open[index] > _ZERO)
-        target, value = to_ys[row], ys[row]
-        for index in range(len(gains)):
-            target[index] = (
+            value[index] = (
                 gains[index] * passed[index] + slopes[index] * (value[index] - means[index]) + offsets[index]
             )
-    _clear_spare_lanes(to_y, images)
+    _clear_spare_lanes(y, images)
     return found
 
 
 @compiled()
-def _sums(first: np.ndarray, second: np.ndarray, gate: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    """For each channel, Σ first and Σ first·(second − centre), over the places where `gate` is positive."""
-    centres = _by_lane(centre)
-    firsts, seconds, gates, ones = _rows(first), _rows(second), _rows(gate), np.ones_like(centres)
-    plain, crossed = np.zeros_like(centres), np.zeros_like(centres)
-    totals = np.zeros((2, len(centres)), np.float64)
-    for row in range(len(firsts)):
-        a, b, is_open = firsts[row], seconds[row], gates[row] if len(gates) else ones
+def _moments(y: np.ndarray) -> np.ndarray:
+    """For each channel, Σ y and Σ y²."""
+    ys = _rows(y)
+    partial, totals = np.zeros((2, ys.shape[1]), np.float32), np.zeros((2, ys.shape[1]), np.float64)
+    plain, squared = partial[0], partial[1]
+    for row in range(len(ys)):
+        value = ys[row]
+        for index in range(len(value)):
+            plain[index] += value[index]
+            squared[index] += value[index] * value[index]
+        if (row + 1) % _ROWS_PER_SUM == 0:
+            _carry(totals, partial)
+    return _by_channel(totals, partial)
+
+
+@compiled()
+def _gated_sums(
+    gradient: np.ndarray, y: np.ndarray, gate: np.ndarray, switch: np.ndarray, centre: np.ndarray
+) -> np.ndarray:
+    """Clears `gradient` where switch[0]·gate + switch[1] ≤ 0. Returns Σ gradient, Σ gradient·(y − centre)."""
+    centres, gains, offsets = _by_lane(centre), _by_lane(switch[0]), _by_lane(switch[1])
+    incoming, ys, gates = _rows(gradient), _rows(y), _rows(gate)
+    partial, totals = np.zeros((2, len(centres)), np.float32), np.zeros((2, len(centres)), np.float64)
+    plain, crossed = partial[0], partial[1]
+    for row in range(len(ys)):
+        passed, value, level = incoming[row], ys[row], gates[row]
         for index in range(len(centres)):
-            value = a[index] * np.float32(is_open[index] > _ZERO)
-            plain[index] += value
-            crossed[index] += value * (b[index] - centres[index])
-        if (row + 1) % _ROWS_PER_SUM == 0 or row + 1 == len(firsts):
-            for index in range(len(centres)):
-                totals[0, index] += plain[index]
-                totals[1, index] += crossed[index]
-                plain[index] = crossed[index] = 0
-    sums = np.zeros((2, len(centre)), np.float64)
-    for index in range(len(centres)):
-        sums[0, index // LANES] += totals[0, index]
-        sums[1, index // LANES] += totals[1, index]
+            passed[index] *= np.float32(gains[index] * level[index] + offsets[index] > _ZERO)
+        for index in range(len(centres)):
+            plain[index] += passed[index]
+            crossed[index] += passed[index] * (value[index] - centres[index])
+        if (row + 1) % _ROWS_PER_SUM == 0:
+            _carry(totals, partial)
+    return _by_channel(totals, partial)
+
+
+@compiled()
+def _carry(totals: np.ndarray, partial: np.ndarray) -> None:
+    for kind in range(2):
+        for index in range(partial.shape[1]):
+            totals[kind, index] += partial[kind, index]
+            partial[kind, index] = 0
+
+
+@compiled()
+def _by_channel(totals: np.ndarray, partial: np.ndarray) -> np.ndarray:
+    _carry(totals, partial)
+    sums = np.zeros((2, totals.shape[1] // LANES), np.float64)
+    for kind in range(2):
+        for index in range(totals.shape[1]):
+            sums[kind, index // LANES] += totals[kind, index]
     return sums
 
 

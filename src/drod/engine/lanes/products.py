@@ -14,9 +14,9 @@ _LINK_BYTES = 3 * 8
 _IMAGES, _FILTERS = numba.float32[:, :, :, :], numba.float32[:, :, :]
 _LINKS, _RUNS = numba.int64[:, ::1], numba.int64[::1]
 
-# Twelve sums and their operands fill the sixteen registers of AVX2.
+# Twelve sums and their operands fill the 16 registers of AVX2. AVX-512 has 32.
 _BLOCKS = 2
-SUM_ROWS, SUM_COLUMNS = 3, 4
+SUM_ROWS, SUM_COLUMNS = 6 if LANES == 16 else 3, 4
 _COLUMNS_IN_CACHE = 32
 
 

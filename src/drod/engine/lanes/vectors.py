@@ -91,6 +91,10 @@ class Emitter:
     def store(self, address: Value, vector: Value) -> None:
         self._builder.store(vector, self._pointer(address, vector.type), align=FLOAT_BYTES)
 
+    def copy(self, target: Value, source: Value, floats: Value) -> None:
+        pointers = (self._pointer(address, _FLOAT) for address in (target, source))
+        cgutils.raw_memcpy(self._builder, *pointers, floats, FLOAT_BYTES)
+
     def broadcast(self, address: Value) -> Value:
         single = self.load(address, lanes=1)
         return self._shuffle(single, single, [0] * LANES)
@@ -161,6 +165,9 @@ def emitted(write: Callable[..., None]) -> Callable[[tuple[int, ...]], None]:
         return numba.void(integers), generate
 
     return cast(Callable[[tuple[int, ...]], None], intrinsic(declare))
+
+
+copy_floats = emitted(Emitter.copy)
 
 
 def _index(value: Value | int) -> Value:
