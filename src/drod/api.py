@@ -30,8 +30,8 @@ def run(
     is named after the settings.
     """
     display = display or Display()
-    settings = _settle(config, data, overrides, display)
-    return _train(settings, _default_folder(config, settings) if out is None else _path(out), display)
+    settings = settle(config, data, overrides, display)
+    return _train(settings, default_folder(config, settings) if out is None else as_path(out), display)
 
 
 def plan(
@@ -47,7 +47,7 @@ def plan(
     With `latency`, each tier is also timed on this machine.
     """
     display = display or Display()
-    settings = _settle(config, data, overrides, display)
+    settings = settle(config, data, overrides, display)
 
     from drod.planning import plan_tiers
 
@@ -67,7 +67,7 @@ def extend(
 
     display = display or Display()
     return _train(
-        extension_settings(_path(run), os.fspath(data), overrides or {}, display), _path(out), display
+        extension_settings(as_path(run), os.fspath(data), overrides or {}, display), as_path(out), display
     )
 
 
@@ -78,7 +78,7 @@ def predict(
     from drod.deploy.predicting import predict_files
 
     paths = [images] if isinstance(images, str | os.PathLike) else images
-    return predict_files(_path(run), [_path(path) for path in paths], tier, display or Display())
+    return predict_files(as_path(run), [as_path(path) for path in paths], tier, display or Display())
 
 
 def evaluate(
@@ -87,7 +87,7 @@ def evaluate(
     """Score each tier on the labelled images in `data`, or else on the run's held-out images."""
     from drod.deploy.scoring import evaluate_run
 
-    return evaluate_run(_path(run), _text(data), label_column, display or Display())
+    return evaluate_run(as_path(run), _text(data), label_column, display or Display())
 
 
 def export(
@@ -108,7 +108,7 @@ def export(
     from drod.deploy.exporting import export_tier
 
     return export_tier(
-        _path(run), _path(out), tier, format, int8, _text(data), label_column, display or Display()
+        as_path(run), as_path(out), tier, format, int8, _text(data), label_column, display or Display()
     )
 
 
@@ -120,7 +120,7 @@ def _train(settings: Settings, folder: Path, display: Display) -> Results:
     return results
 
 
-def _settle(
+def settle(
     config: Config | None, data: Source | None, overrides: Mapping[str, Any] | None, display: Display
 ) -> Settings:
     if config is None and data is not None:
@@ -131,13 +131,13 @@ def _settle(
     return load_settings("demo" if config is None else config, {**(overrides or {}), **source})
 
 
-def _default_folder(config: Config | None, settings: Settings) -> Path:
+def default_folder(config: Config | None, settings: Settings) -> Path:
     named = settings.data.source if config is None or isinstance(config, Settings) else config
     name = re.sub(r"[^\w-]+", "-", Path(named).stem)[:40].strip("-") or "run"
     return Path("runs", f"{name}-{digest(settings)}")
 
 
-def _path(source: Source) -> Path:
+def as_path(source: Source) -> Path:
     return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for unknown users)
 
 

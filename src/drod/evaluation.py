@@ -34,6 +34,23 @@ class Score:
     """Choosing among the task's own classes."""
     hits: list[int]
     """Images of each class that were right, choosing among all the classes seen."""
+    images: list[int]
+    """Those of each class that were scored."""
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A score in a form that adds up over clients."""
+
+    by_task: NDArray[np.int64]
+    """[tasks, 3]: the images, those right among all the classes seen, and those right within the task."""
+    by_class: NDArray[np.int64]
+    """[classes seen, 2]: the images, and those right."""
+
+    def score(self) -> Score:
+        tasks, (images, hits) = self.by_task.tolist(), self.by_class.T.tolist()
+        class_il = [percent(right, total) for total, right, _ in tasks]
+        return Score(class_il, [percent(right, total) for total, _, right in tasks], hits, images)
 
 
 def logits_in_batches(
@@ -57,14 +74,21 @@ def score(
     model: TierModel, scored: ScoredSet, tasks: Sequence[Sequence[int]], kernels: AnyKernels, workers: Workers
 ) -> Score:
     """Score on `tasks`, which are those that have been learned so far."""
+    return count(model, scored, tasks, kernels, workers).score()
+
+
+def count(
+    model: TierModel, scored: ScoredSet, tasks: Sequence[Sequence[int]], kernels: AnyKernels, workers: Workers
+) -> Counts:
     seen = sorted({label for classes in tasks for label in classes})
-    is_right = np.zeros(len(scored.labels), dtype=bool)
-    class_il, task_il = [], []
+    is_scored, is_right = np.zeros((2, len(scored.labels)), dtype=bool)
+    by_task = []
     for classes, rows in zip(tasks, scored.by_task, strict=False):
         right_within_task = 0
         for batch, logits in logits_in_batches(model, scored.images, rows, kernels, workers):
             is_right[batch] = predict_among(logits, seen) == scored.labels[batch]
             right_within_task += int((predict_among(logits, classes) == scored.labels[batch]).sum())
-        class_il.append(percent(int(is_right[rows].sum()), len(rows)))
-        task_il.append(percent(right_within_task, len(rows)))
-    return Score(class_il, task_il, np.bincount(scored.labels[is_right], minlength=len(seen)).tolist())
+        is_scored[rows] = True
+        by_task.append((len(rows), int(is_right[rows].sum()), right_within_task))
+    by_class = [np.bincount(scored.labels[mask], minlength=len(seen)) for mask in (is_scored, is_right)]
+    return Counts(np.array(by_task, np.int64), np.stack(by_class, axis=1))

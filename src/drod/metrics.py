@@ -1,5 +1,6 @@
 """From predictions to the accuracy matrix, and from the matrix to the figures that papers report."""
 
+import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
@@ -23,7 +24,7 @@ def percent(hits: int, total: int) -> float | None:
 
 def mean(values: Iterable[float | None]) -> float | None:
     """The mean of the values that are defined."""
-    defined = [value for value in values if value is not None]
+    defined = [value for value in values if value is not None and not math.isnan(value)]
     return fmean(defined) if defined else None
 
 

@@ -1,16 +1,20 @@
 """What a plan and a finished run report: the schema of `drod plan --json` and `results.json`."""
 
 import json
+import math
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from drod.errors import DrodError
 from drod.settings import Settings
 
 RESULTS_FORMAT = 1
 RESULTS_FILE = "results.json"
+
+Accuracy = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
+"""NaN, which is stored as null, only for a tier that no client of a real fleet was there to score."""
 
 
 class _Record(BaseModel):
@@ -52,8 +56,8 @@ class TierPlan(_Record):
 class Scores(_Record):
     """Percentages after the last task, each a mean over the tasks."""
 
-    class_il: float
-    task_il: float
+    class_il: Accuracy
+    task_il: Accuracy
     forgetting: float | None
 
 
@@ -65,8 +69,8 @@ class TierResult(Scores, TierPlan):
     test_images: tuple[int, ...]
     """Scored images of each class, in the order of `classes`."""
     test_hits: tuple[int, ...]
-    accuracy_per_image: float
-    accuracy_per_class: float
+    accuracy_per_image: Accuracy
+    accuracy_per_class: Accuracy
     bytes_sent: int
     """Tensor bytes that the tier's clients sent to the server, over the whole run."""
     bytes_received: int

@@ -1,5 +1,6 @@
 """The tables that `run`, `extend` and `plan` end with."""
 
+import math
 from collections.abc import Sequence
 
 from rich.filesize import decimal
@@ -98,7 +99,7 @@ def _scores(scores: Scores) -> list[str]:
 
 
 def _percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:z.1f}"
+    return "-" if value is None or math.isnan(value) else f"{value:z.1f}"
 
 
 def _spaced(numbers: Sequence[int]) -> str:

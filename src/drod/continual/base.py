@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from torch import Tensor
 
-from drod.continual.views import Batch, TaskEnd, Visit
+from drod.continual.views import Batch, Classes, TaskEnd, Visit
 from drod.registry import Method
 from drod.tensors import Tensors
 
@@ -46,3 +46,7 @@ class Continual(Method):
     def answer(self, visit: Visit) -> Tensors:
         """Runs on a client when `end_task` asks. What it returns leaves the client."""
         raise NotImplementedError
+
+    def accepts(self, answer: Tensors, question: Tensors, weights: Tensors, classes: Classes) -> bool:
+        """Whether a real client's `answer` has the form that `end_task` needs. `weights` are those it got."""
+        return True

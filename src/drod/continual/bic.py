@@ -75,6 +75,13 @@ class BiC(Continual):
         weights = visit.question["class_weights"][labels]
         return fit_terms(torch.cat(logits), labels, weights, visit.question["pair"], visit.classes)
 
+    def accepts(self, answer: Tensors, question: Tensors, weights: Tensors, classes: Classes) -> bool:
+        found = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in answer.items()}
+        if "pair" not in question:
+            return found == {"counts": ((classes.seen,), torch.int64)}
+        shapes = {"loss": (), "gradient": (2,), "hessian": (2, 2)}
+        return found == {name: (shape, torch.float64) for name, shape in shapes.items()}
+
     def _fit(self, task: TaskEnd, tier: int) -> Tensor:
         """Minimise the class-balanced held-out loss, which is convex, by damped Newton steps."""
         identity = task.classes.current.new_tensor([1.0, 0.0], dtype=torch.float64)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from drod.continual.base import Continual
-from drod.continual.views import TaskEnd, Visit
+from drod.continual.views import Classes, TaskEnd, Visit
 from drod.engine import TorchKernels
 from drod.settings.section import Count, NonNegative, Share
 from drod.slicing import merge
@@ -57,3 +57,6 @@ class EWC(Continual):
                         fisher[name] = torch.zeros_like(gradient)
                     fisher[name].addcmul_(gradient, gradient, value=1 / len(chosen))
         return fisher
+
+    def accepts(self, answer: Tensors, question: Tensors, weights: Tensors, classes: Classes) -> bool:
+        return answer.keys() <= weights.keys() and all(bool((part >= 0).all()) for part in answer.values())

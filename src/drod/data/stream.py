@@ -66,7 +66,7 @@ def make_stream(dataset: Dataset, settings: Settings, known_classes: tuple[str, 
     labels = to_head[train.labels]
     tasks, task_of = _tasks(dataset, labels, settings)
 
-    held = _validation_mask(train, settings.data.validation)
+    held = validation_mask(train, settings.data.validation)
     if validating := bool(held.any()):
         rows = np.flatnonzero(held)
         scored = Split(cache.gather([(train.images, rows)]), train.labels[rows], train.keys[rows])
@@ -75,7 +75,7 @@ def make_stream(dataset: Dataset, settings: Settings, known_classes: tuple[str, 
         scored, scored_tasks = dataset.test, dataset.test.tasks
     scored_on: Literal["test", "validation"] = "validation" if validating else "test"
     scored_labels = to_head[scored.labels]
-    scored_by_task = _scored_by_task(scored_labels, scored_tasks, tasks, len(classes))
+    scored_by_task = scored_rows(scored_labels, scored_tasks, tasks, len(classes))
     for number, (task, indices) in enumerate(zip(tasks, scored_by_task, strict=True), 1):
         if not len(indices):
             raise DrodError(
@@ -131,7 +131,7 @@ def _tasks(dataset: Dataset, labels: Integers, settings: Settings) -> tuple[Task
     return tasks, task_of_class[labels]
 
 
-def _validation_mask(train: Split, share: float) -> Mask:
+def validation_mask(train: Split, share: float) -> Mask:
     if share == 0:
         return np.zeros(len(train.labels), bool)
     held = hold_out(train, share, "validation")
@@ -140,9 +140,7 @@ def _validation_mask(train: Split, share: float) -> Mask:
     return held
 
 
-def _scored_by_task(
-    labels: Integers, named: Integers | None, tasks: Tasks, classes: int
-) -> tuple[Integers, ...]:
+def scored_rows(labels: Integers, named: Integers | None, tasks: Tasks, classes: int) -> tuple[Integers, ...]:
     """An image counts for the task that it names, if that has its class, and else for all that have it."""
     of_class = positions_of(labels, classes)
     candidates = [np.sort(np.concatenate([of_class[label] for label in task])) for task in tasks]

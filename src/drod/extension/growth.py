@@ -49,24 +49,27 @@ def grown_clients(finished: RunState, experiment: Experiment, classes: int) -> l
     settings = experiment.settings
     by_name = dict(zip(finished.settings.fleet.members(), finished.clients, strict=True))
     newcomer = ClientState.empty(settings.data.image_size, classes, torch.device("cpu"))
-    clients = []
-    for client, (name, slots) in enumerate(
-        zip(experiment.client_names, experiment.buffer_slots, strict=True)
-    ):
-        state = by_name.get(name, newcomer)
-        rng = generator(settings.seed, "smaller buffer", finished.server.task, client)
-        kept = torch.from_numpy(_kept(state.labels.numpy(), slots, experiment.continual.buffer, rng))
-        logits = None if state.logits is None else _padded(state.logits[kept].T, classes, torch.nan).T
-        clients.append(
-            replace(
-                state,
-                images=state.images[kept],
-                labels=state.labels[kept],
-                owned=_padded(state.owned, classes, False),
-                logits=None if logits is None else logits.contiguous(),
-            )
-        )
-    return clients
+    return [
+        grown_client(by_name.get(name, newcomer), client, finished.server.task, experiment, classes)
+        for client, name in enumerate(experiment.client_names)
+    ]
+
+
+def grown_client(
+    state: ClientState, client: int, task: int, experiment: Experiment, classes: int
+) -> ClientState:
+    """One client's state at the start of `task`, the first of an extension."""
+    rng = generator(experiment.settings.seed, "smaller buffer", task, client)
+    slots = experiment.buffer_slots[client]
+    kept = torch.from_numpy(_kept(state.labels.numpy(), slots, experiment.continual.buffer, rng))
+    logits = None if state.logits is None else _padded(state.logits[kept].T, classes, torch.nan).T
+    return replace(
+        state,
+        images=state.images[kept],
+        labels=state.labels[kept],
+        owned=_padded(state.owned, classes, False),
+        logits=None if logits is None else logits.contiguous(),
+    )
 
 
 def _kept(labels: np.ndarray, slots: int, policy: str, rng: np.random.Generator) -> np.ndarray:

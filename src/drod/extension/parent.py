@@ -22,6 +22,10 @@ class Parent:
 def read_parent(settings: Settings, out: Path) -> Parent:
     """The run that `data.extends` names, if `settings` can go on from it. Nothing there is written."""
     folder = Path(settings.data.extends).expanduser()
+    return Parent(folder, read_final_state(folder, settings, out), read_held_out(folder))
+
+
+def read_final_state(folder: Path, settings: Settings, out: Path) -> RunState:
     check_apart(folder, out)
     check_unchanged(read_results(folder).config, settings)
     state = read_checkpoint(folder)
@@ -30,4 +34,4 @@ def read_parent(settings: Settings, out: Path) -> Parent:
             f"{folder} lacks its final {CHECKPOINT_FILE}, which holds the clients' buffers. "
             "Restore it from a copy."
         )
-    return Parent(folder, state, read_held_out(folder))
+    return state

@@ -17,38 +17,45 @@ from drod.settings.keys import digest
 
 
 def continued(parent: Parent, new: Stream, experiment: Experiment, display: Display) -> Stream:
-    """The earlier tasks keep their numbers and their scored images, and have no training images."""
-    old, ledger = parent.held_out, parent.state.ledger
+    ledger = parent.state.ledger
     added = new.classes[len(ledger.classes) :]
     more = [new.classes[label] for label in np.unique(new.labels) if label < len(ledger.classes)]
     display.note(f"New classes: {listing(added) or 'none'}. More examples of: {listing(more) or 'none'}.")
+    stream = following(parent.held_out, ledger.tasks, new)
+    warnings = [*stream.warnings, *_respellings(ledger.classes, added)]
+    if experiment.continual.pools_tasks:
+        method = experiment.settings.continual.method
+        warnings.append(f"{method} keeps no old images, so extending it is fine-tuning on the new ones.")
+    lineage = f"{ledger.data_fingerprint} {digest(parent.state.settings)} {new.fingerprint}"
+    return replace(
+        stream, fingerprint=hashlib.sha256(lineage.encode()).hexdigest()[:16], warnings=tuple(warnings)
+    )
+
+
+def following(old: HeldOut, old_tasks: tuple[tuple[int, ...], ...], new: Stream) -> Stream:
+    """The earlier tasks keep their numbers and their scored images, and have no training images."""
     old_keys = _keys(old.images, old.labels)
-    held_out = _joined(old, old_keys, ledger.tasks, new)
+    held_out = _joined(old, old_keys, old_tasks, new)
 
     # A held-out image that comes back among the training images would flatter every later score.
-    known = np.flatnonzero(new.labels < len(ledger.classes))
+    known = np.flatnonzero(np.isin(new.labels, old.labels))
     leaked = known[np.isin(_keys(new.images, new.labels, known), old_keys)]
     shards = tuple(tuple(rows[~np.isin(rows, leaked)] for rows in task) for task in new.shards)
     dropped = sum(len(rows) for task in new.shards for rows in task) - sum(
         len(rows) for task in shards for rows in task
     )
-    warnings = [*new.warnings, *_respellings(ledger.classes, added)]
+    warnings = list(new.warnings)
     if dropped:
         warnings.append(f"{dropped:,} of the new images were held out by the earlier run, and stay held out.")
-    if experiment.continual.pools_tasks:
-        method = experiment.settings.continual.method
-        warnings.append(f"{method} keeps no old images, so extending it is fine-tuning on the new ones.")
 
     no_images = tuple(rows[:0] for rows in new.shards[0])
-    lineage = f"{ledger.data_fingerprint} {digest(parent.state.settings)} {new.fingerprint}"
     return replace(
         new,
-        tasks=ledger.tasks + new.tasks,
-        shards=(no_images,) * len(ledger.tasks) + shards,
+        tasks=old_tasks + new.tasks,
+        shards=(no_images,) * len(old_tasks) + shards,
         scored_images=held_out.images,
         scored_labels=held_out.labels,
         scored_by_task=held_out.by_task,
-        fingerprint=hashlib.sha256(lineage.encode()).hexdigest()[:16],
         warnings=tuple(warnings),
     )
 
@@ -65,7 +72,8 @@ def _respellings(known: tuple[str, ...], added: tuple[str, ...]) -> list[str]:
 def _joined(old: HeldOut, old_keys: Keys, old_tasks: tuple[tuple[int, ...], ...], new: Stream) -> HeldOut:
     """Both sets of scored images. One that is in both is kept once."""
     old_row = {key: row for row, key in enumerate(old_keys.tolist())}
-    row_of = np.array([old_row.get(key, -1) for key in _keys(new.scored_images, new.scored_labels).tolist()])
+    new_keys = _keys(new.scored_images, new.scored_labels).tolist()
+    row_of = np.array([old_row.get(key, -1) for key in new_keys], np.int64)
     added = np.flatnonzero(row_of < 0)
     row_of[added] = len(old.labels) + np.arange(len(added))
 

@@ -1,5 +1,6 @@
 """What a report says, apart from the format that it is written in. All text here is unescaped."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -74,6 +75,7 @@ class Document:
 
 
 def number(value: float | None, style: str = ".1f") -> Quantity:
+    value = None if value is None or math.isnan(value) else value
     return Quantity(UNDEFINED if value is None else decimal(value, style), {"": value})
 
 

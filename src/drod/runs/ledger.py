@@ -18,7 +18,7 @@ class TierLedger(BaseModel):
     task_il: list[list[float | None]] = []
     hits: list[int] = []
     images: list[int] = []
-    """Of each class, where clients do the scoring: a tier meets only the images of those that can run it."""
+    """Of each class, as last scored. In a real fleet, a tier meets only those of clients that can run it."""
     bytes_sent: int = 0
     bytes_received: int = 0
 
@@ -69,7 +69,7 @@ class Ledger(BaseModel):
         for tier, score in zip(self.tiers, scores, strict=True):
             tier.class_il.append(score.class_il)
             tier.task_il.append(score.task_il)
-            tier.hits = score.hits
+            tier.hits, tier.images = score.hits, score.images
 
     def results(self, settings: Settings, plans: tuple[TierPlan, ...], hardware: dict[str, str]) -> Results:
         tiers = [self._tier_result(tier, plan) for tier, plan in zip(self.tiers, plans, strict=True)]

@@ -65,16 +65,16 @@ def train(
         stopwatch.lap(ledger, "setup")
         for record in Server(experiment, schedule, server_state, clients.transport).rounds():
             record.figures["seconds"] = stopwatch.lap(ledger, "train")
-            ledger.add_round(record)
             warn_once(ledger, record.warnings, display)
             if record.ends_task:
                 learned, model = tasks[: server_state.task], server_state.model
                 kernels = runtime.exact_kernels if len(learned) == len(tasks) else runtime.kernels
                 tiers = (model.tier_model(tier) for tier in range(len(model.tiers)))
                 own = (score(tier, scored, learned, kernels, workers) for tier in tiers)
-                ledger.add_scores(clients.score() if clients.score else list(own))
+                ledger.add_scores(clients.score(record) if clients.score else list(own))
                 record.figures |= _latest_scores(ledger)
                 stopwatch.lap(ledger, "evaluate")
+            ledger.add_round(record)
             log(record)
             checkpoints.save(state)
             advance(_status(record, len(tasks), ledger))

@@ -12,11 +12,12 @@ from drod.experiment import Experiment
 from drod.messages import Reply, Request, Transport
 from drod.pixels import resident
 from drod.runs.checkpoint import RunState
+from drod.server import RoundRecord
 
 
 class Clients(NamedTuple):
     transport: Transport
-    score: Callable[[], list[Score]] | None = None
+    score: Callable[[RoundRecord], list[Score]] | None = None
     """Scores each tier on the tasks learned so far, where the held-out images are not the server's."""
 
 

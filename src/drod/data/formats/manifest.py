@@ -61,7 +61,7 @@ def read(path: Path, label_column: str) -> Catalog:
     locator = Locator(path.parent)
     parts = {role: _part(own, role, path, locator) for role, own in by_role.items()}
     _require_consistent(by_role, parts, path)
-    tasks = _task_order(parts["train"].tasks or ()) if "train" in parts else ()
+    tasks = task_order(parts["train"].tasks or ()) if "train" in parts else ()
     if tasks:
         _require_known_tasks([entry for own in by_role.values() for entry in own], set(tasks), path)
         notes.append(f"The tasks arrive in this order: {listing(tasks)}.")
@@ -183,7 +183,7 @@ def _require_consistent(by_role: dict[Role, list[_Entry]], parts: dict[Role, Par
                     )
 
 
-def _task_order(names: Sequence[str]) -> tuple[str, ...]:
+def task_order(names: Sequence[str]) -> tuple[str, ...]:
     """Numbered or ISO-dated tasks are sorted. Names such as `spring` or `1/2/24` keep the rows' order."""
     as_listed = tuple(dict.fromkeys(names))
     patterns = {re.sub(r"\d+", "0", name, count=1) for name in as_listed}

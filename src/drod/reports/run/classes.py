@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from drod.errors import listing
+from drod.metrics import mean, percent
 from drod.reports.document import Block, Entry, Table, number
 from drod.reports.run.tables import tier_label
 from drod.reports.wording import counted, shortened
@@ -14,11 +15,11 @@ _LONGEST_NAME = 80
 
 
 def class_tables(results: Results) -> list[Table]:
-    images = results.tiers[0].test_images
+    images = _images(results)
     scored = [index for index, count in enumerate(images) if count]
     if not scored:
         return []
-    weakest = sorted(scored, key=lambda index: _fleet_accuracy(results, index))
+    weakest = sorted(scored, key=lambda index: _fleet_accuracy(results, index) or 0)
     rarest = sorted(weakest, key=images.__getitem__)
     unscored = [
         shortened(name, _LONGEST_NAME) for name, n in zip(results.classes, images, strict=True) if not n
@@ -37,13 +38,13 @@ def class_tables(results: Results) -> list[Table]:
 
 
 def _averages(results: Results, rarest: Sequence[int]) -> Table:
-    images = results.tiers[0].test_images
+    images = _images(results)
     rare = rarest[: math.ceil(len(rarest) / 5)]
     rows: list[list[Entry]] = [
         [
             tier_label(index, tier),
             *map(number, (tier.class_il, tier.accuracy_per_image, tier.accuracy_per_class)),
-            number(sum(_accuracy(tier, one) for one in rare) / len(rare)),
+            number(mean(_accuracy(tier, one) for one in rare)),
         ]
         for index, tier in enumerate(results.tiers)
     ]
@@ -62,7 +63,7 @@ def _by_class(results: Results, ranked: Sequence[int], title: str, order: str, r
     rows: list[list[Entry]] = [
         [
             shortened(results.classes[index], _LONGEST_NAME),
-            number(results.tiers[0].test_images[index], ","),
+            number(max(tier.test_images[index] for tier in results.tiers), ","),
             number(_fleet_accuracy(results, index)),
             *(number(_accuracy(tier, index)) for tier in results.tiers),
         ]
@@ -77,9 +78,14 @@ def _by_class(results: Results, ranked: Sequence[int], title: str, order: str, r
     )
 
 
-def _accuracy(tier: TierResult, index: int) -> float:
-    return 100 * tier.test_hits[index] / tier.test_images[index]
+def _images(results: Results) -> list[int]:
+    """Of each class. In a real fleet, a tier meets only the images of the clients that can run it."""
+    return [max(counts) for counts in zip(*(tier.test_images for tier in results.tiers), strict=True)]
 
 
-def _fleet_accuracy(results: Results, index: int) -> float:
-    return sum(_accuracy(tier, index) for tier in results.tiers) / len(results.tiers)
+def _accuracy(tier: TierResult, index: int) -> float | None:
+    return percent(tier.test_hits[index], tier.test_images[index])
+
+
+def _fleet_accuracy(results: Results, index: int) -> float | None:
+    return mean(_accuracy(tier, index) for tier in results.tiers)
