@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from data.samples import Recorder, data_settings, load, names_of, noise, png, write_images
 
-from drod.data import channel_statistics, class_count
+from drod.data import class_count
 from drod.display import Display
 from drod.errors import DrodError
 
@@ -132,5 +132,5 @@ def test_the_real_cifar100(cifar100):
     assert (dataset.train.images.sum(), dataset.test.images.sum()) == (18_729_378_732, 3_755_249_331)
     assert dataset.classes[::99] == ("apple", "worm")
     assert set(np.bincount(dataset.train.labels)) == {500}
-    mean, _ = channel_statistics(dataset.train.images, np.arange(50_000))
+    mean = dataset.train.images.mean(axis=(0, 1, 2)) / 255
     assert mean == pytest.approx([0.5071, 0.4865, 0.4409], abs=5e-5)

@@ -6,7 +6,8 @@ import pytest
 from data.samples import SIZE, noise, png, write_images
 from PIL import Image
 
-from drod.data import find_images, read_images
+from drod.data import find_images
+from drod.data.decoding import decode_all
 from drod.display import Display
 from drod.errors import DrodError
 
@@ -16,10 +17,14 @@ GREY_AS_RGB = np.stack([GREY] * 3, axis=-1)
 ORIENTATION = 0x0112
 
 
+def read_images(paths, size=SIZE, resize="crop"):
+    return np.concatenate([batch.images for batch in decode_all(paths, len(paths), size, resize, Display())])
+
+
 def read(path, image=None, size=SIZE, resize="crop", **options):
     if image:
         image.save(path, **options)
-    return read_images([path], size, resize, Display())[0]
+    return read_images([path], size, resize)[0]
 
 
 def with_palette():
@@ -94,7 +99,7 @@ def test_all_unreadable_files_are_named(tmp_path):
     with pytest.raises(
         DrodError, match=r"cut.png .*empty.jpg .*program.png \(damaged, or in a format"
     ) as caught:
-        read_images(find_images([tmp_path]), SIZE, "crop", Display())
+        read_images(find_images([tmp_path]))
     assert "good.png" not in str(caught.value)
 
 
@@ -111,7 +116,7 @@ def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
 
 def test_many_files_come_back_in_order(tmp_path):
     images = write_images(tmp_path, [f"{number:03}.png" for number in range(130)])
-    np.testing.assert_array_equal(read_images(find_images([tmp_path]), SIZE, "crop", Display()), images)
+    np.testing.assert_array_equal(read_images(find_images([tmp_path])), images)
 
 
 def test_files_are_taken_as_given_and_folders_are_searched(tmp_path):

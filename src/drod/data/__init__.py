@@ -1,7 +1,6 @@
 """From a source of labelled images to each client's share of each task. NumPy only."""
 
 from drod.data.dataset import Dataset, Labelled, Split
-from drod.data.decoding import read_images
 from drod.data.finding import find_images
 from drod.data.loading import class_count, load_dataset, load_labelled
 from drod.data.stream import Stream, make_stream
@@ -17,6 +16,5 @@ __all__ = [
     "load_dataset",
     "load_labelled",
     "make_stream",
-    "read_images",
     "suggest_settings",
 ]

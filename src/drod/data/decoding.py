@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -52,19 +51,6 @@ def decode_all(
             yield batch
     if faults:
         raise unreadable(faults)
-
-
-def read_images(paths: Sequence[Path], size: int, resize: str, display: Display) -> Images:
-    """The image files as [N, size, size, 3], prepared exactly as training images are."""
-    machine.require_memory(
-        len(paths) * size * size * 3, f"Reading {len(paths):,} images", "Give fewer at a time."
-    )
-    images = np.empty((len(paths), size, size, 3), np.uint8)
-    done = 0
-    for batch in decode_all(paths, len(paths), size, resize, display):
-        images[done : done + len(batch.images)] = batch.images
-        done += len(batch.images)
-    return images
 
 
 def unreadable(faults: Sequence[str]) -> DrodError:
