@@ -4,6 +4,7 @@ from pathlib import Path
 from statistics import fmean
 
 from drod.data import class_count
+from drod.data.catalog import spelled_as_known
 from drod.data.formats import open_source
 from drod.deploy.latency import measure_latency
 from drod.display import Display
@@ -23,7 +24,8 @@ def plan_tiers(settings: Settings, display: Display, latency: bool = False) -> t
     check_network(settings.model)
     if settings.data.extends:
         earlier = read_model(Path(settings.data.extends).expanduser())
-        classes = len({*earlier.classes, *open_source(settings.data, display).classes})
+        catalog = spelled_as_known(open_source(settings.data, display), earlier.classes)
+        classes = len({*earlier.classes, *catalog.classes})
         experiment, ladder = assemble(settings), grown_ladder(earlier.model.ladder, classes)
     else:
         classes = class_count(settings.data, display)

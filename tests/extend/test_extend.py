@@ -8,6 +8,7 @@ from extend.months import FIRST, LATER, Recorder, contents, train, write_colours
 
 import drod
 from drod.continual import CONTINUAL_METHODS
+from drod.data.catalog import image_files, make_catalog, spelled_as_known
 from drod.display import Display
 from drod.errors import DrodError
 from drod.experiment import assemble
@@ -177,9 +178,30 @@ def test_a_stored_run_cannot_have_a_plugin_imported(march, april, tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_a_respelled_class_is_pointed_out(first, tmp_path):
-    data, display = write_colours(tmp_path / "data", ["red"], seed=4), Recorder()
+def respelled(root, name):
+    write_colours(root, ["red"], seed=4)
     for split in ("train", "test"):
-        (data / split / "red").rename(data / split / "Red")
-    drod.extend(first, data=data, out=tmp_path / "second", display=display)
-    assert any(warning.startswith("Red becomes a new class beside red") for warning in display.warnings)
+        (root / split / "red").rename(root / split / name)
+    return root
+
+
+def test_a_known_class_in_another_letter_case_gets_no_second_output(first, tmp_path):
+    display = Recorder()
+    after = drod.extend(first, data=respelled(tmp_path / "data", "RED"), out=tmp_path / "2", display=display)
+    assert (after.classes, after.tasks[-1]) == (drod.read_results(first).classes, ("red",))
+    assert any("RED as red" in note for note in display.notes)
+    assert drod.plan(tmp_path / "2" / "config.toml")[0].params == after.tiers[0].params
+
+
+def test_any_other_respelling_is_a_new_class_and_is_pointed_out(first, tmp_path):
+    display = Recorder()
+    drod.extend(first, data=respelled(tmp_path / "data", "Red_"), out=tmp_path / "2", display=display)
+    assert any(warning.startswith("Red_ becomes a new class beside red") for warning in display.warnings)
+
+
+@pytest.mark.parametrize(
+    ("known", "new"), [(["a"], ["A"]), (["Polish", "polish"], ["POLISH"]), (["polish"], ["Polish", "polish"])]
+)
+def test_letter_case_that_can_tell_classes_apart_is_kept(known, new):
+    catalog = make_catalog("new", {"train": image_files([], new)})
+    assert spelled_as_known(catalog, known).train.labels == new

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drod.data.names import Role, in_natural_order
+from drod.data.names import Role, in_natural_order, known_spellings
 from drod.errors import DrodError, listing
 
 MAX_IMAGES = 20_000_000
@@ -74,7 +74,7 @@ def make_catalog(
         notes = [*notes, "The validation images serve as the test split, since there is no labelled one."]
         test = val
     if train and test:
-        test = _spelled_as_in(train, test)
+        test = _relabelled(test, known_spellings(set(test.labels), train.labels))
     used = [part for part in (train, test) if part]
     if not used:
         raise DrodError(f"{source} holds no labelled images. Check the path.")
@@ -94,18 +94,30 @@ def make_catalog(
     return Catalog(train, test, classes, empty, tuple(tasks), tuple(notes))
 
 
+def spelled_as_known(catalog: Catalog, known: Sequence[str]) -> Catalog:
+    """Give the classes of a run being extended their old names. What the source keeps apart stays apart."""
+    spelled = known_spellings(catalog.classes, known)
+    claims = Counter(spelled.values())
+    changes = {name: old for name, old in spelled.items() if name != old and claims[old] == 1}
+    if not changes:
+        return catalog
+    pairs = listing(f"{name} as {old}" for name, old in changes.items())
+    return replace(
+        catalog,
+        train=catalog.train and _relabelled(catalog.train, changes),
+        test=catalog.test and _relabelled(catalog.test, changes),
+        classes=tuple(changes.get(name, name) for name in catalog.classes),
+        notes=(*catalog.notes, f"Letter case aside, these classes are known, and are read so: {pairs}."),
+    )
+
+
 def require_few_enough(source: object, images: int) -> None:
     if images > MAX_IMAGES:
         raise DrodError(f"{source} has over {MAX_IMAGES:,} images, which is the limit. Use a part of it.")
 
 
-def _spelled_as_in(train: Part, test: Part) -> Part:
-    """Take the test class `Cat` for the training class `cat`, if no other can be meant."""
-    taught = set(train.labels)
-    spellings = Counter(name.casefold() for name in taught)
-    only = {name.casefold(): name for name in taught if spellings[name.casefold()] == 1}
-    spelled = {name: only.get(name.casefold(), name) for name in set(test.labels)}
-    return replace(test, labels=[spelled[name] for name in test.labels])
+def _relabelled(part: Part, names: Mapping[str, str]) -> Part:
+    return replace(part, labels=[names.get(name, name) for name in part.labels])
 
 
 def _unless_empty(part: Part | None) -> Part | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from drod.data import cache
-from drod.data.catalog import Catalog, Part
+from drod.data.catalog import Catalog, Part, spelled_as_known
 from drod.data.dataset import Dataset, Integers, Labelled, Split, fingerprint
 from drod.data.formats import open_source
 from drod.data.formats.named import CIFAR100_SUPERCLASSES, CLASS_COUNTS
@@ -27,7 +27,7 @@ def load_dataset(settings: DataSettings, display: Display, known_classes: Sequen
 
     A class needs training images, unless it is among the `known_classes` of a run being extended.
     """
-    catalog = open_source(settings, display)
+    catalog = spelled_as_known(open_source(settings, display), known_classes)
     part = training_part(catalog, settings.source, known_classes)
     clients = in_natural_order(part.clients or ())
     notes = list(catalog.notes)

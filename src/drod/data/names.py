@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
@@ -33,6 +34,14 @@ def from_file_name(name: str) -> str:
 def letters(name: str) -> str:
     """What `Client ID`, `client_id` and `clientId` have in common."""
     return "".join(words(tidy(name)))
+
+
+def known_spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """Each name as it is `known`: `Cat` as `cat` if no other class can be meant, but never `A` as `a`."""
+    distinct = set(known)
+    counts = Counter(name.casefold() for name in distinct)
+    only = {name.casefold(): name for name in distinct if counts[name.casefold()] == 1 and len(name) > 1}
+    return {name: only.get(name.casefold(), name) for name in names}
 
 
 def words(name: str) -> list[str]:

@@ -1,6 +1,5 @@
 """The labelled images that a finished model is measured on: the user's, or the run's own held-out ones."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from drod.data import load_labelled
 from drod.data.dataset import Images, Integers
+from drod.data.names import known_spellings
 from drod.display import Display
 from drod.errors import DrodError, listing
 from drod.runs.held_out import has_held_out, read_held_out
@@ -66,8 +66,6 @@ def noise_sample(image_size: int) -> Sample:
 
 
 def _places(names: tuple[str, ...], head: tuple[str, ...]) -> Integers:
-    """Each name's place in the head, or −1. `Cat` is taken for `cat` if no other class can be meant."""
-    spellings = Counter(name.casefold() for name in head)
-    exact = {name: place for place, name in enumerate(head)}
-    folded = {name.casefold(): place for name, place in exact.items() if spellings[name.casefold()] == 1}
-    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in names], np.int64)
+    """Each name's place in the head, or −1."""
+    place, spelled = {name: index for index, name in enumerate(head)}, known_spellings(names, head)
+    return np.array([place.get(spelled[name], -1) for name in names], np.int64)
