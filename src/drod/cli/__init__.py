@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from drod.cli import models, studies, training
+from drod.cli import fleet, models, studies, training
 from drod.errors import DrodError
 
 USER_ERROR = 2
@@ -24,6 +24,7 @@ for command in (
     studies.report,
 ):
     app.command()(command)
+app.add_typer(fleet.app, name="fleet")
 
 
 def _print_version(wanted: bool) -> None:

@@ -26,7 +26,7 @@ def run(
     from drod.settings.keys import parse_assignments
 
     overrides = parse_assignments(assignments or [])
-    with _resumable() as terminal:
+    with resumable() as terminal:
         print_results(api.run(config, data=data, out=out, overrides=overrides, display=terminal))
 
 
@@ -44,12 +44,12 @@ def extend(
     from drod.settings.keys import parse_assignments
 
     overrides = parse_assignments(assignments or [])
-    with _resumable() as terminal:
+    with resumable() as terminal:
         print_results(api.extend(run, data=data, out=out, overrides=overrides, display=terminal))
 
 
 @contextmanager
-def _resumable() -> Iterator[Display]:
+def resumable() -> Iterator[Display]:
     from drod.cli.terminal import Terminal
 
     terminal = Terminal()

@@ -45,7 +45,7 @@ def simulate(
     # Before the images are decoded, which can take long, and before `out` is tied to these settings.
     is_new = not parent and not (out / CHECKPOINT_FILE).exists()
     pretrained = read_pretrained(settings, display) if is_new and settings.model.pretrained else None
-    stream, rounds = lay_out(experiment, parent, display)
+    stream, rounds = _lay_out(experiment, parent, display)
     if parent:
         ladder = grown_ladder(parent.state.server.model.ladder, len(stream.classes))
     else:
@@ -55,7 +55,7 @@ def simulate(
 
     def start() -> RunState:
         if parent:
-            return extended_state(experiment, ladder, stream, parent)
+            return extended_state(experiment, ladder, stream, parent.state)
         return first_state(experiment, ladder, stream, pretrained)
 
     return run_in_folder(
@@ -63,7 +63,7 @@ def simulate(
     )
 
 
-def lay_out(experiment: Experiment, parent: Parent | None, display: Display) -> tuple[Stream, int]:
+def _lay_out(experiment: Experiment, parent: Parent | None, display: Display) -> tuple[Stream, int]:
     """The data, and the rounds that each of its tasks gets."""
     settings, known = experiment.settings, parent.state.ledger.classes if parent else ()
     dataset = load_dataset(settings.data, display, known)

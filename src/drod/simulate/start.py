@@ -9,7 +9,6 @@ from drod.client import ClientState
 from drod.data import Stream
 from drod.experiment import Experiment
 from drod.extension.growth import grown_clients, grown_server
-from drod.extension.parent import Parent
 from drod.initialisation import initial_weights
 from drod.model import GlobalModel, Ladder, TierModel
 from drod.pretrained.start import with_pretrained
@@ -54,8 +53,8 @@ def first_state(
     )
 
 
-def extended_state(experiment: Experiment, ladder: Ladder, stream: Stream, parent: Parent) -> RunState:
-    settings, finished = experiment.settings, parent.state
+def extended_state(experiment: Experiment, ladder: Ladder, stream: Stream, finished: RunState) -> RunState:
+    settings = experiment.settings
     ledger = new_ledger(experiment, stream)
     ledger.go_on_from(finished.ledger, finished.server.elapsed)
     clients = grown_clients(finished, experiment, len(stream.classes))

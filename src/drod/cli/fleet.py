@@ -1,0 +1,170 @@
+"""`drod fleet` and its commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from drod.cli.options import ConfigArgument, DataOption, SetOption
+from drod.cli.training import resumable
+from drod.errors import DrodError
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The same training on real machines.")
+
+ServerArgument = Annotated[Path, typer.Argument(help="The server's folder, from init.", show_default=False)]
+NameArgument = Annotated[str, typer.Argument(help="The client's name.", show_default=False)]
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(help="A new folder.", show_default=False)],
+    config: ConfigArgument = None,
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where the clients reach the server.")
+    ] = "127.0.0.1:9443",
+    members: Annotated[
+        list[str] | None,
+        typer.Option("--client", metavar="NAME=TIER", help="A client. Repeatable. 0 is the largest tier."),
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="A sample of the images, to choose settings by.")
+    ] = None,
+    assignments: SetOption = None,
+) -> None:
+    """Write a folder for the server and one for each client, with settings and keys."""
+    from drod import fleet
+    from drod.cli.terminal import Terminal, print_line, print_table
+    from drod.settings.keys import parse_assignments
+
+    overrides, roster = parse_assignments(assignments or []), _roster(members or [])
+    folders = fleet.init(
+        folder, config, address=address, clients=roster, data=data, overrides=overrides, display=Terminal()
+    )
+    print_table(["Client", "Folder"], ([name, str(path)] for name, path in folders.items()))
+    print_line(
+        f"Run `drod fleet server` on {folder / 'server'}. Move each client's folder to its machine, "
+        "and run `drod fleet client` on it there."
+    )
+
+
+@app.command()
+def add(
+    server: ServerArgument,
+    name: NameArgument,
+    tier: Annotated[int, typer.Option(metavar="N", help="0 is the largest.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Its folder. The default is beside the other clients'.")
+    ] = None,
+) -> None:
+    """Give a new client a key and a folder."""
+    from drod import fleet
+    from drod.cli.terminal import print_line
+
+    folder = fleet.add(server, name, tier=tier, out=out)
+    print_line(
+        f"Move {folder} to the client's machine. A run that began without this name goes on without it."
+    )
+
+
+@app.command()
+def revoke(server: ServerArgument, name: NameArgument) -> None:
+    """Refuse a client's key from now on, also on a server that is running."""
+    from drod import fleet
+    from drod.cli.terminal import print_line
+
+    fleet.revoke(server, name)
+    print_line(f"The key of {name} is revoked.")
+
+
+@app.command()
+def server(
+    folder: ServerArgument,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run's folder. The default is FOLDER/run.")
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="A test set. Without one, the clients score.")
+    ] = None,
+    extend: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="A finished run to go on from, with the clients' new data."),
+    ] = None,
+    deadline: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long the clients have for one request.")
+    ] = 600,
+    quorum: Annotated[
+        float, typer.Option(metavar="SHARE", help="The share of the clients that a round needs.")
+    ] = 0.5,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where to listen, if not at the port that the clients call."),
+    ] = None,
+    assignments: SetOption = None,
+) -> None:
+    """Run the rounds with real clients. The same command resumes a run that was cut short."""
+    from drod import fleet
+    from drod.cli.tables import print_results
+    from drod.settings.keys import parse_assignments
+
+    overrides = parse_assignments(assignments or [])
+    with resumable() as terminal:
+        results = fleet.server(
+            folder,
+            out=out,
+            data=data,
+            extend=extend,
+            deadline=deadline,
+            quorum=quorum,
+            listen=listen,
+            overrides=overrides,
+            display=terminal,
+        )
+    print_results(results)
+
+
+@app.command()
+def client(
+    folder: Annotated[
+        Path, typer.Argument(help="This client's folder, from init or add.", show_default=False)
+    ],
+    data: Annotated[str, typer.Option(metavar="SOURCE", help="Its own images, which never leave it.")],
+    assignments: SetOption = None,
+) -> None:
+    """Take part in a fleet's run, until it ends. FOLDER then holds this client's final model."""
+    from drod import fleet
+    from drod.settings.keys import parse_assignments
+
+    overrides = parse_assignments(assignments or [])
+    with resumable() as terminal:
+        fleet.client(folder, data=data, overrides=overrides, display=terminal)
+
+
+@app.command()
+def local(
+    config: ConfigArgument = None,
+    data: DataOption = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run's folder. The default is one under runs/.")
+    ] = None,
+    assignments: SetOption = None,
+) -> None:
+    """Do what `drod run` does, with a process for each client and Flower between them, on loopback."""
+    from drod import fleet
+    from drod.cli.tables import print_results
+    from drod.settings.keys import parse_assignments
+
+    overrides = parse_assignments(assignments or [])
+    with resumable() as terminal:
+        print_results(fleet.local(config, data=data, out=out, overrides=overrides, display=terminal))
+
+
+def _roster(members: list[str]) -> dict[str, int]:
+    roster: dict[str, int] = {}
+    for member in members:
+        name, _, tier = (part.strip() for part in member.rpartition("="))
+        if not (name and tier.isdecimal() and len(tier) < 10):
+            raise DrodError(f"--client takes NAME=TIER, such as kitchen=1, not {member!r}.")
+        if name in roster:
+            raise DrodError(f"--client names {name} twice. Give each client its own name.")
+        roster[name] = int(tier)
+    return roster

@@ -1,0 +1,198 @@
+"""A server's run in its folder: planned with the clients, resumed, or found finished."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from drod.data import Stream, load_labelled
+from drod.display import Display
+from drod.engine import Runtime, Workers
+from drod.errors import DrodError, listing
+from drod.experiment import Experiment, assemble
+from drod.extension.growth import grown_ladder
+from drod.extension.parent import read_final_state
+from drod.fleet.coordinator.agreement import Agreement, agree
+from drod.fleet.coordinator.dispatcher import Dispatcher
+from drod.fleet.coordinator.farewell import deliver_tiers
+from drod.fleet.coordinator.patience import Patience
+from drod.fleet.coordinator.record import FleetRecord, new_run_id, read_record
+from drod.fleet.coordinator.remote import RemoteClients
+from drod.fleet.coordinator.settings import NO_SOURCE
+from drod.fleet.laying_out import for_scoring, lay_out
+from drod.fleet.link import Link
+from drod.fleet.wire import Plan
+from drod.footprint import check_memory
+from drod.limits import meet_limits
+from drod.pretrained.start import read_pretrained
+from drod.results import RESULTS_FILE, Results
+from drod.runs.checkpoint import CHECKPOINT_FILE, RunState
+from drod.runs.held_out import has_held_out, read_held_out
+from drod.runs.model_file import read_model
+from drod.server import Schedule
+from drod.settings import Settings
+from drod.simulate.run import prepare, run_in_folder
+from drod.simulate.start import extended_state, first_state
+from drod.simulate.training import Stopwatch
+from drod.simulate.transport import Clients
+
+OpenLink = Callable[[], AbstractContextManager[Link]]
+
+
+class FleetRun:
+    """Making one makes every check that needs no client. The link is opened only if there is work for it."""
+
+    def __init__(
+        self, settings: Settings, out: Path, patience: Patience, open_link: OpenLink, display: Display
+    ) -> None:
+        self._out, self._patience, self._open_link, self._display = out, patience, open_link, display
+        self._stopwatch, self._cleanup = Stopwatch(), ExitStack()
+        self._record = read_record(out)
+        has_checkpoint = (out / CHECKPOINT_FILE).exists()
+        if has_checkpoint and not self._record:
+            raise DrodError(f"{out} holds a run that no fleet's server began. Choose another --out.")
+        self._earlier = Path(settings.data.extends) if settings.data.extends else None
+        self._finished = read_final_state(self._earlier, settings, out) if self._earlier else None
+        self._experiment = assemble(settings)
+        if self._record or not self._needs_budgets():
+            self._prepare(len(self._record.plan.classes) if self._record else 0)
+        starts_pretrained = settings.model.pretrained and not self._earlier and not has_checkpoint
+        self._pretrained = read_pretrained(settings, display) if starts_pretrained else None
+        self._test_set = None if settings.data.source == NO_SOURCE else load_labelled(settings.data, display)
+        if self._test_set:
+            display.note(self._test_set.note)
+
+    def run(self) -> Results:
+        out, was_finished = self._out, (self._out / RESULTS_FILE).exists()
+        with self._cleanup:
+            self._record = record = self._record or self._plan()
+            experiment, plan, stream = self._experiment, record.plan, self._stream(record)
+            check_memory(experiment, plan.ladder, self._runtime, largest_shard=0, images=0)
+
+            def start() -> RunState:
+                record.write(out)
+                if self._finished:
+                    return extended_state(experiment, plan.ladder, stream, self._finished)
+                return first_state(experiment, plan.ladder, stream, self._pretrained)
+
+            schedule = Schedule(plan.tasks, record.pooled_tasks * experiment.settings.train.rounds)
+            results = run_in_folder(
+                *(experiment, self._runtime, stream, schedule, start),
+                *(out, self._display, self._stopwatch, self._connect),
+            )
+            self._display.note(f"The model, the results and report.html are in {out}.")
+            self._deliver(record, await_absent=was_finished)
+            return results
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        link = self._cleanup.enter_context(self._open_link())
+        dispatcher = Dispatcher(link, self._experiment, self._patience, self._display)
+        if self._record:
+            dispatcher.announce(self._record.plan)
+        return dispatcher
+
+    def _needs_budgets(self) -> bool:
+        return bool(self._experiment.settings.fleet.limits) and not self._earlier
+
+    def _prepare(self, classes: int) -> None:
+        settings = self._experiment.settings
+        settings = meet_limits(settings, classes) if self._needs_budgets() else settings
+        self._experiment, self._runtime = prepare(settings, self._out)
+
+    def _plan(self) -> FleetRecord:
+        heard, finished = self._dispatcher.gather(), self._finished
+        censuses = [heard[name] for name in self._experiment.client_names if name in heard]
+        known, old_tasks = (finished.ledger.classes, finished.ledger.tasks) if finished else ((), ())
+        agreed, pooled = agree(censuses, self._experiment.settings, known), 1
+        if self._experiment.continual.pools_tasks:
+            pooled = len(agreed.tasks)
+            agreed = Agreement(agreed.classes, (tuple(sorted(set().union(*agreed.tasks))),), ())
+        self._prepare(count := len(agreed.classes))
+        ladder = (
+            grown_ladder(finished.server.model.ladder, count) if finished else self._experiment.ladder(count)
+        )
+        plan = Plan(
+            run=new_run_id(),
+            ancestors=self._ancestors(),
+            classes=agreed.classes,
+            tasks=old_tasks + agreed.tasks,
+            first_task=len(old_tasks),
+            task_names=agreed.task_names,
+            budgets=self._experiment.settings.fleet.budgets,
+            ladder=ladder,
+        )
+        self._display.note(f"New classes: {listing(agreed.classes[len(known) :]) or 'none'}.")
+        self._dispatcher.announce(plan)
+        fingerprints = [finished.ledger.data_fingerprint] if finished else []
+        fingerprints += [census.fingerprint for census in censuses]
+        return FleetRecord(plan=plan, pooled_tasks=pooled, fingerprint=_digest(repr(fingerprints).encode()))
+
+    def _ancestors(self) -> tuple[str, ...]:
+        if not self._earlier:
+            return ()
+        if not (record := read_record(self._earlier)):
+            self._display.warn(
+                f"{self._earlier} is not this fleet's run, so the clients have no buffers from it."
+            )
+            return ()
+        return (record.plan.run, *record.plan.ancestors)
+
+    def _stream(self, record: FleetRecord) -> Stream:
+        """No training images; and no others either, unless the server has a test set."""
+        data, plan = self._experiment.settings.data, record.plan
+        if not self._test_set:
+            no_images = np.zeros((0, data.image_size, data.image_size, 3), np.uint8)
+            stream = lay_out(for_scoring(no_images, np.zeros(0, np.int64), ()), plan, 0, None)
+            return replace(
+                stream, fingerprint=record.fingerprint, scored_on="validation" if data.validation else "test"
+            )
+        images, labels, classes, _ = self._test_set
+        earlier = read_held_out(self._earlier) if self._earlier and has_held_out(self._earlier) else None
+        stream = lay_out(for_scoring(images, labels, classes), plan, 0, earlier)
+        if not len(stream.scored_labels):
+            raise DrodError(
+                f"{data.source} has none of the clients' classes: {listing(plan.classes)}. "
+                "Name them alike, or leave --data out."
+            )
+        pixels = np.ascontiguousarray(stream.scored_images).data
+        fingerprint = _digest(record.fingerprint.encode(), pixels, stream.scored_labels.data)
+        return replace(stream, fingerprint=fingerprint)
+
+    @contextmanager
+    def _connect(
+        self, experiment: Experiment, runtime: Runtime, stream: Stream, state: RunState, workers: Workers
+    ) -> Iterator[Clients]:
+        is_resumed = "_dispatcher" not in vars(self)
+        if is_resumed and state.server.task < len(stream.tasks):
+            self._dispatcher.gather()
+        remote = RemoteClients(self._dispatcher, experiment, state, self._display)
+        yield Clients(remote, None if self._test_set else remote.score)
+
+    def _deliver(self, record: FleetRecord, await_absent: bool) -> None:
+        if not (owed := [name for name in self._experiment.client_names if name not in record.delivered]):
+            return
+        owed, model = (
+            [name for name in self._dispatcher.expected() if name in owed],
+            read_model(self._out).model,
+        )
+        record.delivered += sorted(
+            deliver_tiers(self._dispatcher, self._experiment, model, owed, await_absent)
+        )
+        record.write(self._out)
+        if waiting := [name for name in owed if name not in record.delivered]:
+            self._display.warn(
+                f"These clients lack their final tier: {listing(waiting)}. "
+                "Repeat this command while they run, and they get it."
+            )
+
+
+def _digest(*parts: bytes | memoryview) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:16]

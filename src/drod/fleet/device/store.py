@@ -1,0 +1,76 @@
+"""A client's state in one run, on its disk, with enough history to repeat the last rounds."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from drod.client import ClientState
+from drod.files import PARTIAL_SUFFIX
+from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
+
+STATE_FORMAT = 1
+RUNS_FOLDER = "runs"
+
+_FILE_NAME = re.compile(r"state-(\d+)-(\d+)\.safetensors")
+# The server writes a round's checkpoint during the next round, so it may go back to the start of the last.
+_ROUNDS_BACK = 1
+
+
+class Moment(NamedTuple):
+    round: int
+    """Counted from 1 over all tasks. The state that a run starts with is of round 0."""
+    step: int
+
+
+START = Moment(0, 0)
+
+
+class StateStore:
+    """Each file holds the state after one request. A repeated request starts from the file before its own."""
+
+    def __init__(self, client_folder: Path, run: str) -> None:
+        self.folder = client_folder / RUNS_FOLDER / run
+        for leftover in self.folder.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+
+    def is_empty(self) -> bool:
+        return not self._moments()
+
+    def latest(self) -> ClientState:
+        return self._read(self._moments()[-1])
+
+    def before(self, moment: Moment) -> ClientState:
+        """Later states are of an attempt that the server has given up, and are deleted."""
+        for later in reversed([other for other in self._moments()[1:] if other >= moment]):
+            self._path(later).unlink()
+        return self.latest()
+
+    def save(self, moment: Moment, state: ClientState) -> None:
+        write_tensors(self._path(moment), STATE_FORMAT, {}, snapshot(state.to_tensors()))
+        settled = [other for other in self._moments() if other.round < moment.round - _ROUNDS_BACK]
+        for other in settled[:-1]:
+            self._path(other).unlink()
+
+    def forget_history(self) -> None:
+        for moment in self._moments()[:-1]:
+            self._path(moment).unlink()
+
+    def _moments(self) -> list[Moment]:
+        matches = (_FILE_NAME.fullmatch(path.name) for path in self.folder.glob("state-*"))
+        return sorted(Moment(int(match[1]), int(match[2])) for match in matches if match)
+
+    def _path(self, moment: Moment) -> Path:
+        return self.folder / f"state-{moment.round}-{moment.step}.safetensors"
+
+    def _read(self, moment: Moment) -> ClientState:
+        mend = "Delete it, and the client goes on from an earlier replay buffer, or an empty one."
+        return ClientState.from_tensors(read_tensors(self._path(moment), STATE_FORMAT, mend)[1])
+
+
+def same_state(first: ClientState, second: ClientState) -> bool:
+    ours, theirs = first.to_tensors(), second.to_tensors()
+    return ours.keys() == theirs.keys() and all(
+        ours[name] is theirs[name] or torch.equal(ours[name], theirs[name]) for name in ours
+    )

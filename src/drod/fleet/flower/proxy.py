@@ -1,0 +1,99 @@
+"""Caddy on the public port, passing on only what a client needs of Flower.
+
+Flower serves its clients and its administration on one port, and asks no credentials for the latter.
+"""
+
+import errno
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from drod.errors import DrodError
+from drod.fleet.flower.messages import PIECE_BYTES
+from drod.fleet.flower.superlink import SuperLink
+from drod.fleet.folders.address import Address
+from drod.fleet.folders.private import write_private
+from drod.fleet.processes import Process
+
+# Matched against the request as it was sent, so that no spelling of another path gets through.
+_FLEET_ROUTES = (
+    "^/v1/fleet/((de)?activate-node|send-node-heartbeat|(pull|push)-(messages|object)"
+    "|confirm-message-received)$"
+)
+_LARGEST_REQUEST = PIECE_BYTES + 2**20
+# The proxy of a server that was just killed takes a moment to let go of its port.
+_SECONDS_FOR_PORT = 5
+
+
+def find_proxy() -> str:
+    if not (program := shutil.which("caddy")):
+        raise DrodError(
+            "A fleet's server needs Caddy on its public port, and there is no caddy on PATH.\n"
+            "Install it with `apt install caddy`, or from conda-forge."
+        )
+    return program
+
+
+def require_free(listener: Address) -> None:
+    """Caddy would share a port with another Caddy, and say nothing."""
+    end = time.monotonic() + _SECONDS_FOR_PORT
+    while True:
+        try:
+            family = socket.AF_INET6 if ":" in listener.host else socket.AF_INET
+            return socket.create_server(listener, family=family).close()
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > end:
+                reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+                raise DrodError(
+                    f"Cannot listen on {listener}: {reason}. Free that port, or choose another with --listen."
+                ) from error
+            time.sleep(0.2)
+
+
+@contextmanager
+def running_proxy(superlink: SuperLink, listener: Address) -> Iterator[Process]:
+    scratch = superlink.scratch
+    write_private(scratch / "caddy.json", json.dumps(_configuration(superlink, listener), indent=1))
+    command = [find_proxy(), "run", "--config", str(scratch / "caddy.json")]
+    environment = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(scratch))
+    with Process("The proxy", command, scratch / "proxy.log", environment) as process:
+        process.await_listener(listener)
+        yield process
+
+
+def _configuration(superlink: SuperLink, listener: Address) -> dict[str, Any]:
+    forward = {
+        "handler": "reverse_proxy",
+        "upstreams": [{"dial": str(superlink.address)}],
+        "transport": {"protocol": "http", "tls": {"root_ca_pem_files": [str(superlink.authority_file)]}},
+    }
+    server = {
+        "listen": [str(listener)],
+        "protocols": ["h1"],
+        "automatic_https": {"disable": True},
+        "tls_connection_policies": [{"certificate_selection": {"any_tag": ["fleet"]}}],
+        "routes": [
+            {
+                "match": [
+                    {"method": ["POST"], "vars_regexp": {"{http.request.uri}": {"pattern": _FLEET_ROUTES}}}
+                ],
+                "handle": [{"handler": "request_body", "max_size": _LARGEST_REQUEST}, forward],
+            },
+            {"handle": [{"handler": "static_response", "status_code": 403}]},
+        ],
+    }
+    files = {
+        "certificate": str(superlink.certificate_file),
+        "key": str(superlink.key_file),
+        "tags": ["fleet"],
+    }
+    return {
+        "admin": {"disabled": True, "config": {"persist": False}},
+        "logging": {"logs": {"default": {"level": "ERROR"}}},
+        "apps": {"tls": {"certificates": {"load_files": [files]}}, "http": {"servers": {"fleet": server}}},
+    }

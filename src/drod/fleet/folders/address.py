@@ -1,0 +1,41 @@
+"""Where a server is found."""
+
+import ipaddress
+import re
+from typing import NamedTuple, Self
+
+from drod.errors import DrodError
+
+LOOPBACK = "127.0.0.1"
+
+_ADDRESS = re.compile(r"(?:([a-z0-9][a-z0-9.-]{0,252})|\[([0-9a-f:.]{2,45})\]):([0-9]{1,5})")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _ADDRESS.fullmatch(text.strip().lower())
+        if not match or not 0 < int(match[3]) < 2**16:
+            raise DrodError(
+                f"{text!r} is not an address. Give HOST:PORT, as in fleet.example.org:9443 or [::1]:9443."
+            )
+        return cls(match[1] or match[2], int(match[3]))
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        try:
+            return ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+
+    def listener(self) -> "Address":
+        """Where a server with this address listens. Behind a router, its own addresses are others."""
+        if self.host == "localhost":
+            return Address(LOOPBACK, self.port)
+        return self if self.ip and self.ip.is_loopback else Address("", self.port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

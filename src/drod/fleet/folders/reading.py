@@ -1,0 +1,128 @@
+"""What is in a server's or a client's folder."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from drod.errors import DrodError
+from drod.files import read_toml
+from drod.fleet.folders import keys
+from drod.fleet.folders.address import Address
+from drod.fleet.folders.private import held
+from drod.runs.folder import CONFIG_FILE
+from drod.settings import Settings, load_settings
+
+FOLDER_FORMAT = 1
+MAX_CLIENTS = 1000
+LISTING_FILE = "fleet.toml"
+AUTHORITY_FILE = "authority.crt"
+AUTHORITY_KEY_FILE = "authority.key"
+CLIENT_KEY_FILE = "client.key"
+SERVER_FOLDER, CLIENTS_FOLDER = "server", "clients"
+
+
+def _public_key(text: str) -> str:
+    keys.read_public_key(text)
+    return text
+
+
+class Enrolled(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    tier: Annotated[int, Field(ge=0)]
+    key: Annotated[str, AfterValidator(_public_key)]
+
+
+class Listing(BaseModel):
+    """`fleet.toml`. Only the server's lists clients."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: int = FOLDER_FORMAT
+    address: str
+    clients: Annotated[dict[str, Enrolled], Field(max_length=MAX_CLIENTS)] = {}
+
+    @property
+    def roster(self) -> dict[str, int]:
+        return {name: client.tier for name, client in self.clients.items()}
+
+
+@dataclass(frozen=True)
+class _Folder:
+    path: Path
+
+    def listing(self) -> Listing:
+        table = read_toml(file := self.path / LISTING_FILE)
+        if (version := table.get("format")) != FOLDER_FORMAT:
+            raise DrodError(
+                f"{file} has format {version}, and this drod reads {FOLDER_FORMAT}. Upgrade drod."
+            )
+        try:
+            listing = Listing.model_validate(table)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"]))
+            raise DrodError(f"{file} is not valid: {place}: {fault['msg'][:80]}. Mend that line.") from error
+        if len({client.key for client in listing.clients.values()}) < len(listing.clients):
+            raise DrodError(f"{file} gives two clients one key. Remove one, and use drod fleet add.")
+        return listing
+
+    def address(self) -> Address:
+        return Address.parse(self.listing().address)
+
+    def certificate(self) -> str:
+        """The authority's."""
+        return self._pem(AUTHORITY_FILE, keys.read_certificate)
+
+    def settings(self, overrides: Mapping[str, Any]) -> Settings:
+        return load_settings(self.path / CONFIG_FILE, overrides)
+
+    def claimed(self) -> AbstractContextManager[None]:
+        return held(self.path / ".lock")
+
+    def _pem(self, name: str, check: Callable[[str], object]) -> str:
+        try:
+            check(text := (self.path / name).read_text("utf-8-sig"))
+        except OSError as error:
+            raise DrodError(f"Cannot read {self.path / name}: {error.strerror}.") from error
+        except (ValueError, TypeError) as error:
+            raise DrodError(f"{self.path / name} is damaged. Restore it from a copy.") from error
+        return text
+
+
+class ServerFolder(_Folder):
+    @classmethod
+    def find(cls, path: Path) -> Self:
+        """`path` itself, or the one in it if it is what `init` wrote."""
+        for candidate in (path, path / SERVER_FOLDER):
+            if (candidate / AUTHORITY_KEY_FILE).is_file():
+                return cls(candidate)
+        raise DrodError(
+            f"{path} is not a fleet's server folder: it has no {AUTHORITY_KEY_FILE}. "
+            f"drod fleet init FOLDER writes one as FOLDER/{SERVER_FOLDER}."
+        )
+
+    def authority(self) -> keys.Pair:
+        return keys.Pair(self.certificate(), self._pem(AUTHORITY_KEY_FILE, keys.read_private_key))
+
+
+class ClientFolder(_Folder):
+    @classmethod
+    def find(cls, path: Path) -> Self:
+        if not (path / CLIENT_KEY_FILE).is_file():
+            raise DrodError(
+                f"{path} is not a client's folder: it has no {CLIENT_KEY_FILE}. "
+                f"drod fleet init FOLDER writes them as FOLDER/{CLIENTS_FOLDER}/NAME."
+            )
+        return cls(path)
+
+    def key(self) -> str:
+        return self._pem(CLIENT_KEY_FILE, keys.read_private_key)
+
+    def settings(self, overrides: Mapping[str, Any]) -> Settings:
+        # Until the server tells the real roster, any will do that suits every number of tiers.
+        return super().settings({**overrides, "fleet.roster": {"": 0}})

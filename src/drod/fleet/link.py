@@ -1,0 +1,39 @@
+"""What each side needs of a transport."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Protocol
+
+from drod.fleet.wire import BadParcel, Parcel
+
+
+class Link(Protocol):
+    """The server's end. A client has at most one parcel to answer at a time."""
+
+    def keyed(self) -> Collection[str]:
+        """The clients whose keys are valid."""
+
+    def online(self) -> Mapping[str, str]:
+        """Each connected client, with a text that changes whenever it connects anew."""
+
+    def send(self, name: str, parcel: Parcel, reply_limit: int) -> None:
+        """`reply_limit` is in bytes."""
+
+    def receive(self) -> Iterator[tuple[str, Parcel | BadParcel | None]]:
+        """The replies that have come, without waiting. None stands for one that never will."""
+
+    def withdraw(self, name: str) -> None:
+        """Give up on the reply."""
+
+    def pause(self, idle_seconds: float) -> None:
+        """Wait a moment, given how long nothing has happened."""
+
+    def now(self) -> float: ...
+
+
+class Responder(Protocol):
+    """What a client's end serves."""
+
+    def answer(self, parcel: Parcel) -> Parcel: ...
+
+    @property
+    def is_done(self) -> bool: ...
