@@ -36,7 +36,7 @@ from drod.fleet.folders.reading import ServerFolder
 from drod.fleet.wire import BadParcel, Parcel
 
 # Flower wants an app for each run. This one has no code, and nobody loads it.
-_APP = b"""
+EMPTY_APP = b"""
 [project]
 name = "drod"
 version = "1.0.0"
@@ -153,7 +153,7 @@ def flower_link(
         ):
             register = Register(folder, control, display)
             register.refresh()
-            app, _ = build_fab_from_files({"pyproject.toml": _APP})
+            app, _ = build_fab_from_files({"pyproject.toml": EMPTY_APP})
             run_id = control.StartRun(StartRunRequest(fab=Fab(content=app))).run_id
             token = executor.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token
             with open_client(RuntimeHttpClient, *place, RuntimeTokenHttpInterceptor(token)) as calls:

@@ -1,0 +1,255 @@
+"""Clients that are slow, gone, late or wrong, and a server that stops. Time is made up, so nothing waits."""
+
+import json
+
+import pytest
+import torch
+from fleet.in_memory import MemoryFleet, StillWaiting, is_training
+from fleet.sites import largest_difference, write_classes
+
+import drod
+from drod import fleet
+from drod.fleet import wire
+from drod.fleet.wire import BadParcel, Done, Parcel, Work, pack, unpack
+from drod.runs.checkpoint import CHECKPOINT_FILE
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+WEIGHT = "weights/stem.weight"
+
+
+def clients_by_round(real):
+    return [json.loads(line)["clients"] for line in (real.out / "rounds.jsonl").read_text().splitlines()]
+
+
+def said(real, *words):
+    return any(all(word in warning for word in words) for warning in real.said.warnings)
+
+
+def changed(reply, tensors=None, letter=None, ticket=None):
+    """`tensors` takes the reply's, and returns others."""
+    opened = unpack(reply)
+    return pack(ticket or opened.ticket, letter or opened.letter, (tensors or dict)(opened.tensors))
+
+
+def negated(tensors):
+    return {name: -tensor if name.startswith("statistics/") else tensor for name, tensor in tensors.items()}
+
+
+FAULTS = [
+    ("is not finite", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT] * torch.nan})),
+    ("is not finite", lambda reply, _: changed(reply, letter=Done(examples=5, loss=float("inf")))),
+    (f"in that shape: {WEIGHT}", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT][1:]})),
+    (f"in that shape: {WEIGHT}", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT].double()})),
+    ("in that shape: extra", lambda reply, _: changed(reply, lambda t: t | {"extra": torch.ones(1)})),
+    ("lacks the tensor", lambda reply, _: changed(reply, lambda t: {WEIGHT: t[WEIGHT]})),
+    ("negative variance", lambda reply, _: changed(reply, negated)),
+    ("is stale", lambda reply, _: changed(reply, ticket="long ago")),
+    ("repeats an earlier one", lambda _, previous: previous),
+    ("is oversized", lambda *_: BadParcel("is oversized")),
+    ("cannot be read", lambda reply, _: Parcel(reply.header, reply.body[:-1])),
+    (
+        "cannot be read",
+        lambda reply, _: Parcel(reply.header.replace('"examples": ', '"examples": -'), reply.body),
+    ),
+    ("of the wrong kind", lambda reply, _: changed(reply, letter=wire.Farewell())),
+]
+
+
+def test_each_bad_update_is_named_and_leaves_the_weights_as_if_it_never_came(sites, tmp_path):
+    overrides = {"data.tasks": 1, "train.rounds": len(FAULTS), "train.batch": 64}
+    data = {"hall": write_classes(tmp_path / "few.npz", ["a", "b"], per_class=2)}
+    overrides["fleet.roster"] = {"hall": 1, "shed": 1}
+    real, alone = (
+        MemoryFleet(tmp_path, data | {"shed": data["hall"]}, overrides),
+        MemoryFleet(tmp_path / "alone", data, overrides),
+    )
+    previous = None
+
+    def meddle(name, request, reply):
+        nonlocal previous
+        if name != "shed":
+            return reply
+        if not isinstance(request.letter, Work):
+            previous = reply
+            return reply
+        bad, previous = FAULTS[request.letter.clock.round][1](reply, previous), reply
+        return bad
+
+    real.meddle = meddle
+    results = real.run()
+    for number, (fault, _) in enumerate(FAULTS, 1):
+        assert said(real, f"client shed in task 1, round {number},", fault)
+    assert any("shed missed some rounds" in warning for warning in results.warnings)
+    alone.run()
+    assert largest_difference(real.out, alone.out) == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "kind"),
+    [
+        ({"continual.method": "bic"}, "answer"),
+        ({"continual.method": "ewc", "options.ewc.images": 2}, "answer"),
+        ({"train.recalibrate": True}, "recalibrate"),
+        ({}, "scoring"),
+    ],
+)
+def test_misshapen_replies_at_a_tasks_end_are_rejected_too(sites, tmp_path, overrides, kind):
+    real = MemoryFleet(tmp_path, sites.files, overrides)
+
+    def meddle(name, request, reply):
+        is_hit = name == "shed" and getattr(request.letter, "kind", request.letter.type) == kind
+        return changed(reply, lambda t: {key: t[key][None] for key in t}) if is_hit else reply
+
+    real.meddle = meddle
+    real.run()
+    assert said(real, "Rejected the reply of client shed")
+    assert not said(real, "Rejected", "porch")
+
+
+def test_divergence_everywhere_stops_the_run_with_its_cause(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files, {"train.lr": 1e20})
+    with pytest.raises(drod.DrodError, match=r"task 1, round 1 were rejected(.|\n)*train\.lr"):
+        real.run()
+
+
+def test_a_slow_client_misses_its_round_and_is_back_for_a_later_one(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1, "train.rounds": 3})
+    delays = {("shed", 0): 130, ("hall", 1): 60}
+    real.slow = lambda name, letter: (
+        delays.get((name, letter.clock.round), 0) if isinstance(letter, Work) else 0
+    )
+    real.run(deadline=100)
+    assert clients_by_round(real) == [2, 3, 3]
+    assert said(real, "without shed, past the deadline in task 1, round 1")
+    assert said(real, "client shed", "stale")
+
+
+def test_a_client_that_hangs_costs_one_deadline(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files)
+    real.slow = lambda name, letter: 10**6 * (name == "shed" and is_training(letter, 0))
+    real.run(deadline=100)
+    assert clients_by_round(real) == [2, 2]
+    assert sum("past the deadline" in warning for warning in real.said.warnings) == 1
+    assert said(real, "lack their final tier: shed")
+
+
+def test_a_round_waits_for_its_quorum_and_a_restarted_client_repeats_it_exactly(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files)
+    crashes = [0, 1]
+
+    def crash_after_saving():
+        name, request, _ = real.traffic[-1]
+        if "shed" not in real.devices and real.now() > 200 * (2 - len(crashes)):
+            real.switch_on("shed", sites.files["shed"])
+        elif crashes and name == "shed" and is_training(request.letter, crashes[0]):
+            real.switch_off("shed")
+            del crashes[0]
+
+    real.on_pause = crash_after_saving
+    real.run(deadline=10, quorum=1)
+    assert not crashes
+    assert "Waiting for shed, to make up the quorum." in real.said.notes
+    assert "with 10 buffered images" in real.notes["shed"].notes[0]
+    assert largest_difference(real.out, sites.simulated()) == 0
+
+
+def test_nothing_is_trained_without_a_quorum(sites, tmp_path):
+    real = MemoryFleet(tmp_path, {"hall": sites.files["hall"]})
+    with pytest.raises(StillWaiting):
+        real.run(deadline=10)
+    assert not real.out.exists()
+
+
+def test_a_late_client_joins_and_a_client_that_missed_the_end_gets_its_tier_later(sites, tmp_path):
+    real = MemoryFleet(tmp_path, {name: sites.files[name] for name in ("hall", "porch")})
+
+    def come_and_go():
+        letter = real.traffic[-1][1].letter
+        if letter.type == "scoring" and "shed" not in real.devices:
+            real.switch_on("shed", write_classes(tmp_path / "late.npz", [*"012345", "unheard"]))
+        if is_training(letter, 1) and "porch" in real.devices:
+            real.switch_off("porch")
+
+    real.on_pause = come_and_go
+    results = real.run(deadline=10)
+    assert said(real, "Starting without shed")
+    assert ("shed", 1) in {(n, r.letter.clock.task) for n, r, _ in real.traffic if isinstance(r.letter, Work)}
+    assert "left out: unheard" in real.notes["shed"].warnings[0]
+    assert said(real, "lack their final tier: porch")
+    assert not (real.folders["porch"] / "model.safetensors").exists()
+
+    real.on_pause = lambda: None
+    real.switch_on("porch", sites.files["porch"])
+    assert real.run(deadline=10) == results
+    assert (real.folders["porch"] / "model.safetensors").exists()
+    assert not real.said.warnings
+
+
+@pytest.mark.parametrize("method", ["derpp", pytest.param("bic", marks=pytest.mark.slow)])
+def test_a_server_that_lost_two_rounds_resumes_to_the_same_weights(sites, tmp_path, method):
+    overrides = {"continual.method": method, "train.rounds": 2}
+    real, checkpoint = MemoryFleet(tmp_path, sites.files, overrides), tmp_path / "run" / CHECKPOINT_FILE
+    with pytest.raises(KeyboardInterrupt):
+        real.run(stop_after=1)
+    early = checkpoint.read_bytes()
+    with pytest.raises(KeyboardInterrupt):
+        real.run(stop_after=2)
+    checkpoint.write_bytes(early)
+    real.run()
+    assert real.said.rounds == 3
+    assert largest_difference(real.out, sites.simulated(overrides)) == 0
+
+
+def test_a_client_with_other_settings_is_told_which(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
+    real.switch_on("shed", sites.files["shed"], {"train.lr": 0.5, "train.rounds": 9, "runtime.workers": 2})
+    real.run(deadline=10)
+    difference = "differ in train.lr (0.05 on the server, 0.5 on the client). "
+    assert difference in str(real.devices["shed"].refusal)
+    assert said(real, "shed cannot join", difference)
+    assert clients_by_round(real) == [2]
+
+
+def test_a_server_cannot_make_a_client_load_a_plugin(sites, tmp_path):
+    plugin = tmp_path / "marker.py"
+    plugin.write_text("")
+    real = MemoryFleet(tmp_path, sites.files)
+    with pytest.raises(StillWaiting):
+        real.run(overrides={"plugins": [str(plugin)]})
+    assert "the source of the plugins" in str(real.devices["hall"].refusal)
+    assert not any("marker" in request.letter.model_dump_json() for _, request, _ in real.traffic)
+
+
+def test_both_sides_are_told_of_another_version(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
+
+    def from_the_future(parcel):
+        return parcel._replace(header=json.dumps(json.loads(parcel.header) | {"drod": "99.0.0"}))
+
+    real.meddle = lambda name, request, reply: from_the_future(reply) if name == "shed" else reply
+    real.run(deadline=10)
+    assert said(real, "shed cannot join", "comes from drod 99.0.0")
+    real.devices["shed"].answer(from_the_future(pack("ticket", Done())))
+    assert "comes from drod 99.0.0" in str(real.devices["shed"].refusal)
+
+
+def test_a_client_that_is_added_during_a_run_waits_for_the_next(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files)
+    with pytest.raises(KeyboardInterrupt):
+        real.run(stop_after=1)
+    real.folders["attic"] = fleet.add(real.server.path, "attic", tier=0)
+    real.switch_on("attic", sites.files["hall"])
+    real.run()
+    assert "added after this run began" in str(real.devices["attic"].refusal)
+    assert largest_difference(real.out, sites.simulated()) == 0
+
+
+def test_resuming_with_other_settings_or_another_test_set_is_refused(sites, tmp_path):
+    real, test_set = MemoryFleet(tmp_path, sites.files), write_classes(tmp_path / "test.npz", [*"012345"])
+    with pytest.raises(KeyboardInterrupt):
+        real.run(data=test_set, stop_after=1)
+    with pytest.raises(drod.DrodError, match=r"other settings: train\.rounds"):
+        real.run(data=test_set, overrides={"train.rounds": 2})
+    with pytest.raises(drod.DrodError, match="other data"):
+        real.run(data=write_classes(test_set, [*"012345"], seed=1))
