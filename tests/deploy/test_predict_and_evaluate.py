@@ -1,7 +1,9 @@
+import io
 import json
 import shutil
 import sys
 from collections import Counter
+from contextlib import redirect_stdout
 
 import pytest
 from extend.months import Recorder
@@ -58,6 +60,13 @@ def test_json_stands_alone_and_names_stay_text(command, finished, colours):
     assert (status, [list(row) for row in json.loads(out)]) == (0, [["path", "label", "probability"]] * 8)
     assert json.loads(command("evaluate", finished, "--json")[1])["images"] == [8] * 6
     assert "[bold]pink" in command("evaluate", finished)[1]
+
+
+def test_a_name_that_the_output_cannot_encode_is_spelled_out(command, finished, colours):
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)) as output:
+        assert command("predict", finished, colours / "test" / "青緑")[0] == 0
+        assert command("evaluate", finished)[0] == 0
+    assert output.buffer.getvalue().count(rb"\u9752\u7dd1") >= 9
 
 
 def test_mistakes_get_a_line_and_no_output(command, finished, colours, tmp_path):

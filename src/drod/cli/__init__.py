@@ -1,5 +1,6 @@
 """The `drod` command. Each command imports what it needs when it runs, so that help is instant."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -48,6 +49,9 @@ def _options(
 def main() -> None:
     import click
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A redirected output on Windows has a legacy encoding, and names come in any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(prog_name="drod", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
