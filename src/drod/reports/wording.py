@@ -110,7 +110,7 @@ def cost_and_target(tier: TierPlan, settings: Settings) -> tuple[int, int]:
 
 def budget_miss(tier: TierPlan, settings: Settings) -> str:
     cost, target = cost_and_target(tier, settings)
-    return f"{decimal(100 * (cost / target - 1), '+.1f')}%"
+    return f"{decimal(100 * (cost / target - 1), '+z.1f')}%"
 
 
 def one_line(text: str) -> str:
