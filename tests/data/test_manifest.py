@@ -109,6 +109,11 @@ def test_tasks_keep_the_rows_order_unless_their_names_have_a_plain_one(manifest,
     assert manifest(PLAIN.replace("month 10", tasks[0]).replace("month 2", tasks[1])).tasks == order
 
 
+def test_dates_that_a_spreadsheet_has_rewritten_are_said_to_be_unsorted(manifest):
+    dataset = manifest(PLAIN.replace("month 10", "1/4/2025").replace("month 2", "31/3/2025"))
+    assert any("order of their first rows: 1/4/2025, 31/3/2025" in note for note in dataset.notes)
+
+
 def test_whole_numbers_have_one_spelling(manifest):
     numbered = PLAIN.replace("dog,train", "2.0,train").replace("dog", "２")
     assert manifest(numbered.replace("café", "007")).classes == ("2", "007")

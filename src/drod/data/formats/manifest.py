@@ -64,7 +64,12 @@ def read(path: Path, label_column: str) -> Catalog:
     tasks = task_order(parts["train"].tasks or ()) if "train" in parts else ()
     if tasks:
         _require_known_tasks([entry for own in by_role.values() for entry in own], set(tasks), path)
-        notes.append(f"The tasks arrive in this order: {listing(tasks)}.")
+        notes.append(
+            f"The tasks arrive in this order: {listing(tasks)}."
+            if _sortable(tasks)
+            else f"The tasks arrive in the order of their first rows: {listing(tasks)}. "
+            "To have them sorted, number them or write dates as 2025-03-31."
+        )
     return make_catalog(path, parts, tasks=tasks, notes=notes)
 
 
@@ -184,12 +189,14 @@ def _require_consistent(by_role: dict[Role, list[_Entry]], parts: dict[Role, Par
 
 
 def task_order(names: Sequence[str]) -> tuple[str, ...]:
-    """Numbered or ISO-dated tasks are sorted. Names such as `spring` or `1/2/24` keep the rows' order."""
     as_listed = tuple(dict.fromkeys(names))
-    patterns = {re.sub(r"\d+", "0", name, count=1) for name in as_listed}
-    if len(patterns) == 1 or all(_ISO_DATE.fullmatch(name) for name in as_listed):
-        return in_natural_order(as_listed)
-    return as_listed
+    return in_natural_order(as_listed) if _sortable(as_listed) else as_listed
+
+
+def _sortable(tasks: Sequence[str]) -> bool:
+    """Numbered or ISO-dated tasks have a plain order. Names such as `spring` or `1/2/24` have none."""
+    patterns = {re.sub(r"\d+", "0", name, count=1) for name in tasks}
+    return len(patterns) == 1 or all(_ISO_DATE.fullmatch(name) for name in tasks)
 
 
 def _require_known_tasks(entries: list[_Entry], tasks: set[str], path: Path) -> None:
