@@ -10,16 +10,13 @@ from drod.pretrained.source import SUITED_RATE, network_settings
 from drod.settings import Settings, load_settings
 from drod.settings.keys import flatten
 
-_FROM_SCRATCH = {"method.recipe": "plus"}
-# The plus recipe is tuned for random weights.
-_FINE_TUNING = {"train.lr": SUITED_RATE, "train.recalibrate": True}
-
 
 def choose_settings(source: str, overrides: Mapping[str, Any], display: Display) -> Settings:
     """The user's `overrides` win, and every other choice is told to `display`."""
     given = flatten(overrides)
-    pretrained = given.get("model.pretrained")
-    start = network_settings(str(pretrained)) | _FINE_TUNING if pretrained else _FROM_SCRATCH
+    start: dict[str, Any] = {"method.recipe": "plus"}
+    if pretrained := given.get("model.pretrained"):
+        start |= network_settings(str(pretrained)) | {"train.lr": SUITED_RATE}
     chosen = start | suggest_settings(source, start | given, display)
     settings = load_settings("paper", chosen | given | {"data.source": source})
     lines = [

@@ -81,4 +81,4 @@ def test_choosing_for_named_data_and_weights_downloads_nothing():
         64,
         "imagenet",
     )
-    assert (settings.method.recipe, settings.data.tasks) == ("paper", 5)
+    assert (settings.method.recipe, settings.train.lr, settings.data.tasks) == ("plus", 0.025, 5)

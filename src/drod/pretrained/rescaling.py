@@ -14,7 +14,7 @@ from drod.seeds import generator
 
 # Both were chosen on validation images.
 _LONGEST_FILTER = 1.5
-_FEATURE_LENGTH = 64.0
+_FEATURE_LENGTH = 16.0
 
 _PROBE_SIZE = (16, 3, 64, 64)
 

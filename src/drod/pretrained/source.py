@@ -11,8 +11,8 @@ from drod.display import Display
 from drod.errors import DrodError, listing
 from drod.settings.model import ModelSettings
 
-SUITED_RATE = 0.005
-"""The `train.lr` that did best on validation images, for weights as `rescaling` leaves them."""
+SUITED_RATE = 0.025
+"""A `train.lr` chosen on validation images, for weights as `rescaling` leaves them."""
 
 _HUB_FILE = "model.safetensors"
 _EXAMPLE = "timm/resnet18.a1_in1k"
