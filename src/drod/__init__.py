@@ -1,6 +1,6 @@
 """Federated continual learning on unequal devices, with nested sub-models of one network.
 
-The names below and those of `drod.methods` are the public interface. Every other module may change.
+The names below and those of `drod.methods` and `drod.fleet` are the public interface. All else may change.
 """
 
 import importlib

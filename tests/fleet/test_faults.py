@@ -42,6 +42,7 @@ FAULTS = [
     (f"in that shape: {WEIGHT}", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT][1:]})),
     (f"in that shape: {WEIGHT}", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT].double()})),
     ("in that shape: extra", lambda reply, _: changed(reply, lambda t: t | {"extra": torch.ones(1)})),
+    ("would swamp", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT] * 1e30})),
     ("lacks the tensor", lambda reply, _: changed(reply, lambda t: {WEIGHT: t[WEIGHT]})),
     ("negative variance", lambda reply, _: changed(reply, negated)),
     ("is stale", lambda reply, _: changed(reply, ticket="long ago")),

@@ -15,6 +15,7 @@ from drod.tensors import Tensors, all_finite, under
 
 # A loss this far above any that a classifier starts from never comes back, though it may stay finite.
 _DIVERGED_LOSS = 1e6
+_LARGEST_WEIGHT = 1e6
 
 
 def check_reply(request: Request, reply: Reply, client_name: str) -> None:
@@ -40,7 +41,7 @@ def reply_fault(request: Request, reply: Reply, layout: Layout, continual: Conti
         case "train":
             if absent := weights.keys() - under("weights", tensors).keys():
                 return f"lacks the tensor weights/{min(absent)}"
-            return _misfit(tensors, _trained(request)) or _negative_variance(under("statistics", tensors))
+            return _misfit(tensors, _trained(request)) or _out_of_range(tensors)
         case "recalibrate":
             return _misfit(tensors, layout.initial_statistics()) or _negative_variance(tensors)
         case "answer":
@@ -63,6 +64,12 @@ def _misfit(tensors: Tensors, models: Mapping[str, Tensor]) -> str | None:
         if name not in models or (tensor.shape, tensor.dtype) != (models[name].shape, models[name].dtype):
             return f"has a tensor that was not asked for in that shape: {name[:80]}"
     return None
+
+
+def _out_of_range(trained: Tensors) -> str | None:
+    if any(weight.abs().max() > _LARGEST_WEIGHT for weight in under("weights", trained).values()):
+        return "has diverged, with weights that would swamp everyone else's"
+    return _negative_variance(under("statistics", trained))
 
 
 def _negative_variance(statistics: Tensors) -> str | None:

@@ -26,8 +26,9 @@ from drod.fleet.coordinator.settings import NO_SOURCE
 from drod.fleet.laying_out import for_scoring, lay_out
 from drod.fleet.link import Link
 from drod.fleet.wire import Plan
-from drod.footprint import check_memory
+from drod.footprint import check_memory, round_bytes
 from drod.limits import meet_limits
+from drod.machine import require_memory
 from drod.pretrained.start import read_pretrained
 from drod.results import RESULTS_FILE, Results
 from drod.runs.checkpoint import CHECKPOINT_FILE, RunState
@@ -72,6 +73,7 @@ class FleetRun:
             self._record = record = self._record or self._plan()
             experiment, plan, stream = self._experiment, record.plan, self._stream(record)
             check_memory(experiment, plan.ladder, self._runtime, largest_shard=0, images=0)
+            _check_traffic(experiment, plan)
 
             def start() -> RunState:
                 record.write(out)
@@ -189,6 +191,16 @@ class FleetRun:
                 f"These clients lack their final tier: {listing(waiting)}. "
                 "Repeat this command while they run, and they get it."
             )
+
+
+def _check_traffic(experiment: Experiment, plan: Plan) -> None:
+    """Replies are merged in the order of the clients, so a round's are all in memory at once."""
+    sizes = [round_bytes([layout]) for layout in plan.ladder.layouts]
+    require_memory(
+        sum(sizes[tier] for tier in experiment.client_tiers),
+        f"A round with {len(experiment.client_tiers):,} clients",
+        "Lower model.width, or put clients in smaller tiers.",
+    )
 
 
 def _digest(*parts: bytes | memoryview) -> str:

@@ -11,7 +11,7 @@ from drod.runs.folder import CONFIG_FILE, FLEET_FILE
 from drod.settings import Settings, load_settings
 from drod.settings.keys import flatten
 
-NO_SOURCE = "fleet"
+NO_SOURCE = "The clients’ own images"
 """Stands as `data.source` where the server has no images."""
 
 _OWN_WAYS = {

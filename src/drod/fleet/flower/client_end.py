@@ -55,14 +55,15 @@ class FlowerNode:
                     with self._connected():
                         while not responder.is_done:
                             self._answer_one(responder)
-                except (httpx.HTTPError, ObjectPushError, BadParcel):
+                except (httpx.HTTPError, ObjectPushError, BadParcel) as error:
                     if not responder.is_done:
-                        self._wait_for_server()
+                        self._wait_for_server(error)
 
-    def _wait_for_server(self) -> None:
+    def _wait_for_server(self, error: Exception) -> None:
         if self._cut_off_since is None:
             self._cut_off_since = time.monotonic()
-            self._display.note(f"Waiting for the server at {self._address}.")
+            cause = f": {error}" if isinstance(error, httpx.ConnectError) else ""
+            self._display.note(f"Waiting for the server at {self._address}{cause}.")
         pause(time.monotonic() - self._cut_off_since + 2, _LONGEST_RETRY)
 
     @contextmanager

@@ -41,7 +41,10 @@ class Upload:
     def __init__(self, parcel: Parcel, metadata: Metadata) -> None:
         content = RecordDict({"header": ConfigRecord({"json": parcel.header})})
         for piece, start in enumerate(range(0, len(parcel.body), PIECE_BYTES)):
-            content[str(piece)] = ConfigRecord({"bytes": parcel.body[start : start + PIECE_BYTES]})
+            # Flower keeps equal pieces once. That suits requests, but among replies it would let one
+            # client's upload complete another's, which then fails.
+            piece_bytes = parcel.body[start : start + PIECE_BYTES]
+            content[str(piece)] = ConfigRecord({"bytes": piece_bytes, "for": metadata.reply_to_message_id})
         message = make_message(metadata, content)
         with no_object_id_recompute():
             self.envelope = message_to_proto(remove_content_from_message(message))

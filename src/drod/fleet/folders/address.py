@@ -8,7 +8,8 @@ from drod.errors import DrodError
 
 LOOPBACK = "127.0.0.1"
 
-_ADDRESS = re.compile(r"(?:([a-z0-9][a-z0-9.-]{0,252})|\[([0-9a-f:.]{2,45})\]):([0-9]{1,5})")
+_LABEL = r"[a-z0-9][a-z0-9_-]{0,62}"
+_ADDRESS = re.compile(rf"(?:((?:{_LABEL}\.){{0,20}}{_LABEL})|\[([0-9a-f:.]{{2,45}})\]):([0-9]{{1,5}})")
 
 
 class Address(NamedTuple):
