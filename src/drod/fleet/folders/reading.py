@@ -57,7 +57,7 @@ class _Folder:
 
     def listing(self) -> Listing:
         table = read_toml(file := self.path / LISTING_FILE)
-        if (version := table.get("format", FOLDER_FORMAT)) != FOLDER_FORMAT:
+        if str(version := table.get("format", FOLDER_FORMAT)) != str(FOLDER_FORMAT):
             raise DrodError(
                 f"{file} has format {version}, and this drod reads {FOLDER_FORMAT}. Upgrade drod."
             )
