@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 import drod
@@ -112,3 +115,10 @@ def test_a_digest_follows_the_experiment_and_not_the_runtime():
         for overrides in ({}, {"runtime.workers": 7}, {"seed": 1})
     ]
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_the_settings_page_has_every_key_with_its_default():
+    page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text("utf-8")
+    rows = dict(re.findall(r"^\| `([a-z_.]+)` \|([^|]*)\|", page.partition("## Keys")[2], re.MULTILINE))
+    listed = parse_assignments(f"{key}={text.strip(' `')}" for key, text in rows.items())
+    assert listed == {key: "" if value == {} else value for key, value in as_flat(drod.Settings()).items()}

@@ -10,13 +10,16 @@ from drod.pretrained.source import SUITED_RATE, network_settings
 from drod.settings import Settings, load_settings
 from drod.settings.keys import flatten
 
+# Pretrained weights need short steps, and their smaller tiers already read the larger ones' channels.
+_FINE_TUNING = {"train.lr": SUITED_RATE, "options.orthogonal.stretch": 3.5, "train.one_way": False}
+
 
 def choose_settings(source: str, overrides: Mapping[str, Any], display: Display) -> Settings:
     """The user's `overrides` win, and every other choice is told to `display`."""
     given = flatten(overrides)
     start: dict[str, Any] = {"method.recipe": "plus"}
     if pretrained := given.get("model.pretrained"):
-        start |= network_settings(str(pretrained)) | {"train.lr": SUITED_RATE}
+        start |= network_settings(str(pretrained)) | _FINE_TUNING
     chosen = start | suggest_settings(source, start | given, display)
     settings = load_settings("paper", chosen | given | {"data.source": source})
     lines = [

@@ -20,6 +20,8 @@ from drod.settings import Settings
 from drod.settings.messages import invalid_setting, unknown_setting
 
 _REGISTRIES: tuple[Registry[Any], ...] = (GEOMETRIES, SCHEMES, SERVER_RULES, CONTINUAL_METHODS)
+# A client's share of the buffer follows this power of its budget.
+_BUFFER_POWERS = {"equal": 0, "gentle": 0.25, "capacity": 1}
 
 MethodClass = TypeVar("MethodClass", bound=type[Method])
 
@@ -50,10 +52,13 @@ class Experiment:
             return (0,) * len(tiers)
         if isinstance(buffer, tuple):
             return tuple(buffer[tier] for tier in tiers)
-        by_capacity = self.settings.continual.buffer_split == "capacity"
-        return _apportion(
-            buffer, [self.settings.fleet.budgets[tier] if by_capacity else 1.0 for tier in tiers]
-        )
+        power = _BUFFER_POWERS[self.settings.continual.buffer_split]
+        return _apportion(buffer, [self.settings.fleet.budgets[tier] ** power for tier in tiers])
+
+    @property
+    def is_one_way(self) -> bool:
+        """Only Ordered Dropout runs a smaller tier inside a larger one."""
+        return self.settings.train.one_way and self.scheme.trains_smaller_tiers
 
     def ladder(self, classes: int) -> Ladder:
         model = self.settings.model

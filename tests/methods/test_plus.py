@@ -2,54 +2,116 @@
 
 import numpy as np
 import pytest
+import tiny
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from plain import PlainResNet
 from tiny import CLASSES, Bench, shard
 
 import drod
+from drod.client.draws import own_tier_share
 from drod.clock import Clock
+from drod.one_way import closed_blocks
 from drod.pixels import normalise
+from drod.runs.model_file import read_model
 from drod.server_rules import SERVER_RULES
+from drod.server_rules.orthogonal import orthogonalise
 from drod.settings import to_toml
 from drod.settings.keys import as_flat, differences
 from drod.settings.recipes import RECIPES
 from drod.slicing import Update
 
 
-def server_step(change, round=0, rounds=9, **options):
-    weights = {"w": torch.ones_like(change)}
-    rule = SERVER_RULES["orthogonal"](**{"rate": 3, "final_rate": 1} | options)
-    return (
-        rule.aggregate(weights, [Update({"w": 1 + change}, 1)], Clock(0, round, rounds, round), {})["w"] - 1
-    )
+def server_step(weight, change, round=0, rounds=11, memory=None, **options):
+    """Matrices in and out, standing for 1×1 convolutions."""
+    rule = SERVER_RULES["orthogonal"](**{"step": 0.5, "hold": 0.5, "final": 0.2} | options)
+    old, new = ({"w": matrix[:, :, None, None]} for matrix in (weight, weight + change))
+    clock = Clock(0, round, rounds, round)
+    return rule.aggregate(old, [Update(new, 1)], clock, {} if memory is None else memory)["w"][:, :, 0, 0]
 
 
-@pytest.mark.parametrize(("round", "rounds", "rate"), [(0, 9, 3), (4, 9, 3), (6, 9, 2), (8, 9, 1), (0, 1, 1)])
-def test_the_servers_rate_falls_over_the_second_half_of_a_task(round, rounds, rate):
-    change = torch.randn(4, 2, 3, 3, generator=torch.Generator().manual_seed(0))
-    assert server_step(change, round, rounds).norm().item() == pytest.approx(
-        rate * change.norm().item(), 1e-4
-    )
-    torch.testing.assert_close(server_step(change, round, rounds, iterations=0), rate * change)
+@pytest.mark.parametrize(
+    ("round", "rounds", "change", "slope"),
+    [
+        (0, 11, 1, 0.5),
+        (5, 11, 9, 0.5),
+        (8, 11, 1, 0.26),
+        (10, 11, 1, 0.1),
+        (0, 1, 1, 0.5),
+        (0, 11, 0.002, 0.05),
+    ],
+)
+def test_the_server_turns_a_convolution_by_a_falling_share_of_its_length(round, rounds, change, slope):
+    [[along, across]] = server_step(torch.tensor([[2.0, 0]]), torch.tensor([[0.0, change]]), round, rounds)
+    assert (across / along).item() == pytest.approx(slope, rel=1e-4)
+    assert torch.hypot(along, across).item() == pytest.approx(2)
+
+
+def test_momentum_looks_ahead():
+    weight, memory = torch.tensor([[1.0, 0, 0]]), {}
+    server_step(weight, torch.tensor([[0.0, 4, 0]]), memory=memory)
+    [[_, second, third]] = server_step(weight, torch.tensor([[0.0, 1, 2]]), memory=memory)
+    assert memory["w"].flatten().tolist() == [0, 3, 2]
+    assert (second / third).item() == pytest.approx((1 + 1.5) / (2 + 1))
 
 
 @pytest.mark.parametrize("size", [(3, 5), (5, 3)])
 def test_singular_values_are_evened_out_and_their_vectors_kept(size):
-    left, _, right = torch.linalg.svd(
-        torch.randn(size, generator=torch.Generator().manual_seed(0)), full_matrices=False
-    )
-    step = server_step((left * torch.tensor([1, 0.2, 0.02]) @ right)[:, :, None, None])
-    core = left.T @ step[:, :, 0, 0] @ right.T
+    matrix = torch.randn(size, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    core = left.T @ orthogonalise(left * torch.tensor([1, 0.2, 0.02]) @ right, 5) @ right.T
     torch.testing.assert_close(core, core.diag().diag(), rtol=0, atol=1e-3)
-    assert core.diag().max() < 2 * core.diag().min()
+    assert 0.6 < core.diag().min() < core.diag().max() < 1.3
 
 
-def test_unheld_weights_stay_and_other_tensors_take_the_plain_mean():
-    change = torch.tensor([[1.0, 2], [3, 0]])
-    assert server_step(change[:, :, None, None])[1, 1] == 0
-    assert not server_step(torch.zeros(2, 2, 1, 1)).any()
-    assert torch.equal(server_step(change), change)
+def test_weights_that_nobody_moved_get_no_step_and_other_tensors_take_the_plain_mean():
+    weight, change = torch.tensor([[1.0, 1], [1, 0]]), torch.tensor([[1.0, 2], [3, 0]])
+    assert server_step(weight, change)[1, 1] == 0
+    assert torch.equal(server_step(weight, 0 * change), weight)
+    rule, updates = SERVER_RULES["orthogonal"](), [Update({"head": weight + change}, 1)]
+    assert torch.equal(
+        rule.aggregate({"head": weight}, updates, Clock(0, 0, 9, 0), {})["head"], weight + change
+    )
+
+
+@given(st.lists(st.floats(1e-4, 1), min_size=1, max_size=64, unique=True))
+def test_favouring_its_own_tier_costs_a_client_at_most_two_fifths_more(budgets):
+    budgets.sort(reverse=True)
+    share, uniform = own_tier_share(budgets), np.mean(budgets)
+    assert uniform - 1e-9 <= share * budgets[0] + (1 - share) * uniform <= 1.4 * uniform + 1e-9
+
+
+def test_a_client_of_the_papers_ladder_gives_over_half_its_steps_to_its_own_tier():
+    bench = Bench({"train.favour_own_tier": True})
+    for own, expected in enumerate([[0.541, 0.230, 0.230], [0, 0.667, 0.333], [0, 0, 1]]):
+        tiers = bench.client()._draw_tiers(bench.request(own), 20_000)
+        assert np.bincount(tiers, minlength=3) / len(tiers) == pytest.approx(expected, abs=0.01)
+
+
+def test_a_gentle_split_doubles_the_slots_for_sixteen_times_the_budget():
+    overrides = {"fleet.budgets": [1, 0.0625], "fleet.clients": [1, 2], "continual.buffer": 40}
+    assert Bench(overrides | {"continual.buffer_split": "gentle"}).experiment.buffer_slots == (20, 10, 10)
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("geometry", ["drod", "width"])
+@pytest.mark.parametrize("one_way", [True, False])
+def test_one_way_tiers_compute_the_smaller_tiers_features_exactly(geometry, one_way, patterns, tmp_path):
+    overrides = {"method.recipe": "plus", "method.geometry": geometry, "model.width": 8, "data.tasks": 1}
+    tiny.run(patterns, tmp_path, overrides | {"train.one_way": one_way})
+    model, images = read_model(tmp_path).model, tiny.random_batch(16).images
+    smallest = model.ladder.layouts[-1].sizes["exit8.weight"][1]
+    model.weights["exit8.weight"][:, smallest:] = 0
+    largest, *others = (
+        PlainResNet(shape, CLASSES).load_prefix(model.weights)(images) for shape in model.ladder.shapes
+    )
+    assert [torch.allclose(largest, logits, atol=1e-3) for logits in others] == [one_way] * 2
+
+
+def test_one_way_closes_nothing_where_a_larger_tier_would_be_left_with_no_outputs():
+    assert closed_blocks(Bench({"method.theta": 1, "model.width": 32}).ladder.layouts) == []
 
 
 def test_the_prior_is_the_share_among_new_images_plus_the_share_in_the_buffer():

@@ -22,7 +22,7 @@ def test_replay_keeps_the_digits_that_finetuning_forgets(tmp_path):
     replay = drod.run(out=tmp_path / "er", overrides=smaller)
     finetune = drod.run(out=tmp_path / "finetune", overrides=smaller | {"continual.method": "finetune"})
     assert replay.fleet.class_il > 75
-    assert finetune.fleet.forgetting > 50
+    assert finetune.fleet.class_il < 45
 
     trained, dataset = read_model(tmp_path / "er"), load_dataset(replay.config.data, drod.Display())
     names = np.array(dataset.classes)[dataset.test.labels]

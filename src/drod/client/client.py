@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drod.client.buffers import Reservoir, balanced
-from drod.client.draws import draw_steps, load_steps
+from drod.client.draws import draw_steps, load_steps, own_tier_share
 from drod.client.pool import Pool, Shard
 from drod.client.replay import ReplayingTrainer, is_replayable
 from drod.client.state import ClientState
@@ -23,7 +23,7 @@ from drod.model import Ladder, TierModel
 from drod.seeds import generator
 from drod.tensors import under
 
-_RECALIBRATION_IMAGES = 1024
+_RECALIBRATION_IMAGES = 512
 _RECALIBRATION_BATCH = 128
 # Keeps the log finite for a class that a client does not have.
 _SMALLEST_PRIOR = 1e-8
@@ -66,9 +66,7 @@ class Client:
         train, scheme = self._settings.train, self._experiment.scheme
         rng = self._rng("batches", request)
         draws = list(draw_steps(fresh, reservoir, offering, self._continual.replay_draws, train, rng))
-        tiers = scheme.draw_tiers(
-            request.tier, self._settings.fleet.budgets, len(draws), self._rng("tiers", request)
-        )
+        tiers = self._draw_tiers(request, len(draws))
         log_prior = self._log_prior(pool, fresh, np.concatenate([buffered, reservoir.held]))
         logits = self._logit_store(state, len(pool.labels) if offering else pool.buffered)
 
@@ -91,6 +89,14 @@ class Client:
             state = replace(state, offers=reservoir.offers)
         tensors = trainer.outcome() | ({"owned": state.owned} if scheme.masks_labels() else {})
         return Reply(len(fresh), tensors, float(total_loss) / len(draws)), state
+
+    def _draw_tiers(self, request: Request, steps: int) -> list[int]:
+        budgets, rng = self._settings.fleet.budgets, self._rng("tiers", request)
+        tiers = self._experiment.scheme.draw_tiers(request.tier, budgets, steps, rng)
+        if not self._settings.train.favour_own_tier:
+            return tiers
+        share = own_tier_share(budgets[request.tier :])
+        return [request.tier if rng.random() < share else tier for tier in tiers]
 
     def _trainer(self, request: Request, owned: Tensor) -> Trainer:
         arguments = (self._experiment, self._ladder, self._runtime.kernels, request, owned)

@@ -1,6 +1,6 @@
 """A round's batches. Every random choice is made on the host, ahead of the steps that use it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ from drod.settings.schema import TrainSettings
 
 # Steps are augmented together, up to this many pixels: few calls, in bounded memory.
 _PIXELS_PER_CHUNK = 2**19
+# Favouring its own tier gives it at most this share of a client's steps, and adds at most this to their cost.
+_MOST_FAVOURED_STEPS, _MOST_EXTRA_COST = 1 / 3, 0.4
 
 
 class Draw(NamedTuple):
@@ -49,6 +51,13 @@ def draw_steps(
             if offers := offering and epoch == 0:
                 reservoir.offer(parts[0], rng)
             yield Draw(np.concatenate(parts), tuple(map(len, parts)), offers)
+
+
+def own_tier_share(budgets: Sequence[float]) -> float:
+    """The share of steps that go to the first of the affordable `budgets` without a uniform draw."""
+    uniform = sum(budgets) / len(budgets)
+    extra = budgets[0] / uniform - 1
+    return min(_MOST_FAVOURED_STEPS, _MOST_EXTRA_COST / extra) if extra > 0 else 0.0
 
 
 def load_steps(

@@ -12,6 +12,7 @@ from drod.engine import NORM_EPS, NORM_MOMENTUM, AnyKernels, training_pass
 from drod.experiment import Experiment
 from drod.messages import Request
 from drod.model import Ladder, TierModel
+from drod.one_way import clear, closed_blocks
 from drod.schemes import Step
 from drod.slicing import Selection
 from drod.tensors import Tensors, by_prefix, corner, prefixed, under
@@ -47,6 +48,10 @@ class Trainer:
         teacher = received.get("teacher")
         self._teacher = TierModel.from_tensors(self._layouts[self._own], teacher) if teacher else None
         self._tiers_run: set[int] = set()
+        self._closed = {
+            tier: closed_blocks(self._layouts[tier:]) if experiment.is_one_way else []
+            for tier in self._statistics
+        }
 
     def step(self, drawn: int, batch: Batch) -> Tensor:
         """Train on one batch, and return its loss. Nothing here waits for the device."""
@@ -85,6 +90,7 @@ class Trainer:
         gradients = _summed_gradients(loss, active)
         with torch.no_grad():
             self._scheme.adjust_gradients(gradients, self._weights[widest], self._selection)
+            clear(gradients, self._closed[widest])
             self._descend(gradients, widest, masks)
         self._tiers_run |= active.keys()
         return loss.detach()

@@ -10,7 +10,6 @@ from drod.backbones import CLASSES
 from drod.client import ClientState
 from drod.client.buffers import balanced
 from drod.experiment import Experiment
-from drod.initialisation import initial_weights
 from drod.model import Ladder
 from drod.runs.checkpoint import RunState
 from drod.seeds import generator
@@ -27,7 +26,7 @@ def grown_server(server: ServerState, ladder: Ladder, settings: Settings) -> Ser
     """New rows of the head start as in a new run. In all else that is named like the head, they are 0."""
     known, classes = server.model.ladder.network.classes, ladder.network.classes
     head = {name for name, groups in ladder.layouts[0].axes.items() if groups[0] == CLASSES}
-    fresh = initial_weights(ladder, settings)
+    fresh = ladder.layouts[0].initial_weights(settings.seed)
 
     def grown(key: str, tensor: Tensor) -> Tensor:
         name = key.rpartition("/")[2]

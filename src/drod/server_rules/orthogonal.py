@@ -2,15 +2,17 @@
 in its strong ones.
 
 Averaging over clients removes most of the noise in a round's change, which leaves it safe to lengthen.
+Every convolution feeds a BatchNorm, which ignores its length, so a step is measured as a share of that length.
 """
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from drod.clock import Clock
 from drod.server_rules.base import ServerRule
-from drod.settings.section import CountOrZero, Positive
+from drod.settings.section import BelowOne, CountOrZero, Positive, Share
 from drod.slicing import Update, merge
 from drod.tensors import Tensors
 
@@ -20,26 +22,42 @@ _TINY = 1e-12
 
 
 class Orthogonal(ServerRule):
-    rate: Positive = 3.5
-    """How many times the length of the merged change a convolution moves, in the first half of a task."""
-    final_rate: Positive = 1.0
-    """What that falls to, in a straight line, by the task's last round."""
+    step: Share = 0.175
+    """How far a convolution moves in a task's first rounds, as a share of its own length."""
+    stretch: Positive = 50
+    """The most times that the merged change is lengthened, so that a model which has converged stays put."""
+    hold: BelowOne = 0.3
+    """The share of a task's rounds before the step starts to fall, in a straight line."""
+    final: Share = 0.12
+    """What share of the step is left in a task's last round."""
+    momentum: BelowOne = 0.5
     iterations: CountOrZero = 5
     """With none, the change keeps its direction."""
 
     def aggregate(
         self, weights: Tensors, updates: Iterable[Update], clock: Clock, memory: Tensors
     ) -> Tensors:
-        fallen = max(0.0, 2 * clock.round / (clock.rounds - 1) - 1) if clock.rounds > 1 else 1.0
-        rate = self.rate + fallen * (self.final_rate - self.rate)
         merged = merge(weights, updates)
         for name, weight in weights.items():
             if weight.dim() == 4:
                 change = merged[name] - weight
-                # The mask keeps still the weights that no client held.
-                direction = orthogonalise(change.flatten(1), self.iterations).view_as(change) * (change != 0)
-                merged[name] = weight + direction * (rate * change.norm() / (direction.norm() + _TINY))
+                memory[name] = change + self.momentum * memory.get(name, 0.0)
+                ahead = change + self.momentum * memory[name]  # Nesterov's form
+                # The mask keeps out the weights that no client moved.
+                direction = orthogonalise(ahead.flatten(1), self.iterations).view_as(change) * (change != 0)
+                length = torch.minimum(self.step * weight.norm(), self.stretch * change.norm())
+                moved = weight + _resized(direction, self._schedule(clock) * length)
+                # Growth would go on task after task, until the clients' steps were lost in rounding.
+                merged[name] = _resized(moved, weight.norm())
         return merged
+
+    def _schedule(self, clock: Clock) -> float:
+        progress = clock.round / (clock.rounds - 1) if clock.rounds > 1 else 0.5
+        return 1 - (1 - self.final) * max(0.0, progress - self.hold) / (1 - self.hold)
+
+
+def _resized(tensor: Tensor, length: Tensor) -> Tensor:
+    return tensor * (length / tensor.norm().clamp(min=_TINY))
 
 
 def orthogonalise(matrix: Tensor, iterations: int) -> Tensor:

@@ -13,6 +13,9 @@ RECIPES: dict[str, dict[str, Any]] = {
         "train.prior_correction": True,
         "train.recalibrate": True,
         "method.server": "orthogonal",
+        "train.one_way": True,
+        "train.favour_own_tier": True,
+        "continual.buffer_split": "gentle",
     },
 }
 

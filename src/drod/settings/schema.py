@@ -31,7 +31,7 @@ class MethodSettings(Section):
 class ContinualSettings(Section):
     method: str = "er"
     buffer: CountOrZero | tuple[CountOrZero, ...] = 6400
-    buffer_split: Literal["equal", "capacity"] = "equal"
+    buffer_split: Literal["equal", "capacity", "gentle"] = "equal"
 
 
 class TrainSettings(Section):
@@ -43,6 +43,8 @@ class TrainSettings(Section):
     weight_decay: NonNegative = 0.0
     prior_correction: bool = False
     recalibrate: bool = False
+    one_way: bool = False
+    favour_own_tier: bool = False
 
 
 class RuntimeSettings(Section):

@@ -9,8 +9,8 @@ from drod.client import ClientState
 from drod.data import Stream
 from drod.experiment import Experiment
 from drod.extension.growth import grown_clients, grown_server
-from drod.initialisation import initial_weights
 from drod.model import GlobalModel, Ladder, TierModel
+from drod.one_way import clear, closed_blocks
 from drod.pretrained.start import with_pretrained
 from drod.runs.checkpoint import RunState
 from drod.runs.ledger import Ledger, TierLedger
@@ -44,7 +44,9 @@ def first_state(
     experiment: Experiment, ladder: Ladder, stream: Stream, pretrained: TierModel | None
 ) -> RunState:
     settings = experiment.settings
-    model = GlobalModel.initial(ladder, initial_weights(ladder, settings))
+    model = GlobalModel.initial(ladder, ladder.layouts[0].initial_weights(settings.seed))
+    if experiment.is_one_way:
+        clear(model.weights, closed_blocks(ladder.layouts))
     if pretrained:
         model = with_pretrained(model, pretrained)
     empty = ClientState.empty(settings.data.image_size, len(stream.classes), torch.device("cpu"))
