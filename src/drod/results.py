@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -121,9 +122,9 @@ class Results(_Record):
     """Only for a run that `data.extends` another."""
 
 
-def read_results(folder: Path) -> Results:
+def read_results(folder: str | os.PathLike[str]) -> Results:
     """Read a finished run's results. This imports none of its plugins."""
-    path = folder / RESULTS_FILE
+    path = Path(folder, RESULTS_FILE)
     try:
         stored = json.loads(path.read_bytes())
         if (version := stored["format"]) != RESULTS_FORMAT:

@@ -25,7 +25,7 @@ def command(monkeypatch, capsys):
 
 
 def test_evaluating_and_predicting_repeat_the_runs_own_scores(finished, colours):
-    results = drod.read_results(finished)
+    results = drod.read_results(str(finished))
     evaluation = drod.evaluate(finished)
     assert drod.evaluate(finished, data=colours) == evaluation
     for index, (scored, reported) in enumerate(zip(evaluation.tiers, results.tiers, strict=True)):
