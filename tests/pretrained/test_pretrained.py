@@ -2,10 +2,11 @@ import huggingface_hub.constants
 import pytest
 import torch
 import torch.nn.functional as F
-from extend.months import FIRST, train, write_colours
+from extend.months import FIRST, Recorder, train, write_colours
 from safetensors.torch import load_file, save_file
 
 import drod
+from drod.choosing import choose_settings
 from drod.display import Display
 from drod.engine import TorchKernels
 from drod.errors import DrodError
@@ -138,6 +139,14 @@ def test_a_run_starts_from_the_weights_with_statistics_of_its_own_images(tmp_pat
     torch.testing.assert_close(running.weights["stem.weight"], read(settings).weights["stem.weight"])
     for ours, expected in zip(running.tiers, measured.tiers, strict=True):
         torch.testing.assert_close(ours.statistics, expected.statistics, rtol=0.01, atol=0.01)
+
+
+def test_the_presets_rate_gets_a_warning_and_the_chosen_one_none(tmp_path):
+    save_file(timm_state("resnet18"), path := tmp_path / "weights.safetensors")
+    read_pretrained(choose_settings("cifar10", {"model.pretrained": path}, Display()), display := Recorder())
+    assert display.warnings == []
+    read_pretrained(drod.load_settings("paper", overrides(path)), display)
+    assert display.warnings == ["train.lr=0.1 may undo the pretrained weights. Try 0.025."]
 
 
 def test_weights_that_do_not_fit_are_refused_with_the_mend(tmp_path):

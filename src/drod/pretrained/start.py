@@ -22,9 +22,7 @@ def read_pretrained(settings: Settings, display: Display) -> TierModel:
     network = ResNet(model.backbone, model.width, model.stem, settings.data.image_size, classes=1)
     backbone = rescaled(read_backbone(fetch(model, display), network, model.pretrained))
     if settings.train.lr > 2 * SUITED_RATE:
-        display.warn(
-            f"train.lr={settings.train.lr:g} is high for pretrained weights, and may undo them. Try {SUITED_RATE}."
-        )
+        display.warn(f"train.lr={settings.train.lr:g} may undo the pretrained weights. Try {SUITED_RATE}.")
     return reordered(backbone) if model.reorder else backbone
 
 
