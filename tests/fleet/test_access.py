@@ -71,6 +71,14 @@ def test_a_run_submitted_through_the_public_port_is_refused(running):
         assert inside.StartRun(submission).run_id
 
 
+def test_flower_neither_calls_home_nor_runs_apps(running):
+    (superlink,) = (one for one in running.server.descendants() if "flower-superlink" in one.cmdline()[1])
+    environment = superlink.environ()
+    assert (environment["FLWR_TELEMETRY_ENABLED"], environment["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
+    assert "--disable-runtime-dependency-installation" in superlink.cmdline()
+    assert not superlink.children()
+
+
 def test_only_the_routes_that_clients_use_pass_the_proxy(running):
     trust = ssl.create_default_context(cadata=running.authority)
     with httpx.Client(base_url=f"https://{running.address}", verify=trust, trust_env=False) as web:

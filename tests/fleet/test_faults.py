@@ -61,10 +61,8 @@ def test_each_bad_update_is_named_and_leaves_the_weights_as_if_it_never_came(sit
     overrides = {"data.tasks": 1, "train.rounds": len(FAULTS), "train.batch": 64}
     data = {"hall": write_classes(tmp_path / "few.npz", ["a", "b"], per_class=2)}
     overrides["fleet.roster"] = {"hall": 1, "shed": 1}
-    real, alone = (
-        MemoryFleet(tmp_path, data | {"shed": data["hall"]}, overrides),
-        MemoryFleet(tmp_path / "alone", data, overrides),
-    )
+    real = MemoryFleet(tmp_path, data | {"shed": data["hall"]}, overrides)
+    alone = MemoryFleet(tmp_path / "alone", data, overrides)
     previous = None
 
     def meddle(name, request, reply):

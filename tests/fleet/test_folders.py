@@ -108,6 +108,12 @@ def test_a_mistake_is_told_and_changes_nothing(folders, tmp_path, mistake, told)
     assert contents() == before
 
 
+def test_another_flower_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda package: "1.4.2")
+    with pytest.raises(drod.DrodError, match=r"needs Flower 1\.42, and 1\.4\.2 is installed"):
+        fleet.init(tmp_path)
+
+
 def test_a_server_without_its_proxy_does_not_start(folders, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(drod.DrodError, match="apt install caddy"):

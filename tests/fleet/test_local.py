@@ -51,10 +51,8 @@ def test_it_extends_a_run_as_the_simulator_does(sites, tmp_path):
 def test_ctrl_c_leaves_no_process_and_the_run_resumes_through_a_killed_client(sites, tmp_path, commands):
     (plugin := tmp_path / "gated.py").write_text(GATED_PLUGIN)
     settings = assignments(TWO_CLIENTS | {"plugins": [str(plugin)], "continual.method": "gated"})
-    arguments, gate = (
-        ("fleet", "local", "demo", "--data", sites.whole, "--out", tmp_path / "run"),
-        tmp_path / "gate",
-    )
+    arguments = ("fleet", "local", "demo", "--data", sites.whole, "--out", tmp_path / "run")
+    gate = tmp_path / "gate"
 
     first = commands.start(*arguments, *settings, GATE=str(gate))
     first.until(gate.exists)

@@ -115,6 +115,17 @@ def test_clients_agree_on_classes_by_name_and_an_extension_keeps_their_buffers(t
         drod.extend(real.out, data=data["hall"], out=tmp_path / "third")
 
 
+def test_a_servers_test_set_grows_with_an_extension(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
+    real.run(data=sites.whole)
+    later = write_classes(tmp_path / "later.npz", ["new"])
+    for name in ROSTER:
+        real.switch_on(name, later)
+    results = real.run(out=tmp_path / "second", extend=real.out, data=later)
+    assert results.tiers[0].test_images == (10,) * 6 + (4,)
+    assert None not in results.tiers[0].class_il_matrix[-1]
+
+
 def test_tasks_that_the_clients_data_names_are_joined_by_name(tmp_path):
     months = {"hall": {"2025-02": "ab", "2025-01": "a"}, "porch": {"2025-02": "ac"}}
     rng, data = np.random.default_rng(0), {}

@@ -90,10 +90,8 @@ def server(
     home, shown = ServerFolder.find(as_path(folder)), display or Display()
     run = home.path / "run" if out is None else as_path(out)
     source, earlier = None if data is None else os.fspath(data), None if extend is None else as_path(extend)
-    settings, bound = (
-        server_settings(home, run, source, earlier, overrides or {}),
-        listener or home.address().listener(),
-    )
+    settings = server_settings(home, run, source, earlier, overrides or {})
+    bound = listener or home.address().listener()
     find_proxy()
     with home.claimed():
         return FleetRun(settings, run, patience, lambda: public_link(home, bound, shown), shown).run()

@@ -1,7 +1,5 @@
 """One machine's images, laid out by the fleet's plan."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from drod.data import Dataset, Split, Stream, cache
@@ -57,13 +55,6 @@ def lay_out(dataset: Dataset, plan: Plan, validation: float, earlier: HeldOut | 
     return following(
         earlier._replace(by_task=earlier.by_task + missed), plan.tasks[: plan.first_task], stream
     )
-
-
-def for_scoring(images: np.ndarray, labels: Integers, classes: tuple[str, ...]) -> Dataset:
-    """A dataset with no training image, as a server has."""
-    test = Split(images, labels, np.zeros(len(labels), np.uint64))
-    none = replace(test, images=images[:0], labels=labels[:0], keys=test.keys[:0])
-    return Dataset(none, test, classes, fingerprint="")
 
 
 def _named_tasks(split: Split, dataset: Dataset, plan: Plan) -> Integers:

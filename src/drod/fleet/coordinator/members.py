@@ -135,7 +135,8 @@ class Members:
             case Stage.DISMISSED, _:
                 return
             case _, Refusal(reason=reason):
-                self._display.warn(f"Client {name} cannot join. {reason[:_LONGEST_REASON]}")
+                one_line = " ".join(reason[:_LONGEST_REASON].split())
+                self._display.warn(f"Client {name} cannot join. {one_line}")
             case _, fault:
                 fault_text = fault if isinstance(fault, BadParcel) else "is of the wrong kind"
                 self._display.warn(f"Client {name} cannot join: its reply {fault_text}.")

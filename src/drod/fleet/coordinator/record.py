@@ -1,5 +1,6 @@
 """`checkpoint/fleet.json`: what a run keeps because its clients are elsewhere."""
 
+import hashlib
 import json
 import secrets
 from pathlib import Path
@@ -30,6 +31,13 @@ class FleetRecord(BaseModel):
 
 def new_run_id() -> str:
     return secrets.token_hex(8)
+
+
+def digest(*parts: bytes | memoryview) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part)
+    return hashed.hexdigest()[:16]
 
 
 def read_record(out: Path) -> FleetRecord | None:

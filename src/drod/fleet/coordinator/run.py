@@ -1,13 +1,9 @@
 """A server's run in its folder: planned with the clients, resumed, or found finished."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-
-import numpy as np
 
 from drod.data import Stream, load_labelled
 from drod.display import Display
@@ -20,19 +16,18 @@ from drod.fleet.coordinator.agreement import Agreement, agree
 from drod.fleet.coordinator.dispatcher import Dispatcher
 from drod.fleet.coordinator.farewell import deliver_tiers
 from drod.fleet.coordinator.patience import Patience
-from drod.fleet.coordinator.record import FleetRecord, new_run_id, read_record
+from drod.fleet.coordinator.record import FleetRecord, digest, new_run_id, read_record
 from drod.fleet.coordinator.remote import RemoteClients
 from drod.fleet.coordinator.settings import NO_SOURCE
-from drod.fleet.laying_out import for_scoring, lay_out
+from drod.fleet.coordinator.stream import server_stream
 from drod.fleet.link import Link
-from drod.fleet.wire import Plan
+from drod.fleet.wire import Census, Plan
 from drod.footprint import check_memory, round_bytes
 from drod.limits import meet_limits
 from drod.machine import require_memory
 from drod.pretrained.start import read_pretrained
-from drod.results import RESULTS_FILE, Results
+from drod.results import Results
 from drod.runs.checkpoint import CHECKPOINT_FILE, RunState
-from drod.runs.held_out import has_held_out, read_held_out
 from drod.runs.model_file import read_model
 from drod.server import Schedule
 from drod.settings import Settings
@@ -45,7 +40,7 @@ OpenLink = Callable[[], AbstractContextManager[Link]]
 
 
 class FleetRun:
-    """Making one makes every check that needs no client. The link is opened only if there is work for it."""
+    """What needs no client is checked on construction. The link is opened only if there is work for it."""
 
     def __init__(
         self, settings: Settings, out: Path, patience: Patience, open_link: OpenLink, display: Display
@@ -53,6 +48,7 @@ class FleetRun:
         self._out, self._patience, self._open_link, self._display = out, patience, open_link, display
         self._stopwatch, self._cleanup = Stopwatch(), ExitStack()
         self._record = read_record(out)
+        self._has_gathered = False
         has_checkpoint = (out / CHECKPOINT_FILE).exists()
         if has_checkpoint and not self._record:
             raise DrodError(f"{out} holds a run that no fleet's server began. Choose another --out.")
@@ -68,10 +64,11 @@ class FleetRun:
             display.note(self._test_set.note)
 
     def run(self) -> Results:
-        out, was_finished = self._out, (self._out / RESULTS_FILE).exists()
+        out = self._out
         with self._cleanup:
             self._record = record = self._record or self._plan()
-            experiment, plan, stream = self._experiment, record.plan, self._stream(record)
+            experiment, plan = self._experiment, record.plan
+            stream = server_stream(experiment.settings.data, record, self._test_set)
             check_memory(experiment, plan.ladder, self._runtime, largest_shard=0, images=0)
             _check_traffic(experiment, plan)
 
@@ -83,11 +80,18 @@ class FleetRun:
 
             schedule = Schedule(plan.tasks, record.pooled_tasks * experiment.settings.train.rounds)
             results = run_in_folder(
-                *(experiment, self._runtime, stream, schedule, start),
-                *(out, self._display, self._stopwatch, self._connect),
+                experiment,
+                self._runtime,
+                stream,
+                schedule,
+                start,
+                out,
+                self._display,
+                self._stopwatch,
+                self._connect,
             )
             self._display.note(f"The model, the results and report.html are in {out}.")
-            self._deliver(record, await_absent=was_finished)
+            self._deliver(record)
             return results
 
     @cached_property
@@ -98,6 +102,10 @@ class FleetRun:
             dispatcher.announce(self._record.plan)
         return dispatcher
 
+    def _gather(self) -> dict[str, Census]:
+        self._has_gathered = True
+        return self._dispatcher.gather()
+
     def _needs_budgets(self) -> bool:
         return bool(self._experiment.settings.fleet.limits) and not self._earlier
 
@@ -107,7 +115,7 @@ class FleetRun:
         self._experiment, self._runtime = prepare(settings, self._out)
 
     def _plan(self) -> FleetRecord:
-        heard, finished = self._dispatcher.gather(), self._finished
+        heard, finished = self._gather(), self._finished
         censuses = [heard[name] for name in self._experiment.client_names if name in heard]
         known, old_tasks = (finished.ledger.classes, finished.ledger.tasks) if finished else ((), ())
         agreed, pooled = agree(censuses, self._experiment.settings, known), 1
@@ -132,7 +140,7 @@ class FleetRun:
         self._dispatcher.announce(plan)
         fingerprints = [finished.ledger.data_fingerprint] if finished else []
         fingerprints += [census.fingerprint for census in censuses]
-        return FleetRecord(plan=plan, pooled_tasks=pooled, fingerprint=_digest(repr(fingerprints).encode()))
+        return FleetRecord(plan=plan, pooled_tasks=pooled, fingerprint=digest(repr(fingerprints).encode()))
 
     def _ancestors(self) -> tuple[str, ...]:
         if not self._earlier:
@@ -144,47 +152,23 @@ class FleetRun:
             return ()
         return (record.plan.run, *record.plan.ancestors)
 
-    def _stream(self, record: FleetRecord) -> Stream:
-        """No training images; and no others either, unless the server has a test set."""
-        data, plan = self._experiment.settings.data, record.plan
-        if not self._test_set:
-            no_images = np.zeros((0, data.image_size, data.image_size, 3), np.uint8)
-            stream = lay_out(for_scoring(no_images, np.zeros(0, np.int64), ()), plan, 0, None)
-            return replace(
-                stream, fingerprint=record.fingerprint, scored_on="validation" if data.validation else "test"
-            )
-        images, labels, classes, _ = self._test_set
-        earlier = read_held_out(self._earlier) if self._earlier and has_held_out(self._earlier) else None
-        stream = lay_out(for_scoring(images, labels, classes), plan, 0, earlier)
-        if not len(stream.scored_labels):
-            raise DrodError(
-                f"{data.source} has none of the clients' classes: {listing(plan.classes)}. "
-                "Name them alike, or leave --data out."
-            )
-        pixels = np.ascontiguousarray(stream.scored_images).data
-        fingerprint = _digest(record.fingerprint.encode(), pixels, stream.scored_labels.data)
-        return replace(stream, fingerprint=fingerprint)
-
     @contextmanager
     def _connect(
         self, experiment: Experiment, runtime: Runtime, stream: Stream, state: RunState, workers: Workers
     ) -> Iterator[Clients]:
-        is_resumed = "_dispatcher" not in vars(self)
-        if is_resumed and state.server.task < len(stream.tasks):
-            self._dispatcher.gather()
+        if not self._has_gathered and state.server.task < len(stream.tasks):
+            self._gather()
         remote = RemoteClients(self._dispatcher, experiment, state, self._display)
         yield Clients(remote, None if self._test_set else remote.score)
 
-    def _deliver(self, record: FleetRecord, await_absent: bool) -> None:
+    def _deliver(self, record: FleetRecord) -> None:
         if not (owed := [name for name in self._experiment.client_names if name not in record.delivered]):
             return
-        owed, model = (
-            [name for name in self._dispatcher.expected() if name in owed],
-            read_model(self._out).model,
-        )
-        record.delivered += sorted(
-            deliver_tiers(self._dispatcher, self._experiment, model, owed, await_absent)
-        )
+        owed = [name for name in self._dispatcher.expected() if name in owed]
+        model = read_model(self._out).model
+        # If no round was left, the clients have not yet had time to find the server.
+        delivered = deliver_tiers(self._dispatcher, self._experiment, model, owed, not self._has_gathered)
+        record.delivered += sorted(delivered)
         record.write(self._out)
         if waiting := [name for name in owed if name not in record.delivered]:
             self._display.warn(
@@ -201,10 +185,3 @@ def _check_traffic(experiment: Experiment, plan: Plan) -> None:
         f"A round with {len(experiment.client_tiers):,} clients",
         "Lower model.width, or put clients in smaller tiers.",
     )
-
-
-def _digest(*parts: bytes | memoryview) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:16]

@@ -130,11 +130,9 @@ class FlowerNode:
         start = time.monotonic()
         while not (pulled := self._calls.PullMessages(PullMessagesRequest(node=self._node))).messages_list:
             pause(time.monotonic() - start, _LONGEST_PAUSE)
-        envelope, tree, start = (
-            pulled.messages_list[0].metadata,
-            pulled.message_object_trees[0],
-            time.monotonic(),
-        )
+        envelope = pulled.messages_list[0].metadata
+        tree = pulled.message_object_trees[0]
+        start = time.monotonic()
         download = Download(tree, self._calls.PullObject, self._node, envelope.run_id, _LARGEST_PARCEL)
         while (parcel := download.advance()) is None:
             pause(time.monotonic() - start, _LONGEST_PAUSE)

@@ -39,10 +39,8 @@ def running_superlink(folder: ServerFolder, address: Address) -> Iterator[SuperL
     places = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if not (program := shutil.which(_PROGRAM, path=places)):
         raise DrodError(f"Flower is installed, but its program {_PROGRAM} is not on PATH. Add its folder.")
-    scratch, authority_file = (
-        folder.path.absolute() / _SCRATCH_FOLDER,
-        folder.path.absolute() / AUTHORITY_FILE,
-    )
+    scratch = folder.path.absolute() / _SCRATCH_FOLDER
+    authority_file = folder.path.absolute() / AUTHORITY_FILE
     certificate_file, key_file, secret_file = (scratch / name for name in ("tls.crt", "tls.key", "secret"))
     certificate, secret = keys.server_certificate(folder.authority(), folder.address()), secrets.token_hex()
     make_private_folder(scratch)
