@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ from extend.months import train
 from PIL import Image
 
 import drod
+from drod.data.pixels import decode
 from drod.deploy import exporting
 from drod.errors import DrodError
 from drod.runs.model_file import read_model
@@ -25,10 +28,26 @@ def accuracy(logits, classes, names):
     return 100 * np.mean(np.array(classes)[logits.argmax(axis=1)] == names)
 
 
-def test_an_onnx_file_scores_what_the_run_reported(finished, colours, tmp_path):
+@pytest.fixture(scope="module")
+def export(finished, tmp_path_factory):
+    return drod.export(finished, tier=1, out=tmp_path_factory.mktemp("device") / "small.onnx")
+
+
+@pytest.mark.parametrize("shape", [(11, 8), (7, 10), (3, 3)])
+def test_the_tutorials_script_answers_as_predict_does(finished, export, shape, monkeypatch, capsys):
+    tutorial = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    photo, variables = export.path.with_name("photo.png"), {}
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)).save(photo)
+    monkeypatch.chdir(photo.parent)
+    monkeypatch.setattr("sys.argv", ["classify.py", photo.name])
+    exec(re.findall(r"```python\n(.*?)```", tutorial, re.S)[0], variables)
+    np.testing.assert_array_equal(variables["image"], decode(photo, 4, "crop")[0])
+    assert capsys.readouterr().out == f"photo.png {drod.predict(finished, photo, tier=1)[0].label}\n"
+
+
+def test_an_onnx_file_scores_what_the_run_reported(finished, colours, export):
     assert (read_model(finished).model.tiers[1].correction[0] != 1).any()
     reported = drod.read_results(finished).tiers[1]
-    export = drod.export(finished, tier=1, out=tmp_path / "small.onnx")
     session = onnxruntime.InferenceSession(export.path)
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
     inputs, names = inputs_and_names(colours)
