@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import multiprocessing
 from collections.abc import Iterator
 from functools import partial
 
@@ -32,6 +33,8 @@ class PflResNet(PlainResNet):
 
 
 def pfl_rounds(settings: Settings, images_per_client: int) -> Iterator[object]:
+    multiprocessing.current_process().name = "MainProcess"  # or pfl takes this for a data loader's process
+
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.data.dataset import Dataset

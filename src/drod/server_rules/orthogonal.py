@@ -57,7 +57,7 @@ class Orthogonal(ServerRule):
 
 
 def _resized(tensor: Tensor, length: Tensor) -> Tensor:
-    return tensor * (length / tensor.norm().clamp(min=_TINY))
+    return tensor.mul(length / tensor.norm().clamp(min=_TINY))
 
 
 def orthogonalise(matrix: Tensor, iterations: int) -> Tensor:
