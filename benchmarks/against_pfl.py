@@ -14,7 +14,7 @@ from benchmarks.federation import CLASSES, drod_rounds, random_images
 from benchmarks.race import race
 from drod import Settings, load_settings
 from drod.cli.terminal import print_line, print_table
-from drod.engine import choose_runtime
+from drod.engine.runtime import choose_runtime, has_bf16
 from drod.experiment import assemble
 from drod.pixels import normalise
 from tests.plain import PlainResNet
@@ -50,8 +50,9 @@ def pfl_rounds(settings: Settings, images_per_client: int) -> Iterator[object]:
         torch.from_numpy(labels).to(runtime.device),
     )
     rows = np.arange(len(labels)).reshape(clients, -1)
-    network = PflResNet(assemble(settings).ladder(CLASSES).shapes[0], CLASSES).to(runtime.device)
-    amp = torch.bfloat16 if runtime.dtype == torch.bfloat16 else None
+    network = PflResNet(assemble(settings).ladder(CLASSES).shapes[0], CLASSES)
+    network.to(runtime.device, memory_format=torch.channels_last)
+    amp = torch.bfloat16 if has_bf16(runtime.device) else None
     model = PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), lr=1), amp_dtype=amp)
     network.loss(images[: train.batch], labels[: train.batch]).backward()
     network.zero_grad()

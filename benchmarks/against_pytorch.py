@@ -11,7 +11,7 @@ from benchmarks.federation import CLASSES, InTurn, drod_rounds
 from benchmarks.race import own_process, race
 from drod import Settings, load_settings
 from drod.cli.terminal import print_line, print_table
-from drod.engine import choose_runtime
+from drod.engine.runtime import choose_runtime, has_bf16
 from drod.experiment import assemble
 from tests.plain import PlainResNet
 
@@ -36,9 +36,7 @@ def plain_rounds(settings: Settings, steps: int, tuned: bool) -> Iterator[object
     tiers = list(range(len(models)))  # the warm-up
     while True:
         for tier in tiers:
-            with torch.autocast(
-                runtime.device.type, torch.bfloat16, tuned and runtime.dtype == torch.bfloat16
-            ):
+            with torch.autocast(runtime.device.type, torch.bfloat16, tuned and has_bf16(runtime.device)):
                 loss = F.cross_entropy(models[tier](images), labels)
             optimisers[tier].zero_grad()
             loss.backward()
@@ -47,12 +45,12 @@ def plain_rounds(settings: Settings, steps: int, tuned: bool) -> Iterator[object
         tiers = tiers_of_a_round(settings, steps)
 
 
-def matrix_product_rate(settings: Settings) -> float:
-    """The best FLOP/s of `torch.matmul` on all the cores or the GPU, in the precision that drod chose."""
+def matrix_product_rate(settings: Settings, dtype: torch.dtype) -> float:
+    """The best FLOP/s of `torch.matmul` on all the cores or the GPU."""
     runtime = choose_runtime(settings)
     torch.set_num_threads(runtime.workers * runtime.threads)
     size = 8192 if runtime.device.type == "cuda" else 2048
-    matrix, seconds = torch.randn(size, size, device=runtime.device, dtype=runtime.dtype), []
+    matrix, seconds = torch.randn(size, size, device=runtime.device, dtype=dtype), []
     for _ in range(6):
         began = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
@@ -66,7 +64,7 @@ def compare(settings: Settings, repeats: int) -> None:
     dual = load_settings(settings, {"method.scheme": "in_turn", "train.rounds": 1000})
     width = load_settings(dual, {"method.geometry": "width"})
     images = steps * settings.train.batch
-    tuned = "autocast, channels-last" if runtime.dtype == torch.bfloat16 else "channels-last (no bf16 here)"
+    tuned = "autocast, channels-last" if has_bf16(runtime.device) else "channels-last (no bf16 here)"
     contenders = {
         _BASELINE: partial(plain_rounds, width, steps, tuned=False),
         f"plain, {tuned}": partial(plain_rounds, width, steps, tuned=True),
@@ -78,21 +76,23 @@ def compare(settings: Settings, repeats: int) -> None:
         contenders["drod, DROD, CUDA graphs"] = partial(drod_rounds, graphs, images)
     times = race(contenders, repeats)
 
+    dtypes = [torch.float32, torch.bfloat16] if has_bf16(runtime.device) else [torch.float32]
     with own_process() as process:
-        rate = process.submit(matrix_product_rate, settings).result()
+        rates = {dtype: process.submit(matrix_product_rate, settings, dtype).result() for dtype in dtypes}
     tiers, layouts = tiers_of_a_round(width, steps), assemble(width).ladder(CLASSES).layouts
     # Two operations for each multiply-add, and a backward pass of twice the forward.
     flops = sum(6 * layouts[tier].cost().macs * 2 * settings.train.batch for tier in tiers)
     print_line(f"{len(tiers)} steps of {flops / len(tiers) / 1e9:.0f} GFLOP.")
-    print_line(f"The best matrix product runs at {rate / 1e9:,.0f} GFLOP/s.")
+    for dtype, rate in rates.items():
+        print_line(f"A matrix product in {dtype} runs at {rate / 1e9:,.0f} GFLOP/s.")
     print_table(
-        ["Contender", "ms a step", "Against plain fp32", "Of the matmul rate", "Peak GB", "Warm-up s"],
+        ["Contender", "ms a step", "Against plain fp32", "Of the best matmul", "Peak GB", "Warm-up s"],
         (
             [
                 name,
                 f"{1000 * time.lap / len(tiers):.2f}",
                 time.against(times[_BASELINE]),
-                f"{flops / time.lap / rate:.0%}",
+                f"{flops / time.lap / max(rates.values()):.0%}",
                 f"{time.peak_bytes / 1e9:.2f}",
                 f"{time.warm_up:.1f}",
             ]

@@ -88,8 +88,13 @@ def _choose_device(name: str) -> torch.device:
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
 
-def _bf16_pays(device: torch.device, threads: int) -> bool:
-    """Emulated bf16 is slower than fp32, and even AVX-512's is slower than the compiled fp32 kernels."""
+def has_bf16(device: torch.device) -> bool:
+    """In hardware, since emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return threads > _MOST_IDLE_THREADS and torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def _bf16_pays(device: torch.device, threads: int) -> bool:
+    """On few threads, even AVX-512's bf16 is slower than the compiled fp32 kernels."""
+    return has_bf16(device) and (device.type == "cuda" or threads > _MOST_IDLE_THREADS)
