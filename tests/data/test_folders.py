@@ -36,6 +36,10 @@ def test_split_folders(tmp_path):
         ("train/{}", "test/{}", ["samples/1.png", "cover.png"], "left out: cover.png, samples/1.png"),
         ("pets/v1/train/{}", "pets/v1/test/{}", [], "The images are read from"),
         ("seg_train/seg_train/{}", "seg_test/seg_test/{}", [], ""),
+        ("Train/Images/{}", "Test/test/{}", [], ""),
+        ("train/{}", "test/{}", ["train/Thumbnails/x.png"], "Thumbnails are left out: train/Thumbnails"),
+        ("train/{}/full", "test/{}", ["train/cat/thumbnails/x.png"], "Thumbnails are left out: train/cat"),
+        ("thumbnails/train/{}", "thumbnails/test/{}", [], "The images are read from"),
         ("train/{}/2024/may", "test/{}", [], ""),
         ("{}/train", "{}/test", [], ""),
     ],
@@ -86,8 +90,9 @@ def test_classes_named_like_splits_may_have_subfolders(tmp_path):
     assert load(tmp_path).classes == classes
 
 
-def test_a_manifest_labels_folders_that_are_no_classes(tmp_path, clean):
-    names = ["train/a.png", "train/b.png", "test/c.png", "test/d.png"]
+@pytest.mark.parametrize("inner", ["", "images/"])
+def test_a_manifest_labels_folders_that_are_no_classes(tmp_path, clean, inner):
+    names = [f"train/{inner}a.png", f"train/{inner}b.png", f"test/{inner}c.png", f"test/{inner}d.png"]
     write_images(tmp_path / "flat", names)
     rows = [
         f"{name},{label},{name.split('/')[0]}\n"
@@ -121,6 +126,12 @@ def test_an_empty_class_is_named(tmp_path):
     assert dataset.notes == ("These classes have no images, and are left out: emu.",)
 
 
+def test_a_lone_class_is_pointed_out_unless_a_run_knows_others(tmp_path):
+    write_images(tmp_path, ["train/whale/may/a.png", "train/whale/june/b.png", "test/whale/c.png"])
+    assert "has only one class, whale," in load(tmp_path).notes[0]
+    assert load_dataset(data_settings(tmp_path), Display(), ("cat",)).notes == ()
+
+
 def test_a_class_needs_training_images_unless_a_run_knows_it(tmp_path):
     write_images(tmp_path, [*CLEAN, "test/emu/a.png"])
     with pytest.raises(DrodError, match="test images but no training images: emu"):
@@ -134,6 +145,7 @@ def test_a_class_needs_training_images_unless_a_run_knows_it(tmp_path):
         ([], "no images in class folders"),
         (["a.png", "b.png"], "no images in class folders"),
         (["train/a.png", "test/b.png"], "no images in class folders"),
+        (["train/images/a.png", "train/images/b.png"], "no images in class folders"),
         (["cat/a.png", "dog/b.png"], "too few images to hold out"),
         (CLEAN[2:], "has only test images"),
         ([*CLEAN, "training/cat/e.png"], "two train folders"),

@@ -50,6 +50,8 @@ AS_SAVED = {
     "index column": "".join(f"{row or ''},{line},\n" for row, line in enumerate(PLAIN.splitlines())),
     "rows reversed": "\n".join([PLAIN.splitlines()[0], *PLAIN.splitlines()[:0:-1]]),
     "header repeated": PLAIN + PLAIN.splitlines()[0],
+    "wrapped header": PLAIN.replace("group", 'group,"taken\nby"').replace(",", ";"),
+    "title with an open quote": '"Photos, May\n' + PLAIN,
     "remarks": PLAIN.replace("group", "group,remark").replace("g1", 'g1,"blurred,\nretake"'),
 }
 
@@ -70,6 +72,12 @@ def test_names_from_a_legacy_encoding_are_shown_for_checking(manifest):
     assert manifest(PLAIN.encode("cp1252")).notes[0].endswith("save it as CSV UTF-8: café.")
 
 
+def test_paths_in_a_legacy_encoding_are_not_just_called_missing(manifest, tmp_path):
+    write_images(tmp_path, ["кот.png"])
+    with pytest.raises(DrodError, match="save the manifest as CSV UTF-8"):
+        manifest("path,label\nкот.png,cat\n".encode("cp1251"))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -83,6 +91,7 @@ def test_names_from_a_legacy_encoding_are_shown_for_checking(manifest):
         ("b.png,dog", "b.png,dog, small", "Line 3 .* has 7 cells under 6 headers"),
         ("b.png,dog", "b.png,#REF!", "Line 3 .* has '#REF!' as its label"),
         ("b.png,dog", 'b.png,"dog\nfox"', "Line 3 .* as its label"),
+        ("dog", "???", "Line 3 .* as its label. If letters were lost"),
         ("g2", '"g2', "Line 3 .* is not valid CSV"),
         ("b.png", "a.png", "Lines 2 and 3 .* as both café and dog"),
         ("d.png", "b.png", "Lines 3 and 5 .* put img/b.png in both"),
@@ -101,6 +110,7 @@ def test_a_fault_is_named_with_its_line(manifest, old, new, message):
     ("tasks", "order"),
     [
         (("spring", "autumn"), ("spring", "autumn")),
+        (("2025 week 10", "2025 week 2"), ("2025 week 2", "2025 week 10")),
         (("2025-01", "2024-12"), ("2024-12", "2025-01")),
         (("2/12/24", "1/1/25"), ("2/12/24", "1/1/25")),
     ],

@@ -58,6 +58,11 @@ def test_a_scale_other_than_bytes_is_stated(archive):
     assert archive(**both_splits(IMAGES > 99)).notes == ("In data.npz, 0 is read as black and 1 as white.",)
 
 
+def test_arrays_that_go_unused_are_named(archive):
+    dataset = archive(**both_splits(), x_holdout=IMAGES, class_names=np.array(["a", "b", "c"]))
+    assert dataset.notes == ("These arrays of data.npz are not used: x_holdout.",)
+
+
 def test_nearly_black_images_are_pointed_out(archive):
     assert "reaching 7 of 255" in archive(**both_splits(IMAGES // 32)).notes[0]
 

@@ -8,6 +8,7 @@ import pytest
 from data.samples import Recorder, data_settings, load, names_of, noise, png, write_images
 
 from drod.data import class_count
+from drod.data.formats import open_source
 from drod.display import Display
 from drod.errors import DrodError
 
@@ -45,13 +46,31 @@ def test_one_file_with_text_labels_and_bare_bytes(tmp_path):
     assert sorted(names_of(dataset, dataset.test)) == ["a", "b"]
 
 
-def test_rows_that_only_name_a_file_follow_that_file(tmp_path):
-    cells = [{"bytes": None, "path": f"img/{number}.png"} for number in range(2)]
+PATHS = ["img/0.png", "img/1.png"]
+
+
+@pytest.mark.parametrize(
+    "column", [{"image": [{"bytes": None, "path": path} for path in PATHS]}, {"file_name": PATHS}]
+)
+def test_rows_that_only_name_a_file_follow_that_file(tmp_path, column):
     for split in ("train", "test"):
-        write(tmp_path / f"{split}.parquet", image=cells, label=[0, 1])
+        write(tmp_path / f"{split}.parquet", **column, label=[0, 1])
     for seed in (1, 2):
-        images = write_images(tmp_path, [cell["path"] for cell in cells], seed)
+        images = write_images(tmp_path, PATHS, seed)
         np.testing.assert_array_equal(load(tmp_path).train.images, images)
+
+
+def test_a_column_of_splits_is_said_to_be_unused(tmp_path):
+    path = write(tmp_path / "pets.parquet", image=CELLS, label=[0, 1] * 2, split=["train"] * 3 + ["test"])
+    assert load(path).notes[0].startswith("The column split of pets.parquet is not used.")
+
+
+def test_a_large_file_is_not_held_in_memory(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "large.parquet"
+    table = pa.table({"image": [rng.bytes(10_000) for _ in range(2_000)], "label": [0] * 2_000})
+    pq.write_table(table, path, write_batch_size=16)
+    before, pictures = pa.total_allocated_bytes(), open_source(data_settings(path), Display()).train.pictures
+    assert max(pa.total_allocated_bytes() for _ in pictures()) - before < path.stat().st_size / 2
 
 
 def test_a_test_split_with_withheld_labels_gives_way_to_validation(tmp_path):

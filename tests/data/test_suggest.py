@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from data.samples import noise, write_images
+from PIL import Image
 
 from drod.data import load_dataset, make_stream, suggest_settings
 from drod.display import Display
@@ -40,6 +41,13 @@ def test_a_few_photos(photos):
         "train.batch": 16,
         "train.rounds": 40,
     }
+
+
+@pytest.mark.filterwarnings("error")
+def test_odd_metadata_is_sampled_in_silence(tmp_path):
+    (tmp_path / "cat").mkdir()
+    Image.fromarray(noise(1)[0]).save(tmp_path / "cat/a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\x05\0abc")
+    assert suggest(tmp_path)["data.image_size"] == 8
 
 
 def test_digits_are_neither_flipped_nor_enlarged():

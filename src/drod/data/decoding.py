@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -38,9 +38,7 @@ def decode_all(
     batches = _batched(pictures, length)
     faults: list[str] = []
     progress = display.progress("Decoding images", count) if count >= _FEWEST_FOR_PROGRESS else nullcontext()
-    with progress as advance, warnings.catch_warnings():
-        # Pillow warns of odd metadata, which does no harm, and of sizes that our own limit allows.
-        warnings.filterwarnings("ignore", module=r"PIL\.")
+    with progress as advance, quiet_pillow():
         for batch in _in_parallel(lambda some: _decode_batch(some, size, resize), batches, threads):
             faults += batch.faults
             if len(faults) > _MOST_NAMED:
@@ -51,6 +49,14 @@ def decode_all(
             yield batch
     if faults:
         raise unreadable(faults)
+
+
+@contextmanager
+def quiet_pillow() -> Iterator[None]:
+    """Pillow warns of odd metadata, which does no harm, and of sizes that our own limit allows."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
 
 
 def unreadable(faults: Sequence[str]) -> DrodError:

@@ -33,6 +33,7 @@ _SYSTEM_NAMES = {
     "thumbs.db",
 }
 _THUMBNAIL_FOLDER = re.compile(r"_*thumb(nail)?s?", re.I)
+_NEVER_A_CLASS = re.compile(r"_*thumbnails", re.I)
 _THUMBNAIL_MARK = re.compile(r"^thumb(nail)?[-_.]|[-_.]thumb(nail)?$", re.I)
 
 
@@ -114,14 +115,15 @@ def _is_image(path: Path) -> bool:
 
 
 def _set_thumbnails_aside(folder: Folder) -> None:
-    """Only what lies beside full-size images is a thumbnail: elsewhere, `thumbs` may be a class."""
-    if not folder.images:
-        return
+    """A thumbnail has full-size images near it. Beside folders alone, `thumbs` may be a class."""
     stems = {image.stem for image in folder.images}
     images, folder.images = folder.images, []
     for image in images:
         original = _THUMBNAIL_MARK.sub("", image.stem)
         (folder.thumbnails if original != image.stem and original in stems else folder.images).append(image)
-    for child in [child for child in folder.subfolders if _THUMBNAIL_FOLDER.fullmatch(child.path.name)]:
-        folder.thumbnails += child.all_images()
-        folder.subfolders.remove(child)
+    pattern = _THUMBNAIL_FOLDER if folder.images else _NEVER_A_CLASS
+    small = [child for child in folder.subfolders if pattern.fullmatch(child.path.name)]
+    if small and (folder.images or any(child not in small for child in folder.with_images())):
+        for child in small:
+            folder.thumbnails += child.all_images()
+            folder.subfolders.remove(child)

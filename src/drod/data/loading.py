@@ -47,6 +47,11 @@ def load_dataset(settings: DataSettings, display: Display, known_classes: Sequen
             f"The images are nearly black, reaching {brightest} of 255. "
             "If they are 16-bit files, stretch their values to the full range."
         )
+    if len(catalog.classes) == 1 and not known_classes:
+        notes.append(
+            f"{settings.source} has only one class, {catalog.classes[0]}, so every score will be 100%. "
+            "Check that the labels are the ones you meant."
+        )
     name = fingerprint((train, test), catalog.classes, clients, (settings.image_size, settings.resize))
     return Dataset(train, test, catalog.classes, name, tuple(notes), clients, catalog.tasks)
 

@@ -42,7 +42,7 @@ def natural_owners(dataset: Dataset, settings: Settings) -> Integers:
     if strangers := [name for name in dataset.clients if name not in ids]:
         raise DrodError(
             f"fleet.roster gives no tier for these clients of the data: {listing(strangers)}.\n"
-            f'Add each under [fleet.roster], as in "{strangers[0]}" = 0.'
+            f'Give each a tier, as in --set "fleet.roster.{strangers[0]}=0".'
         )
     return np.array([ids[name] for name in dataset.clients], np.int64)[dataset.train.clients]
 

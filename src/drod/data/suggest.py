@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from drod.data.catalog import Part
-from drod.data.decoding import unreadable
+from drod.data.decoding import quiet_pillow, unreadable
 from drod.data.formats import open_source
 from drod.data.loading import TEST_SHARE, class_count, training_part
 from drod.data.names import in_natural_order
@@ -122,7 +122,8 @@ def _facts(settings: DataSettings, display: Display) -> _Facts:
     catalog = open_source(settings, display)
     part = training_part(catalog, settings.source)
     images = len(part.labels) if catalog.test else math.ceil(len(part.labels) * (1 - TEST_SHARE))
-    side, grey = _look(part)
+    with quiet_pillow():
+        side, grey = _look(part)
     # Grey images whose classes are single characters are writing, which a mirror changes.
     is_writing = grey and all(len(name) == 1 for name in catalog.classes)
     return _Facts(images, len(catalog.classes), side, is_writing, len(catalog.tasks), part.clients)

@@ -28,7 +28,7 @@ def read(tree: Folder) -> Catalog:
         class_folders = root.subfolders
         parts = _splits_inside_classes(root) or {"train": _part(class_folders)}
     labels = {label.casefold() for part in parts.values() for label in part.labels}
-    if not labels or (len(labels) > 1 and labels <= _NOT_CLASSES):
+    if labels <= {"images"} or (len(labels) > 1 and labels <= _NOT_CLASSES):
         raise NoClassesError(
             f"{tree.path} has no images in class folders. Arrange them as CLASS/image.jpg or "
             "train/CLASS/image.jpg, or list them in a CSV manifest with the columns path and label."
@@ -68,7 +68,8 @@ def _split_folders(root: Folder) -> dict[Role, Folder]:
 def _unwrapped(split: Folder) -> Folder:
     """The folder that holds a split's classes, which is one further down in `train/train/CLASS`."""
     children = split.with_images()
-    is_wrapper = len(children) == 1 and children[0].path.name in (split.path.name, "images")
+    wrapper_names = (split.path.name.casefold(), "images")
+    is_wrapper = len(children) == 1 and children[0].path.name.casefold() in wrapper_names
     return children[0] if is_wrapper and children[0].with_images() else split
 
 

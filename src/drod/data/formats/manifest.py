@@ -27,6 +27,7 @@ _HEADERS: _Headers = {
     "group": ("group", "groupid"),
 }
 _LIKE_A_GAP = {"-", "?", "n/a", "na", "nan", "null"}
+_NUMBER = re.compile(r"[0-9]+")
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d)?")
 
 
@@ -59,7 +60,7 @@ def read(path: Path, label_column: str) -> Catalog:
     for role in [role for role, own in by_role.items() if role != "train" and not any(e.label for e in own)]:
         notes.append(f"The {role} split has no labels, so its {len(by_role.pop(role)):,} rows are left out.")
     locator = Locator(path.parent)
-    parts = {role: _part(own, role, path, locator) for role, own in by_role.items()}
+    parts = {role: _part(own, role, path, locator, is_unicode) for role, own in by_role.items()}
     _require_consistent(by_role, parts, path)
     tasks = task_order(parts["train"].tasks or ()) if "train" in parts else ()
     if tasks:
@@ -140,7 +141,7 @@ def _by_role(entries: list[_Entry], path: Path) -> dict[Role, list[_Entry]]:
     return by_role
 
 
-def _part(entries: list[_Entry], role: Role, path: Path, locator: Locator) -> Part:
+def _part(entries: list[_Entry], role: Role, path: Path, locator: Locator, is_unicode: bool) -> Part:
     def column(name: str, *, complete: bool) -> list[str] | None:
         values = [getattr(entry, name) for entry in entries]
         if not any(values) and name not in ("path", "label"):
@@ -153,10 +154,10 @@ def _part(entries: list[_Entry], role: Role, path: Path, locator: Locator) -> Pa
     files = [locator.find(written) for written in column("path", complete=True) or ()]
     if missing := [entry for entry, file in zip(entries, files, strict=True) if file is None]:
         named = listing(f"{entry.path} (line {entry.line})" for entry in missing)
-        raise DrodError(
-            f"{path} lists files that do not exist: {named}.\n"
-            "A path starts from the manifest's own folder, unless it is absolute."
-        )
+        mend = "A path starts from the manifest's own folder, unless it is absolute."
+        if not (is_unicode or all(entry.path.isascii() for entry in missing)):
+            mend += " If these names look wrong, save the manifest as CSV UTF-8."
+        raise DrodError(f"{path} lists files that do not exist: {named}.\n{mend}")
     return replace(
         image_files([file for file in files if file], column("label", complete=True) or ()),
         clients=column("client", complete=role == "train"),
@@ -195,8 +196,11 @@ def task_order(names: Sequence[str]) -> tuple[str, ...]:
 
 def _sortable(tasks: Sequence[str]) -> bool:
     """Numbered or ISO-dated tasks have a plain order. Names such as `spring` or `1/2/24` have none."""
-    patterns = {re.sub(r"\d+", "0", name, count=1) for name in tasks}
-    return len(patterns) == 1 or all(_ISO_DATE.fullmatch(name) for name in tasks)
+    if len({_NUMBER.sub("0", name) for name in tasks}) == 1:
+        numbers_by_place = zip(*map(_NUMBER.findall, tasks), strict=True)
+        if sum(len(set(numbers)) > 1 for numbers in numbers_by_place) <= 1:
+            return True
+    return all(_ISO_DATE.fullmatch(name) for name in tasks)
 
 
 def _require_known_tasks(entries: list[_Entry], tasks: set[str], path: Path) -> None:

@@ -31,7 +31,9 @@ def read(path: Path) -> Catalog:
     with _opened(path) as archive:
         members = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     pairs = _pairs(path, members)
-    notes: list[str] = []
+    paired = {member for pair in pairs.values() for member in pair.values()}
+    unused = [member for member in members if member not in paired and letters(member) not in _CLASS_NAMES]
+    notes = [f"These arrays of {path.name} are not used: {listing(unused)}."] if unused else []
     for unlabelled in [role for role, pair in pairs.items() if role != "train" and "labels" not in pair]:
         notes.append(f"{pairs.pop(unlabelled)['images']} has no labels, and is left out.")
     if not pairs or any(len(pair) < 2 for pair in pairs.values()):

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 from drod.data.catalog import Catalog, Encoded, Part, Picture, make_catalog, require_few_enough
 from drod.data.formats.locating import Locator
-from drod.data.names import Role, role_in, tidy
+from drod.data.names import Role, letters, role_in, tidy
 from drod.errors import DrodError, listing, suggestion
 
 SUFFIXES = (".parquet", ".pq")
 
 _IMAGE_COLUMNS = ("image", "img")
+_PATH_COLUMNS = (*_IMAGE_COLUMNS, "path", "filepath", "imagepath", "filename", "file")
 _LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "category", "target")
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 32
+_READ_BYTES = 2**20
 
 
 class _Table(NamedTuple):
@@ -28,6 +30,7 @@ class _Table(NamedTuple):
     classes: list[str]
     linked: dict[int, Path]
     """The image files of the rows that hold only a path."""
+    has_split_column: bool
 
 
 def read(root: Path, files: Sequence[Path], label_column: str) -> Catalog:
@@ -40,6 +43,8 @@ def read(root: Path, files: Sequence[Path], label_column: str) -> Catalog:
     for role, paths in by_role.items():
         assert role is not None
         tables = [_read_table(path, label_column) for path in paths]
+        if len(by_role) == 1 and tables[0].has_split_column:
+            notes.append(f"The column split of {paths[0].name} is not used. Save each split as its own file.")
         classes += dict.fromkeys(name for table in tables for name in table.classes)
         if role != "train" and not any(any(table.labels) for table in tables):
             notes.append(f"The {role} split has no labels, and is left out.")
@@ -80,7 +85,8 @@ def _opened(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        # PyArrow would otherwise hold a whole row group in memory, or even the whole file.
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=_READ_BYTES) as file:
             yield file
     except (OSError, pyarrow.ArrowException) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
@@ -104,7 +110,8 @@ def _read_table(path: Path, label_column: str) -> _Table:
             "Name another with data.label_column."
         )
     spelled = {value: _spell(value, classes, path) for value in set(values)}
-    return _Table(path, image_column, [spelled[value] for value in values], classes, linked)
+    labels = [spelled[value] for value in values]
+    return _Table(path, image_column, labels, classes, linked, "split" in map(letters, schema.names))
 
 
 def _is_label(value: object) -> bool:
@@ -172,7 +179,9 @@ def _image_column(path: Path, schema: Any) -> str:
             return bool(kind.get_field_index("bytes") >= 0)
         return bool(types.is_binary(kind) or types.is_large_binary(kind))
 
-    columns: list[str] = [field.name for field in schema if holds_files(field.type)]
+    columns: list[str] = [field.name for field in schema if holds_files(field.type)] or [
+        field.name for field in schema if _is_text(field.type) and letters(field.name) in _PATH_COLUMNS
+    ]
     usual = [column for column in columns if column.casefold() in _IMAGE_COLUMNS]
     if usual or len(columns) == 1:
         return (usual or columns)[0]
@@ -180,6 +189,12 @@ def _image_column(path: Path, schema: Any) -> str:
         f"{path} needs one column of image files, called image if there are several. "
         f"Its columns are: {listing(schema.names)}."
     )
+
+
+def _is_text(kind: Any) -> bool:
+    from pyarrow import types
+
+    return bool(types.is_string(kind) or types.is_large_string(kind))
 
 
 def _cells(file: Any, column: str) -> Iterator[tuple[int, Any]]:
@@ -192,14 +207,16 @@ def _linked_files(file: Any, column: str, folder: Path) -> dict[int, Path]:
     groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
     chunks = (group.column(place) for group in groups for place in range(group.num_columns))
     counts = [chunk.statistics for chunk in chunks if chunk.path_in_schema == f"{column}.bytes"]
-    if all(count is not None and count.null_count == 0 for count in counts):
+    if _is_text(file.schema_arrow.field(column).type):
+        paths = _cells(file, column)
+    elif all(count is not None and count.null_count == 0 for count in counts):
         return {}
+    else:
+        paths = (
+            (row, cell.get("path")) for row, cell in _cells(file, column) if cell and cell["bytes"] is None
+        )
     locator = Locator(folder)
-    return {
-        row: locator.find(str(cell["path"])) or folder / str(cell["path"])
-        for row, cell in _cells(file, column)
-        if cell and cell["bytes"] is None and cell.get("path")
-    }
+    return {row: locator.find(str(path)) or folder / str(path) for row, path in paths if path}
 
 
 def _pictures(table: _Table) -> Iterator[Picture]:

@@ -5,6 +5,7 @@ import io
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -36,9 +37,10 @@ def find_table(text: str, path: Path, is_header: Callable[[list[str]], bool]) ->
     filled = (number for number, line in enumerate(lines) if line.strip(_DELIMITERS + ' "\r\n'))
     for number in islice(filled, MAX_ROWS_ABOVE_HEADER + 1):
         for delimiter in _DELIMITERS:
-            header = next(_records(lines[number : number + 1], 0, delimiter, path)).cells
-            if is_header(header):
-                return Table(header, _rows(_records(lines, number + 1, delimiter, path), header, path))
+            records = _records(lines, number, delimiter, path)
+            with suppress(DrodError):  # a title, or the wrong delimiter, can leave a quote open
+                if is_header(header := next(records).cells):
+                    return Table(header, _rows(records, header, path))
     return None
 
 
@@ -49,6 +51,12 @@ def column_values(rows: Sequence[Row], place: int, title: str, path: Path) -> li
         if _FORMULA_ERROR.fullmatch(value) or "\n" in value:
             raise DrodError(
                 f"Line {row.line} of {path} has {value[:60]!r} as its {title}. Correct that cell."
+            )
+        # Spreadsheets write ? for each letter that a legacy encoding lacks, which merges names of one length.
+        if "??" in value:
+            raise DrodError(
+                f"Line {row.line} of {path} has {value[:60]!r} as its {title}. "
+                "If letters were lost, save the original sheet as CSV UTF-8."
             )
     plain = {}
     for value in set(values):
