@@ -1,9 +1,11 @@
 """Names for the interchangeable parts of a run."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
 
 from drod.errors import DrodError, suggestion
+from drod.plugins import note_registered
 from drod.settings.section import Section
 
 
@@ -26,6 +28,13 @@ class Registry(Mapping[str, type[M]], Generic[M]):
         self._classes = dict(shipped)
 
     def add(self, name: str, method: type[M]) -> None:
+        for option, field in method.model_fields.items():
+            if isinstance(field.default, float) and not math.isfinite(field.default):
+                raise DrodError(
+                    f"options.{name}.{option} defaults to {field.default}, which a run's files cannot hold. "
+                    "Make its default a finite number, or None."
+                )
+        note_registered(name)
         self._classes[name] = method
 
     def find(self, name: str) -> type[M]:

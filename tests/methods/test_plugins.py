@@ -97,3 +97,37 @@ def test_a_run_warns_of_a_changed_plugin_and_its_outputs_open_without_it(pattern
     assert "has changed" in notes.warnings[0]
     (tmp_path / "changing.py").unlink()
     assert drod.read_results(tmp_path / "run") == results
+
+
+def test_versions_of_a_plugin_that_share_their_names_each_run_their_own_code(tmp_path):
+    versions = {}
+    for factor in (1, 2):
+        (folder := tmp_path / f"v{factor}").mkdir()
+        versions[factor] = write_plugin(folder, "versioned", factor)
+    assert [assembled(versions[factor]).continual.extra for factor in (1, 2, 1, 2)] == [1, 2, 1, 2]
+
+
+def test_a_plugin_takes_its_name_back_from_another(tmp_path):
+    write_plugin(tmp_path, "first", 1)
+    write_plugin(tmp_path, "second", 2)
+    (tmp_path / "second.py").write_text(PLUGIN.format(helper="second_helper", name="first"))
+    chosen = [{"plugins": [tmp_path / f"{file}.py"]} for file in ("first", "second", "first")]
+    assert [assembled(one | {"continual.method": "first"}).continual.extra for one in chosen] == [1, 2, 1]
+
+
+def test_an_edit_elsewhere_in_a_plugins_package_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (package := tmp_path / "my_lab").mkdir()
+    (package / "__init__.py").touch()
+    (package / "rule.py").write_text(PLUGIN.format(helper="my_lab.values", name="packaged"))
+    found = []
+    for factor in (2.0, 30.5):
+        (package / "values.py").write_text(f"FACTOR = {factor}\n")
+        found.append(assembled({"plugins": ["my_lab.rule"], "continual.method": "packaged"}))
+    assert [one.continual.extra for one in found] == [2, 30.5]
+    assert found[0].plugin_digests != found[1].plugin_digests
+
+
+def test_an_option_that_defaults_to_infinity_is_refused(tmp_path):
+    with pytest.raises(drod.DrodError, match=r"options\.endless\.extra defaults to inf"):
+        assembled(write_plugin(tmp_path, "endless", "float('inf')"))
