@@ -1,8 +1,9 @@
 """From `fleet.limits`, such as megabytes or multiply-adds, to the budgets that meet them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from drod.backbones import Layout
 from drod.errors import DrodError
@@ -12,10 +13,12 @@ from drod.model import Ladder
 from drod.settings import Settings, load_settings
 from drod.settings.limits import Limit, parse_limit
 
-_ATTEMPTS = 16
-# Cost is nearly proportional to the budget, so a few corrections come close. After them, budgets only fall.
-_FREE_ATTEMPTS = 3
+_CORRECTIONS = 3
+_BISECTIONS = 12
+_ATTEMPTS = 13
 _SMALLEST_BUDGET = 1e-6
+
+_Solve = Callable[[list[float]], Sequence[Layout]]
 
 
 def meet_limits(settings: Settings, classes: int) -> Settings:
@@ -26,16 +29,32 @@ def meet_limits(settings: Settings, classes: int) -> Settings:
     full = network.layout(network.full)
     budgets = [_scaled(1.0, limit, full, 1.0) for limit in limits]
     _require_falling(budgets, settings)
-    for attempt in range(_ATTEMPTS):
-        candidate = load_settings(settings, {"fleet.budgets": budgets})
-        layouts = replace(experiment, settings=candidate).ladder(classes).layouts
-        over = _over(limits, layouts)
-        free = attempt < _FREE_ATTEMPTS
-        if not over and not free:
-            return candidate
-        margin = 1.0 if free else 0.995 ** (attempt - _FREE_ATTEMPTS + 1) ** 2
+
+    def solve(budgets: list[float]) -> Sequence[Layout]:
+        # Not validated, since a trial may give two tiers the same budget.
+        fleet = settings.fleet.model_copy(update={"budgets": tuple(budgets)})
+        return (
+            replace(experiment, settings=settings.model_copy(update={"fleet": fleet})).ladder(classes).layouts
+        )
+
+    # Cost is mostly near to proportional to the budget, and then a few corrections come close.
+    with suppress(DrodError):
+        for _ in range(_CORRECTIONS):
+            budgets = [_scaled(*tier, 1.0) for tier in zip(budgets, limits, solve(budgets), strict=True)]
+            _require_falling(budgets, settings)
+        return _tightened(budgets, limits, solve, settings)
+    return _tightened(_bisected(limits, full, solve), limits, solve, settings)
+
+
+def _tightened(budgets: list[float], limits: Sequence[Limit], solve: _Solve, settings: Settings) -> Settings:
+    """Lower the budgets of the tiers that are over their limits, until none is."""
+    _require_falling(budgets, settings)
+    for attempt in range(1, _ATTEMPTS + 1):
+        layouts = solve(budgets)
+        if not (over := _over(limits, layouts)):
+            return load_settings(settings, {"fleet.budgets": budgets})
         budgets = [
-            _scaled(budget, limit, layout, margin) if free or tier in over else budget
+            _scaled(budget, limit, layout, 0.995**attempt**2) if tier in over else budget
             for tier, (budget, limit, layout) in enumerate(zip(budgets, limits, layouts, strict=True))
         ]
         _require_falling(budgets, settings)
@@ -51,6 +70,22 @@ def limit_warnings(ladder: Ladder, settings: Settings) -> list[str]:
     texts = settings.fleet.limits
     over = _over([parse_limit(text) for text in texts], ladder.layouts)
     return [f"With its larger head, tier {tier} is over its limit of {texts[tier]}." for tier in over]
+
+
+def _bisected(limits: Sequence[Limit], full: Layout, solve: _Solve) -> list[float]:
+    """Slower, but it copes with tiers that stop early, which save far more parameters than multiply-adds."""
+    brackets = []
+    for limit in limits:
+        start = _scaled(1.0, limit, full, 1.0)
+        brackets.append([start, start] if limit.unit == "ratio" or start == 1 else [_SMALLEST_BUDGET, 1.0])
+    for _ in range(_BISECTIONS):
+        middles = (low if low == high else float(f"{(low * high) ** 0.5:.3g}") for low, high in brackets)
+        trial = list(accumulate(middles, min))
+        over = _over(limits, solve(trial))
+        for tier, (low, high) in enumerate(brackets):
+            if low < trial[tier] < high:
+                brackets[tier][tier in over] = trial[tier]
+    return [low for low, _ in brackets]
 
 
 def _over(limits: Sequence[Limit], layouts: Sequence[Layout]) -> list[int]:
