@@ -69,6 +69,8 @@ def test_a_piped_run_prints_plain_lines_and_a_table_and_writes_its_folder(
         (["run", "--set", "data.tasks=11"], "data.tasks"),
         (["plan", "--jsn"], "--json"),
         (["rnu"], "rnu"),
+        *(([command, "~no-such-user"], "~no-such-user") for command in ("plan", "sweep", "report")),
+        (["run", "--out", "x" * 300], "x" * 300),
     ],
 )
 def test_a_mistake_gets_one_line_and_status_two(arguments, cause, drod_command, tmp_path, monkeypatch):
@@ -76,7 +78,7 @@ def test_a_mistake_gets_one_line_and_status_two(arguments, cause, drod_command, 
     status, out, err = drod_command(*arguments)
     assert (status, out) == (2, "")
     assert cause in err.splitlines()[-1]
-    assert len(err.splitlines()) <= 2
+    assert len(err[err.index("Error: ") :].splitlines()) <= 2  # a cold cache adds progress lines before it
     assert not list(tmp_path.iterdir())
 
 

@@ -83,6 +83,7 @@ def test_an_unusable_file_is_refused_with_its_cause(content, message, tmp_path):
         ({"train.rounds": 0}, "train.rounds cannot take 0"),
         ({"train.rounds": True}, "train.rounds cannot take True"),
         ({"train.lr": float("nan")}, "train.lr cannot take nan"),
+        ({"runtime.device": "cuda:01"}, "such as cuda:1"),
         ({"method.theta": 1.5}, "less than or equal to 1"),
         ({"fleet.budgets": [0.25, 1, 0.1]}, "must fall"),
         ({"fleet.clients": [3, 3]}, "one count for each tier"),
@@ -107,6 +108,12 @@ def test_assignments_are_toml_or_bare_words():
         True,
         "x=y",
     ]
+
+
+@pytest.mark.parametrize("name", ["2024_01", "2024-01-05", "1.10", "true", "[old]"])
+def test_a_path_is_taken_as_typed_though_toml_could_read_it(name):
+    for typed in (name, f'"{name}"'):
+        assert drod.load_settings("demo", parse_assignments([f"data.source={typed}"])).data.source == name
 
 
 def test_a_digest_follows_the_experiment_and_not_the_runtime():

@@ -8,6 +8,7 @@ from typing import Any
 
 from drod.deploy.records import Evaluation, Export, Prediction
 from drod.display import Display
+from drod.files import as_path as as_path
 from drod.results import Results, TierPlan
 from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest
@@ -135,10 +136,6 @@ def default_folder(config: Config | None, settings: Settings) -> Path:
     named = settings.data.source if config is None or isinstance(config, Settings) else config
     name = re.sub(r"[^\w-]+", "-", Path(named).stem)[:40].strip("-") or "run"
     return Path("runs", f"{name}-{digest(settings)}")
-
-
-def as_path(source: Source) -> Path:
-    return Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for unknown users)
 
 
 def _text(source: Source | None) -> str | None:

@@ -14,6 +14,11 @@ MAX_TOML_BYTES = 4 * 2**20
 PARTIAL_SUFFIX = ".partial"
 
 
+def as_path(typed: str | os.PathLike[str]) -> Path:
+    """A path as the user typed it, with `~` for a home folder."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111 (Path's own raises for unknown users)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:

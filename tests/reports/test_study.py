@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 from matplotlib.figure import Figure
-from reports.made_up import part, results, rows, store
+from reports.made_up import part, results, rows, store, tier
 
 from drod.errors import DrodError
 from drod.reports.manifest import ExpectedCell, Manifest, failure_file
 from drod.reports.study import describe_study
 from drod.reports.study.estimates import paired_lead
+from drod.results import Scores
 from drod.settings import load_settings
 
 DROD = "DROD (θ = 0.5)"
@@ -191,6 +192,31 @@ def test_a_recipes_name_stands_for_its_settings(runs):
     runs.add([27], WIDTH)
     runs.add([42], {"method.recipe": "plus", "train.weight_decay": 0.01})
     assert runs.table("leads", 2) == [[f"{DROD}, plus recipe", "−12.0"], ["Width × FjORD", "+3.0"]]
+
+
+def test_an_ablation_is_named_after_the_ingredient_that_it_lacks(runs):
+    runs.add([42], {"method.recipe": "plus"})
+    runs.add([40], {"method.recipe": "plus", "train.one_way": False})
+    assert runs.table("results", 1) == [
+        [f"{DROD}, plus recipe"],
+        [f"{DROD}, plus recipe, train.one_way = false"],
+    ]
+
+
+def test_runs_under_the_same_limits_are_compared_whatever_budgets_those_came_to(runs):
+    limits = {"fleet.limits": ["2MB", "1MB"], "fleet.clients": [1, 1]}
+    runs.add({0: 30}, limits | {"fleet.budgets": [0.7, 0.35]})
+    runs.add({1: None}, limits)
+    runs.add([20], limits | WIDTH | {"fleet.budgets": [0.71, 0.34]})
+    assert runs.table("results", 2) == [[DROD, "1 of 2"], ["Width × FjORD", "1"]]
+    assert runs.table("leads", 2) == [["Width × FjORD", "+10.0"]]
+
+
+def test_a_tier_that_a_real_fleet_could_not_score_is_shown_as_undefined(runs):
+    tiers = [tier(1.0, math.nan), tier(0.25, 40), tier(0.0625, 30)]
+    runs.add([35], tiers=tiers, fleet=Scores(class_il=35, task_il=70, forgetting=25))
+    assert runs.table("tiers") == [[DROD, "–", "40.0", "30.0"]]
+    assert runs.drawn("cost")[0] == [DROD]
 
 
 def test_no_lead_is_taken_across_different_problems(runs):

@@ -1,5 +1,6 @@
 import errno
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -131,6 +132,22 @@ def test_somebody_elses_files_are_not_overwritten(patterns, tmp_path):
     with pytest.raises(drod.DrodError, match=r"holds results\.json"):
         tiny.run(patterns, tmp_path)
     assert contents(tmp_path) == {tmp_path / "results.json": b"mine"}
+
+
+def test_another_programs_config_is_named_as_the_fault(patterns, tmp_path):
+    (tmp_path / "config.toml").write_text('title = "mine"')
+    with pytest.raises(drod.DrodError, match=r"config\.toml is not a run's.*another --out"):
+        tiny.run(patterns, tmp_path)
+
+
+def test_results_that_were_kept_without_their_checkpoint_are_not_overwritten(patterns, tmp_path):
+    tiny.run(patterns, tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    shutil.rmtree(tmp_path / "checkpoint")
+    before = contents(tmp_path)
+    with pytest.raises(drod.DrodError, match=r"would overwrite results\.json"):
+        tiny.run(patterns, tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_a_finished_run_is_left_alone_and_its_config_repeats_it(patterns, tmp_path):

@@ -10,17 +10,19 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from reports.made_up import part, rows
+from reports.made_up import part, results, rows, store
 from sweeps.tiny import DROD, Recorder, wait_until, write_grid, write_plugin
 from typer.testing import CliRunner
 
 import drod
 from drod.cli import app
+from drod.limits import meet_limits
 from drod.machine import usable_cores
 from drod.reports.manifest import failure_file, read_manifest
 from drod.reports.study import describe_study
 from drod.sweeps import running
 from drod.sweeps.cells import expand
+from drod.sweeps.checks import finished_results
 from drod.sweeps.grid import read_grid
 from drod.sweeps.node import pack, unpack
 from drod.sweeps.worker import Failure
@@ -119,6 +121,22 @@ def test_cells_from_before_a_plugin_changed_are_flagged_and_kept(finished, hande
 def test_cells_from_before_the_data_changed_do_not_pass_as_finished(finished, handed_out):
     write_images(finished / "images.npz", 1)
     assert drod.sweep("grid.toml").finished == {}
+
+
+def test_a_cell_with_limits_is_known_to_be_finished(tmp_path):
+    grid = write_grid(tmp_path / "grid.toml", {"fleet.limits": ["1", "0.3"]}, seeds=[0])
+    (cell,) = expand(read_grid(grid), "demo", {}, tmp_path)
+    ran = results().model_copy(update={"config": meet_limits(cell.settings, classes=10)})
+    store(cell.folder, ran)
+    assert ran.config != cell.settings
+    assert finished_results(cell, None) == ran
+
+
+def test_an_arm_that_changes_nothing_is_not_dropped_in_silence(tmp_path, handed_out):
+    grid = write_grid(tmp_path / "grid.toml", arms={"usual": {}, "stiff": {"options.ewc.strength": 99}})
+    drod.sweep(grid, out=tmp_path, display=(display := Recorder()))
+    assert [cell.arm for cell in handed_out] == ["usual"]
+    assert display.warnings[0].startswith("The arm stiff is left out")
 
 
 @pytest.mark.parametrize("first", [0, 1])

@@ -57,13 +57,17 @@ def main() -> None:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         status = USER_ERROR
-    except (DrodError, click.UsageError) as error:
+    except (DrodError, click.UsageError, OSError) as error:
         from drod.cli.terminal import printable
 
+        if isinstance(error, OSError) and error.filename is None:
+            raise
         if isinstance(error, click.UsageError):
             message = (
                 f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'drod'} --help`."
             )
+        elif isinstance(error, OSError):  # merely looking at a path fails if it is too long, or closed to us
+            message = f"Cannot use {error.filename}: {error.strerror}."
         else:
             message = str(error)
         print(printable(f"Error: {message}"), file=sys.stderr)

@@ -20,6 +20,8 @@ def ignored_keys(settings: Settings) -> set[str]:
         ignored |= {"continual.buffer", "continual.buffer_split"}
     if settings.data.partition != "dirichlet":
         ignored.add("data.alpha")
+    if settings.fleet.limits:  # a run works its budgets out from those
+        ignored.add("fleet.budgets")
     return ignored
 
 

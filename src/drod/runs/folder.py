@@ -27,7 +27,13 @@ def check_folder(folder: Path, settings: Settings) -> None:
     if folder.exists() and not folder.is_dir():
         raise DrodError(f"{folder} is a file. --out names a folder.")
     if (config := folder / CONFIG_FILE).exists():
-        check_same_settings(folder, load_settings(config), settings)
+        try:
+            stored = load_settings(config)
+        except DrodError as error:
+            raise DrodError(
+                f"{config} is not a run's that this drod can read. Choose another --out.\n{error}"
+            ) from error
+        check_same_settings(folder, stored, settings)
         return
     outputs = (RESULTS_FILE, MODEL_FILE, REPORT_FILE, ROUNDS_FILE, CHECKPOINT_FILE)
     if present := [name for name in outputs if (folder / name).exists()]:

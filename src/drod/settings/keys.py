@@ -13,6 +13,8 @@ MAX_NESTING = 8
 
 # Its keys are users' client names, which may hold dots.
 _ROSTER = "fleet.roster"
+# These name files and columns, where TOML would read 2024_01 as a number and 2024-01-05 as a date.
+_NAMES = ("data.source", "data.extends", "data.label_column", "model.pretrained")
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -72,7 +74,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals):
             raise DrodError(f"--set takes KEY=VALUE, such as train.rounds=5, not {assignment!r}.")
-        parsed[key] = _parse_value(text)
+        parsed[key] = text if key in _NAMES and not text.startswith(("'", '"')) else _parse_value(text)
     return parsed
 
 

@@ -9,7 +9,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from drod.errors import DrodError, suggestion
-from drod.files import read_toml
+from drod.files import as_path, read_toml
 from drod.settings.keys import as_flat, flatten, nest
 from drod.settings.messages import invalid_setting, unknown_setting
 from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe
@@ -35,7 +35,7 @@ def to_toml(settings: Settings) -> str:
 def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
     if isinstance(config, str) and config in PRESETS:
         return flatten(read_toml(PRESETS[config]))
-    path = Path(config).expanduser()
+    path = as_path(config)
     if not path.exists():
         hint = "" if path.suffix else " " + suggestion(str(config), PRESETS)
         raise DrodError(f"{config} is neither a preset nor a file.{hint}")

@@ -1,8 +1,9 @@
 """Every setting with its range. The defaults are the `paper` preset, and never change."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from drod.settings.data import DataSettings
 from drod.settings.fleet import FleetSettings
@@ -47,8 +48,14 @@ class TrainSettings(Section):
     favour_own_tier: bool = False
 
 
+def _check_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[1-9]?[0-9])?", name):
+        raise ValueError("should be auto, cpu, cuda, or a numbered GPU such as cuda:1")
+    return name
+
+
 class RuntimeSettings(Section):
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda|cuda:\d{1,2})$")] = "auto"
+    device: Annotated[str, AfterValidator(_check_device)] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     workers: Literal["auto"] | Annotated[Integer, Field(ge=1, le=1024)] = "auto"
     cores: Literal["auto"] | Annotated[Integer, Field(ge=1, le=1024)] = "auto"

@@ -6,12 +6,12 @@ from pathlib import Path
 from drod.data import Stream, class_count, load_dataset, make_stream
 from drod.display import Display
 from drod.engine import Runtime, choose_runtime
-from drod.errors import DrodError
+from drod.errors import DrodError, listing
 from drod.experiment import Experiment, assemble
 from drod.extension.growth import grown_ladder
 from drod.extension.parent import Parent, read_parent
 from drod.extension.stream import continued
-from drod.files import write_text
+from drod.files import as_path, write_text
 from drod.footprint import check_memory
 from drod.limits import limit_warnings, meet_limits
 from drod.planning import budget_warnings, describe_tiers
@@ -37,7 +37,7 @@ def simulate(
     if connect is simulated_clients:
         check_holds_buffers(out)
     if settings.data.extends:
-        check_holds_buffers(Path(settings.data.extends).expanduser())
+        check_holds_buffers(as_path(settings.data.extends))
     parent = read_parent(settings, out) if settings.data.extends else None
     if settings.fleet.limits and not parent:
         settings = meet_limits(settings, class_count(settings.data, display))
@@ -99,7 +99,8 @@ def run_in_folder(
     """`start` makes the first state, and is called only if `out` has no checkpoint."""
     settings = experiment.settings
     with claim_folder(out, settings):
-        if all((out / name).exists() for name in (RESULTS_FILE, MODEL_FILE, REPORT_FILE)):
+        lost = [name for name in (RESULTS_FILE, MODEL_FILE, REPORT_FILE) if not (out / name).exists()]
+        if not lost:
             results = read_results(out)
             _check_same_run(out, experiment, stream, results.config, results.data_fingerprint)
             _warn_of_changed_plugins(experiment, results.plugin_digests, display)
@@ -109,6 +110,11 @@ def run_in_folder(
             _check_same_run(out, experiment, stream, state.settings, state.ledger.data_fingerprint)
             _warn_of_changed_plugins(experiment, state.ledger.plugin_digests, display)
             display.note(f"Resuming {out} after round {state.server.elapsed - state.ledger.first_round}.")
+        elif kept := [name for name in (RESULTS_FILE, MODEL_FILE) if name not in lost]:
+            raise DrodError(
+                f"{out} lacks {listing(lost)}, and has no checkpoint to write that from. "
+                f"Training again would overwrite {listing(kept)}, so choose another --out."
+            )
         state = (state or start()).to(runtime.device)
         ladder = state.server.model.ladder
         plans = describe_tiers(ladder, experiment)

@@ -33,14 +33,24 @@ def expand(grid: Grid, base: Config, pins: Changes, out: Path) -> list[Cell]:
     arms = grid.arms or {"": {}}
     for values, (arm, own) in product(product(*grid.axes.values()), arms.items()):
         swept = {key: value for changes in values for key, value in changes.items()}
-        # A pin that overrides an arm's own setting makes the arm's name untrue.
-        name = "" if grid.shipped or any(pins.get(key, value) != value for key, value in own.items()) else arm
+        name = arm if _keeps_name(grid, own, pins) else ""
         try:
             cell = _resolve(base, grid.settings, swept | own, pins, name, out)
         except DrodError as error:
             raise DrodError(f"{error}\nThat is in {grid.path.name}, {_place(arm, swept, pins)}.") from error
         cells.setdefault(cell.folder, cell)
     return list(cells.values())
+
+
+def shadowed_arms(grid: Grid, cells: Sequence[Cell], pins: Changes) -> list[str]:
+    """A user's arms whose every cell is an earlier arm's, such as one that sets an unused method's option."""
+    named = {cell.arm for cell in cells}
+    return [arm for arm, own in grid.arms.items() if _keeps_name(grid, own, pins) and arm not in named]
+
+
+def _keeps_name(grid: Grid, own: Changes, pins: Changes) -> bool:
+    """A pin that overrides an arm's own setting makes the arm's name untrue."""
+    return not grid.shipped and all(pins.get(key, value) == value for key, value in own.items())
 
 
 def _resolve(base: Config, fixed: Changes, varied: Changes, pins: Changes, arm: str, out: Path) -> Cell:

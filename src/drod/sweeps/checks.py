@@ -59,5 +59,7 @@ def finished_results(cell: Cell, fingerprint: str | None) -> Results | None:
         results = read_results(cell.folder)
     except DrodError:
         return None
-    same = not differences(results.config, cell.settings) and fingerprint in (None, results.data_fingerprint)
-    return results if same else None
+    differing = differences(results.config, cell.settings)
+    if cell.settings.fleet.limits:  # the cell's budgets only stand in for those that its run worked out
+        differing.pop("fleet.budgets", None)
+    return results if not differing and fingerprint in (None, results.data_fingerprint) else None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from drod.errors import DrodError, suggestion
-from drod.files import read_toml
+from drod.files import as_path, read_toml
 from drod.settings import PRESETS, Settings
 from drod.settings.keys import as_flat, flatten
 
@@ -40,7 +40,7 @@ class Grid:
 
 
 def read_grid(grid: str | os.PathLike[str]) -> Grid:
-    path = GRIDS[grid] if isinstance(grid, str) and grid in GRIDS else Path(grid).expanduser()
+    path = GRIDS[grid] if isinstance(grid, str) and grid in GRIDS else as_path(grid)
     if not path.exists():
         hint = "" if path.suffix else " " + suggestion(str(grid), GRIDS)
         raise DrodError(f"{grid} is neither a shipped grid nor a file.{hint}")
@@ -85,7 +85,7 @@ def _base(path: Path, base: Any) -> str | Path:
         raise DrodError('base names a preset or a file, as in base = "demo". Changes go under [settings].')
     if base in PRESETS:
         return base
-    if not (file := path.parent / Path(base).expanduser()).is_file():
+    if not (file := path.parent / as_path(base)).is_file():
         hint = "A path starts from the grid's folder." if file.suffix else suggestion(base, PRESETS)
         raise DrodError(f"the base {base} is neither a preset nor a file. {hint}")
     return file

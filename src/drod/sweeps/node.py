@@ -15,7 +15,7 @@ from pathlib import Path
 
 from drod.display import Display
 from drod.errors import DrodError
-from drod.files import replacing
+from drod.files import as_path, replacing
 from drod.machine import cache_folder
 from drod.results import RESULTS_FILE
 from drod.settings import Settings
@@ -94,7 +94,7 @@ def _plugin_files(plugin: str) -> Files:
     from drod.plugins import plugin_sources
 
     if plugin.endswith(".py"):
-        path = Path(plugin).expanduser().resolve()
+        path = as_path(plugin).resolve()
         return _read([path, *plugin_sources(path)], path.parent)
     spec = importlib.util.find_spec(plugin.partition(".")[0])
     assert spec is not None

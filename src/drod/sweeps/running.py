@@ -9,14 +9,14 @@ from typing import Any
 
 from drod.display import Display
 from drod.errors import DrodError, listing
-from drod.files import write_text
+from drod.files import as_path, write_text
 from drod.reports.manifest import failure_file
 from drod.reports.wording import counted
 from drod.results import Results, read_results
 from drod.settings import Settings, load_settings
 from drod.settings.keys import as_flat, flatten
 from drod.settings.messages import unknown_setting
-from drod.sweeps.cells import Cell, expand, manifest_name, manifest_of
+from drod.sweeps.cells import Cell, expand, manifest_name, manifest_of, shadowed_arms
 from drod.sweeps.checks import check_data, check_machine, finished_results
 from drod.sweeps.cluster import require_cluster, run_on_ray
 from drod.sweeps.grid import read_grid
@@ -70,8 +70,12 @@ def sweep(
     if ray is not None:
         require_cluster(ray)
     base = parsed.base if preset is None else preset
-    folder = Path(DEFAULT_OUT if out is None else out).expanduser()
+    folder = as_path(DEFAULT_OUT if out is None else out)
     everything = expand(parsed, base, pins, folder)
+    for arm in shadowed_arms(parsed, everything, pins):
+        display.warn(
+            f"The arm {arm} is left out: in the settings that take effect, it repeats an earlier arm."
+        )
     cells = everything if shard is None else everything[(shard[0] - 1) % shard[1] :: shard[1]]
     # A cluster's data need not be on this machine.
     fingerprints = check_data(cells, display) if ray is None else {}

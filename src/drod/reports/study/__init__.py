@@ -6,6 +6,7 @@ from pathlib import Path
 
 from drod.display import Display
 from drod.errors import DrodError
+from drod.files import as_path
 from drod.reports.document import Document
 from drod.reports.study import charts, crossings, records, tables
 from drod.reports.study.collecting import collect
@@ -33,10 +34,10 @@ def report(
 def write_study(
     places: Sequence[Place], out: Place | None, reference: str | None, display: Display
 ) -> tuple[Path, Document]:
-    paths = [Path(place).expanduser() for place in places]
+    paths = [as_path(place) for place in places]
     study, document = describe_study(paths, reference)
     beside = paths[0] if paths[0].is_dir() else paths[0].parent
-    folder = beside / "report" if out is None else Path(out).expanduser()
+    folder = beside / "report" if out is None else as_path(out)
     write_files(folder, document, records.every_run(study))
     for warning in document.warnings:
         display.warn(warning)

@@ -92,6 +92,8 @@ def _sound(results: Results, folder: Path) -> Results:
     scores = [
         score
         for scored in (results.fleet, *results.tiers)
+        # In a real fleet, a tier goes unscored if no client that can run it was there.
+        if scored is results.fleet or not math.isnan(scored.class_il)
         for score in (scored.class_il, scored.task_il, scored.forgetting or 0)
     ]
     if len(results.tiers) != len(results.config.fleet.budgets) or not all(map(math.isfinite, scores)):

@@ -12,6 +12,8 @@ from drod.errors import DrodError, suggestion
 from drod.reports.study.pooling import PLUGIN_SOURCE, Series, identity
 from drod.reports.wording import method_name, phrase, place_in_paper
 from drod.settings import Settings
+from drod.settings.keys import as_flat
+from drod.settings.recipes import RECIPES
 
 T = TypeVar("T")
 
@@ -142,10 +144,14 @@ def _labels(pooled: Sequence[Series], condition_keys: set[str]) -> dict[Series, 
     show(grouped(pooled, _stem), lambda key: True)
     show(grouped(unnamed, lambda series: series.settings.method.recipe), lambda key: key not in unsaid)
     show([unnamed], lambda key: key in ("continual.method", "continual.buffer"))
-    labels = {}
+    labels, defaults = {}, as_flat(Settings())
     for series in pooled:
+        # A switch is named only where it was turned, or an ablation would pass for the recipe itself.
+        usual = defaults | RECIPES[series.settings.method.recipe]
         extras = {
-            key: value for key, value in series.keys.items() if key in shown[series] and value is not False
+            key: value
+            for key, value in series.keys.items()
+            if key in shown[series] and not (isinstance(value, bool) and value is usual.get(key, False))
         }
         labels[series] = ", ".join(filter(None, [_stem(series), describe(extras)]))
     return labels

@@ -1,6 +1,7 @@
 """Gathers the runs that repeat one experiment with different seeds, and no others."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +39,8 @@ class Series:
         return self.example.tiers if self.example else ()
 
     def by_seed(self, score: Callable[[Results], float | None]) -> dict[int, float]:
-        return {seed: value for seed, run in sorted(self.runs.items()) if (value := score(run)) is not None}
+        scores = {seed: score(run) for seed, run in sorted(self.runs.items())}
+        return {seed: value for seed, value in scores.items() if value is not None and not math.isnan(value)}
 
     def class_il(self, tier: int | None = None) -> dict[int, float]:
         return self.by_seed(lambda run: (run.fleet if tier is None else run.tiers[tier]).class_il)
