@@ -2,6 +2,7 @@
 
 import shutil
 import ssl
+import time
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -9,11 +10,14 @@ import httpx
 import psutil
 import pytest
 import tiny
+import uvicorn
 from fleet.commands import Commands, assignments
 from flwr.cli.build import build_fab_from_files
 from flwr.proto.control_pb2 import ListRunsRequest, RegisterNodeRequest, StartRunRequest
 from flwr.proto.fab_pb2 import Fab
+from flwr.proto.fleet_pb2 import PullMessagesRequest
 from flwr.supercore.control import ControlHttpClient
+from flwr.supernode.fleet_http_client import FleetHttpClient
 
 import drod
 from drod import fleet
@@ -94,6 +98,30 @@ def test_only_the_routes_that_clients_use_pass_the_proxy(running):
         unsigned = web.post("/v1/fleet/pull-messages", headers={"content-type": "application/protobuf"})
         assert unsigned.status_code == 401
     assert httpx.post(f"http://{running.address}/v1/fleet/pull-messages", trust_env=False).status_code == 400
+
+
+@pytest.mark.parametrize("through_proxy", [False, True])
+def test_an_idle_connection_is_given_up_before_flower_closes_it(running, through_proxy):
+    (private,) = listeners(running.server) - {running.address}
+    (superlink,) = (one for one in running.server.descendants() if "flower-superlink" in one.cmdline()[1])
+
+    def callers():
+        """The ports from which the SuperLink has open connections."""
+        return {one.raddr.port for one in superlink.net_connections() if one.raddr}
+
+    with open_client(
+        FleetHttpClient, running.address if through_proxy else private, running.authority
+    ) as calls:
+
+        def call():
+            with pytest.raises(httpx.HTTPStatusError, match="401"):
+                calls.PullMessages(PullMessagesRequest())
+
+        call()
+        earlier = callers()
+        time.sleep(uvicorn.Config("").timeout_keep_alive - 1)
+        call()
+        assert callers() - earlier, "a connection that Flower was about to close was used again"
 
 
 def test_an_unknown_key_is_refused(running, sites, tmp_path):

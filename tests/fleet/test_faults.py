@@ -11,7 +11,8 @@ import drod
 from drod import fleet
 from drod.fleet import wire
 from drod.fleet.wire import BadParcel, Done, Parcel, Work, pack, unpack
-from drod.runs.checkpoint import CHECKPOINT_FILE
+from drod.runs.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from drod.tensors import all_finite
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -36,6 +37,14 @@ def negated(tensors):
     return {name: -tensor if name.startswith("statistics/") else tensor for name, tensor in tensors.items()}
 
 
+def enormous(tensors):
+    """Finite, and so is its sum, until it is weighted by the number of images."""
+    name = next(name for name in tensors if not name.startswith("weights/"))
+    spoiled = tensors[name].clone()
+    spoiled.view(-1)[0] = 3e38
+    return tensors | {name: spoiled}
+
+
 FAULTS = [
     ("is not finite", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT] * torch.nan})),
     ("is not finite", lambda reply, _: changed(reply, letter=Done(examples=5, loss=float("inf")))),
@@ -43,6 +52,7 @@ FAULTS = [
     (f"in that shape: {WEIGHT}", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT].double()})),
     ("in that shape: extra", lambda reply, _: changed(reply, lambda t: t | {"extra": torch.ones(1)})),
     ("would swamp", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT] * 1e30})),
+    ("too large to merge", lambda reply, _: changed(reply, enormous)),
     ("lacks the tensor", lambda reply, _: changed(reply, lambda t: {WEIGHT: t[WEIGHT]})),
     ("negative variance", lambda reply, _: changed(reply, negated)),
     ("is stale", lambda reply, _: changed(reply, ticket="long ago")),
@@ -106,6 +116,23 @@ def test_misshapen_replies_at_a_tasks_end_are_rejected_too(sites, tmp_path, over
     assert not said(real, "Rejected", "porch")
 
 
+@pytest.mark.parametrize(
+    ("overrides", "kind"),
+    [
+        ({"continual.method": "ewc", "options.ewc.images": 2}, "answer"),
+        ({"train.recalibrate": True}, "recalibrate"),
+    ],
+)
+def test_a_reply_that_would_overflow_never_reaches_the_checkpoint(sites, tmp_path, overrides, kind):
+    real = MemoryFleet(tmp_path, sites.files, overrides | {"data.tasks": 1})
+    real.meddle = lambda name, request, reply: (
+        changed(reply, enormous) if (name, getattr(request.letter, "kind", "")) == ("shed", kind) else reply
+    )
+    real.run()
+    assert all_finite(read_checkpoint(real.out).server.to_tensors())
+    assert said(real, "client shed", "too large to merge")
+
+
 def test_divergence_everywhere_stops_the_run_with_its_cause(sites, tmp_path):
     real = MemoryFleet(tmp_path, sites.files, {"train.lr": 1e20})
     with pytest.raises(drod.DrodError, match=r"task 1, round 1 were rejected(.|\n)*train\.lr"):
@@ -124,9 +151,10 @@ def test_a_slow_client_misses_its_round_and_is_back_for_a_later_one(sites, tmp_p
     assert said(real, "client shed", "stale")
 
 
-def test_a_client_that_hangs_costs_one_deadline(sites, tmp_path):
+@pytest.mark.parametrize("hangs_at", ["plan", "work"])
+def test_a_client_that_hangs_costs_one_deadline(sites, tmp_path, hangs_at):
     real = MemoryFleet(tmp_path, sites.files)
-    real.slow = lambda name, letter: 10**6 * (name == "shed" and is_training(letter, 0))
+    real.slow = lambda name, letter: 10**6 * ((name, letter.type) == ("shed", hangs_at))
     real.run(deadline=100)
     assert clients_by_round(real) == [2, 2]
     assert sum("past the deadline" in warning for warning in real.said.warnings) == 1
@@ -198,6 +226,32 @@ def test_a_server_that_lost_two_rounds_resumes_to_the_same_weights(sites, tmp_pa
     real.run()
     assert real.said.rounds == 3
     assert largest_difference(real.out, sites.simulated(overrides)) == 0
+
+
+def test_a_client_that_is_revoked_before_the_start_has_no_say_in_the_classes(sites, tmp_path):
+    wrong = write_classes(tmp_path / "wrong.npz", ["stray"])
+    real = MemoryFleet(tmp_path, {"hall": sites.files["hall"], "shed": wrong}, {"data.tasks": 1})
+
+    def revoke_once_it_has_joined():
+        if "Client shed has joined." in real.said.notes and "shed" in real.devices:
+            fleet.revoke(real.server.path, "shed")
+            real.switch_off("shed")
+
+    real.on_pause = revoke_once_it_has_joined
+    assert sorted(real.run(deadline=10).classes) == [*"012345"]
+
+
+def test_a_late_client_with_none_of_the_classes_still_gets_its_tier(sites, tmp_path):
+    real = MemoryFleet(tmp_path, {name: sites.files[name] for name in ("hall", "porch")})
+
+    def come():
+        if is_training(real.traffic[-1][1].letter, 0) and "shed" not in real.devices:
+            real.switch_on("shed", write_classes(tmp_path / "late.npz", ["unheard"]))
+
+    real.on_pause = come
+    real.run(deadline=10)
+    assert clients_by_round(real) == [2, 2]
+    assert (real.folders["shed"] / "model.safetensors").exists()
 
 
 def test_a_client_with_other_settings_is_told_which(sites, tmp_path):

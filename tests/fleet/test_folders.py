@@ -14,6 +14,7 @@ from drod.cli import app
 from drod.client import ClientState
 from drod.fleet.coordinator.record import read_record
 from drod.fleet.device.store import START, Moment, StateStore
+from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
@@ -80,6 +81,9 @@ def test_files_that_were_saved_on_windows_read_the_same(folders, tmp_path):
     [
         (lambda root: fleet.init(root), "exists already"),
         (lambda root: fleet.init(root / "new", address="https://host"), "Give HOST:PORT"),
+        (lambda root: fleet.init(root / "new", address="192.0.2.300:9443"), "Give HOST:PORT"),
+        (lambda root: fleet.init(root / "new", address="[1:::2]:9443"), "Give HOST:PORT"),
+        (lambda root: fleet.local(out=root.parent), "is not a local fleet's"),
         (lambda root: fleet.init(root / "new", address="0.0.0.0:9443"), "No client can reach"),
         (lambda root: fleet.init(root / "new", clients={"a": 3}), "tiers are 0 to 2"),
         (lambda root: fleet.init(root / "new", clients={"a": 0, "A": 0}), "only in letter case"),
@@ -106,6 +110,12 @@ def test_a_mistake_is_told_and_changes_nothing(folders, tmp_path, mistake, told)
     with pytest.raises(drod.DrodError, match=told):
         mistake(tmp_path / "fleet")
     assert contents() == before
+
+
+def test_a_proxy_that_cannot_be_used_is_named(folders, monkeypatch):
+    monkeypatch.setenv("all_proxy", "socks4://127.0.0.1:1")
+    with pytest.raises(drod.DrodError, match="ALL_PROXY"):
+        FlowerNode(ClientFolder.find(folders["hall"]), drod.Display())
 
 
 def test_another_flower_is_refused(tmp_path, monkeypatch):

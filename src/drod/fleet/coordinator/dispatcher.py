@@ -51,7 +51,7 @@ class Dispatcher:
         self._link, self._patience, self._display = link, patience, display
         self._members = Members(link, experiment, display)
 
-    def gather(self) -> dict[str, Census]:
+    def gather(self) -> list[Census]:
         """Wait for every client to join; or, past the deadline, for the quorum."""
         members, wait = self._members, _Wait(self._link, self._patience, self._display)
         while True:
@@ -61,7 +61,7 @@ class Dispatcher:
             if len(joined) >= self._quorum() and (not absent or wait.is_overdue()):
                 if absent:
                     self._display.warn(f"Starting without {listing(absent)}, which can join later.")
-                return dict(members.censuses)
+                return [members.censuses[name] for name in self.expected() if name in members.censuses]
             wait.pause(members.last_event, absent, is_quorate=len(joined) >= self._quorum())
 
     def announce(self, plan: Plan) -> None:
@@ -87,6 +87,8 @@ class Dispatcher:
                     self._display.warn(
                         f"Going on without {listing(working)}, past the deadline in {occasion}."
                     )
+                for name in working:
+                    members.present[name].has_missed_deadline = True
                 break
             wait.pause(members.last_event, working if is_quorate else unanswered, is_quorate)
             self._require_enough(exchange)
@@ -135,10 +137,12 @@ class Dispatcher:
         self._display.warn(f"Rejected the reply of client {name} in {exchange.occasion}, which {fault}.")
 
     def _is_working(self, name: str, exchange: _Exchange) -> bool:
-        """On this order, or on joining."""
+        """On this order, or on joining, for which it gets one deadline."""
         if (member := self._members.present.get(name)) is None or member.stage is Stage.DISMISSED:
             return False
-        return member.stage is not Stage.READY or member.awaited == exchange.tickets.get(name)
+        if member.stage is Stage.READY:
+            return member.awaited == exchange.tickets.get(name)
+        return not member.has_missed_deadline
 
     def _quorum(self) -> int:
         # Rounded first, because 0.7 × 10 is a little over 7.

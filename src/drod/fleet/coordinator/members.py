@@ -46,6 +46,7 @@ class Member:
     asked: Letter | None = None
     answered: str | None = None
     """The ticket that it answered last."""
+    has_missed_deadline: bool = False
 
 
 @dataclass(frozen=True)

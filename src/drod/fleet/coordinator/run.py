@@ -102,7 +102,7 @@ class FleetRun:
             dispatcher.announce(self._record.plan)
         return dispatcher
 
-    def _gather(self) -> dict[str, Census]:
+    def _gather(self) -> list[Census]:
         self._has_gathered = True
         return self._dispatcher.gather()
 
@@ -115,8 +115,7 @@ class FleetRun:
         self._experiment, self._runtime = prepare(settings, self._out)
 
     def _plan(self) -> FleetRecord:
-        heard, finished = self._gather(), self._finished
-        censuses = [heard[name] for name in self._experiment.client_names if name in heard]
+        censuses, finished = self._gather(), self._finished
         known, old_tasks = (finished.ledger.classes, finished.ledger.tasks) if finished else ((), ())
         agreed, pooled = agree(censuses, self._experiment.settings, known), 1
         if self._experiment.continual.pools_tasks:

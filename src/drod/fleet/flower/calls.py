@@ -10,12 +10,15 @@ from typing import TypeVar
 import httpx
 from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
 
+from drod.errors import DrodError
 from drod.fleet.folders.address import Address
 
 Client = TypeVar("Client", bound=ProtobufClient)
 
 HEARTBEAT_SECONDS = 10
 """The least that Flower takes. After twice this in silence, a client counts as gone."""
+IDLE_SECONDS = 3
+"""How long an unused connection is kept. Flower closes it after 5 s, and a call made just then would fail."""
 
 _SHORTEST_PAUSE = 0.02
 # Polling slows as a wait goes on, so that it adds this share to the wait at most.
@@ -27,11 +30,21 @@ def open_client(
 ) -> Client:
     """Trusts the fleet's `authority` alone."""
     trust = ssl.create_default_context(cadata=authority)
-    client = kind(f"https://{address}", interceptors=interceptors, verify=trust)
+    try:
+        client = kind(f"https://{address}", interceptors=interceptors, verify=trust)
+    except (ImportError, ValueError, httpx.InvalidURL) as error:
+        raise DrodError(
+            "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY has a value that Flower cannot use, "
+            "such as a SOCKS proxy. Unset it for this command."
+        ) from error
     # Flower's own would send loopback traffic to whatever HTTPS_PROXY names.
     client.close()
-    is_remote = not address.listener().host
-    client._client = httpx.Client(verify=trust, timeout=httpx.Timeout(60, connect=10), trust_env=is_remote)
+    client._client = httpx.Client(
+        verify=trust,
+        timeout=httpx.Timeout(60, connect=10),
+        limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
+        trust_env=not address.listener().host,
+    )
     return client
 
 

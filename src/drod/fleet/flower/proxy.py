@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from drod.errors import DrodError
+from drod.fleet.flower.calls import IDLE_SECONDS
 from drod.fleet.flower.messages import PIECE_BYTES
 from drod.fleet.flower.superlink import SuperLink
 from drod.fleet.folders.address import Address
@@ -70,7 +71,12 @@ def _configuration(superlink: SuperLink, listener: Address) -> dict[str, Any]:
     forward = {
         "handler": "reverse_proxy",
         "upstreams": [{"dial": str(superlink.address)}],
-        "transport": {"protocol": "http", "tls": {"root_ca_pem_files": [str(superlink.authority_file)]}},
+        "transport": {
+            "protocol": "http",
+            "tls": {"root_ca_pem_files": [str(superlink.authority_file)]},
+            # 32 is Caddy's default, which it applies only if nothing here is set.
+            "keep_alive": {"idle_timeout": f"{IDLE_SECONDS}s", "max_idle_conns_per_host": 32},
+        },
     }
     server = {
         "listen": [str(listener)],

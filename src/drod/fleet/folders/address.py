@@ -10,6 +10,7 @@ LOOPBACK = "127.0.0.1"
 
 _LABEL = r"[a-z0-9][a-z0-9_-]{0,62}"
 _ADDRESS = re.compile(rf"(?:((?:{_LABEL}\.){{0,20}}{_LABEL})|\[([0-9a-f:.]{{2,45}})\]):([0-9]{{1,5}})")
+_NUMERIC = re.compile(r"[0-9.]+|.*:.*")
 
 
 class Address(NamedTuple):
@@ -19,11 +20,16 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         match = _ADDRESS.fullmatch(text.strip().lower())
-        if not match or not 0 < int(match[3]) < 2**16:
+        address = match and cls(match[1] or match[2], int(match[3]))
+        if (
+            not address
+            or not 0 < address.port < 2**16
+            or (_NUMERIC.fullmatch(address.host) and not address.ip)
+        ):
             raise DrodError(
                 f"{text!r} is not an address. Give HOST:PORT, as in fleet.example.org:9443 or [::1]:9443."
             )
-        return cls(match[1] or match[2], int(match[3]))
+        return address
 
     @property
     def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -28,7 +28,7 @@ from drod.fleet.wire import Plan
 from drod.machine import require_memory
 from drod.results import Results
 from drod.runs.checkpoint import CheckpointWriter, RunState
-from drod.runs.folder import CONFIG_FILE, FLEET_FILE
+from drod.runs.folder import FLEET_FILE
 from drod.settings import Settings, to_toml
 from drod.simulate import simulate
 from drod.simulate.transport import Clients
@@ -36,6 +36,8 @@ from drod.simulate.transport import Clients
 FLEET_FOLDER = "fleet"
 MAX_LOCAL_CLIENTS = 64
 
+# The run's own config.toml may have an earlier `runtime`. This file also marks the folder as ours to rewrite.
+_SETTINGS_FILE = "local.toml"
 _BYTES_PER_PROCESS = 400 * 10**6
 # With every client in every round, the result is the simulator's.
 _EVERYONE = Patience(deadline=math.inf, quorum=1)
@@ -47,15 +49,19 @@ def rehearse(settings: Settings, out: Path, display: Display) -> Results:
         raise DrodError(f"A local fleet starts a process for each client, up to {MAX_LOCAL_CLIENTS}. {mend}")
     check_names(names)
     require_memory(len(names) * _BYTES_PER_PROCESS, f"Starting {len(names)} clients", mend)
+    home = out / FLEET_FOLDER
+    if not (config := home / _SETTINGS_FILE).exists() and any(home.glob("[!.]*")):
+        raise DrodError(
+            f"{home} is not a local fleet's folder, and would be overwritten. Choose another --out."
+        )
 
     @contextmanager
     def connect(
         experiment: Experiment, runtime: Runtime, stream: Stream, state: RunState, workers: Workers
     ) -> Iterator[Clients]:
         address = free_address()
-        server, folders = write_fleet(out / FLEET_FOLDER, experiment.settings, address)
-        config = out / FLEET_FOLDER / CONFIG_FILE  # the run's own may have an earlier `runtime`
         write_private(config, to_toml(experiment.settings))
+        server, folders = write_fleet(home, experiment.settings, address)
         plan = _hand_over(experiment, stream, state, folders, out)
         with ExitStack() as stack:
             superlink = stack.enter_context(running_superlink(server, address))
