@@ -1,6 +1,5 @@
 """What each tier will look like and cost, worked out without training."""
 
-from pathlib import Path
 from statistics import fmean
 
 from drod.data import class_count
@@ -10,6 +9,7 @@ from drod.deploy.latency import measure_latency
 from drod.display import Display
 from drod.experiment import Experiment, assemble
 from drod.extension.growth import grown_ladder
+from drod.files import as_path
 from drod.footprint import file_bytes, round_bytes, training_bytes
 from drod.geometry import TOLERANCE, Allowance
 from drod.limits import meet_limits
@@ -23,7 +23,7 @@ from drod.settings import Settings
 def plan_tiers(settings: Settings, display: Display, latency: bool = False) -> tuple[TierPlan, ...]:
     check_network(settings.model)
     if settings.data.extends:
-        earlier = read_model(Path(settings.data.extends).expanduser())
+        earlier = read_model(as_path(settings.data.extends))
         catalog = spelled_as_known(open_source(settings.data, display), earlier.classes)
         classes = len({*earlier.classes, *catalog.classes})
         experiment, ladder = assemble(settings), grown_ladder(earlier.model.ladder, classes)

@@ -80,6 +80,10 @@ class Merge:
             _add_at(self._changes[name], index, (tensor - old[index]).mul_(weight))
             _add_at(self._totals[name], index, weight)
 
+    def held(self, name: str) -> Tensor:
+        """Which entries of a tensor some update has held."""
+        return (self._totals[name] if name in self._totals else torch.zeros_like(self._old[name])) > 0
+
     def result(self) -> Tensors:
         tiny = torch.finfo(torch.float32).tiny  # where nothing was added, this makes 0 / 0 come to 0
         return dict(self._old) | {

@@ -161,6 +161,8 @@ def test_natural_clients_get_ids_by_tier_and_then_name():
     assert stream.warnings[0].endswith(": cy.")
     with pytest.raises(DrodError, match="no tier for these clients of the data: bo"):
         stream_of(dataset, partition="natural", fleet={"roster": {"ann": 0}})
+    assert not any("data.partition" in warning for warning in stream.warnings)
+    assert any("data.partition=natural" in warning for warning in stream_of(dataset).warnings)
 
 
 def test_the_datas_own_tasks_may_share_classes():

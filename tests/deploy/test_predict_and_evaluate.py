@@ -79,3 +79,10 @@ def test_mistakes_get_a_line_and_no_output(command, finished, colours, tmp_path)
     ]:
         status, out, error = command("predict", *arguments, "--json")
         assert (status, out, cause in error) == (2, "", True)
+
+
+def test_a_models_file_serves_in_place_of_its_run(finished, colours, tmp_path):
+    shared = shutil.copy(finished / "model.safetensors", tmp_path / "shared.safetensors")
+    assert drod.evaluate(shared, data=colours) == drod.evaluate(finished)
+    with pytest.raises(DrodError, match="not a finished run"):
+        drod.evaluate("x" * 300)

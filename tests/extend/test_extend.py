@@ -147,7 +147,9 @@ def test_resuming_and_the_stored_config_both_give_the_same_model(first, april, t
 
 def test_what_cannot_change_is_refused_by_name(first, april, tmp_path):
     changes = {"model.width": 8, "data.image_size": 8, "continual.method": "lwf", "fleet.clients": [2, 1]}
-    for key, value in (changes | {"options.fjord.distill": True, "data.validation": 0.5}).items():
+    for key, value in (
+        changes | {"options.fjord.distill": True, "data.validation": 0.5, "train.one_way": True}
+    ).items():
         with pytest.raises(DrodError, match=f"cannot change {key}"):
             drod.extend(first, data=april, out=tmp_path / "second", overrides={key: value})
     assert not (tmp_path / "second").exists()

@@ -66,6 +66,15 @@ def test_singular_values_are_evened_out_and_their_vectors_kept(size):
     assert 0.6 < core.diag().min() < core.diag().max() < 1.3
 
 
+def test_weights_that_nobody_holds_keep_their_values_and_the_others_their_length():
+    old, held = torch.tensor([3.0, 4, 7]).view(1, 3, 1, 1), torch.tensor([True, True, False]).view(1, 3, 1, 1)
+    update = Update({"w": old + 1}, 1, masks={"w": held})
+    new = SERVER_RULES["orthogonal"]().aggregate({"w": old}, [update], Clock(0, 0, 9, 0), {})["w"].flatten()
+    assert new[2] == 7
+    assert new[0] > 3
+    assert new[:2].norm().item() == pytest.approx(5)
+
+
 def test_weights_that_nobody_moved_get_no_step_and_other_tensors_take_the_plain_mean():
     weight, change = torch.tensor([[1.0, 1], [1, 0]]), torch.tensor([[1.0, 2], [3, 0]])
     assert server_step(weight, change)[1, 1] == 0
@@ -150,6 +159,12 @@ def test_a_value_chosen_by_hand_wins_over_the_recipe(tmp_path):
         False,
         True,
     )
+
+
+def test_a_default_that_a_file_spells_out_wins_over_the_recipe(tmp_path):
+    (tmp_path / "mine.toml").write_text("train.one_way = false\n")
+    train = drod.load_settings(tmp_path / "mine.toml", {"method.recipe": "plus"}).train
+    assert (train.one_way, train.recalibrate) == (False, True)
 
 
 def test_a_recipe_that_a_file_undoes_in_full_is_refused(tmp_path):

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from drod.errors import DrodError
+from drod.experiment import assemble
 from drod.reports.wording import method_name
 from drod.settings import load_settings
 from drod.sweeps import GRIDS, sweep
-from drod.sweeps.cells import expand, manifest_name
+from drod.sweeps.cells import expand, folder_name, manifest_name
 from drod.sweeps.cluster import request_for
 from drod.sweeps.grid import read_grid
 from drod.sweeps.local import Share, divide_machine
@@ -205,3 +206,21 @@ def test_a_cell_asks_a_cluster_for_what_one_node_can_give():
     assert request([{"CPU": 8}, {"CPU": 4, "GPU": 2}], cores=4) == (4, "cuda", 4, 1)
     with pytest.raises(DrodError, match="No node"):
         request([{"CPU": 2}, {"CPU": 2}], cores=4)
+
+
+@pytest.mark.parametrize(
+    ("key", "digests"),
+    [
+        ("method.geometry", {"width": "1daa2582", "shortcut": "d7caed32", "depth": "b8ef447d"}),
+        ("method.scheme", {"fjord": "cb091f94", "fedavg": "14e691b9", "heterofl": "8c83b509"}),
+        ("method.scheme", {"fedrolex": "8f0461e2", "fiarse": "b2125ab9", "scalefl": "11ad242e"}),
+        ("continual.method", {"derpp": "1f8f6f5c", "bic": "b988b557", "ewc": "9e5ad2e2"}),
+        ("continual.method", {"er_ace": "2089dd63", "lwf": "7290c1ae"}),
+        ("continual.method", {"finetune": "edb2c2d6", "joint": "9a923c02"}),
+        ("method.recipe", {"plus": "47ba0bed"}),
+    ],
+)
+def test_cells_keep_the_names_that_stored_sweeps_have(key, digests):
+    """A new option fails here unless it defaults to None."""
+    for value, digest in digests.items():
+        assert folder_name(assemble(load_settings("paper", {key: value})).settings).endswith(digest)

@@ -91,6 +91,7 @@ def make_stream(dataset: Dataset, settings: Settings, known_classes: tuple[str, 
     )
     warnings = (
         _own_tasks_warning(dataset, settings),
+        _own_clients_warning(dataset, settings),
         idle_clients_warning(shards, list(settings.fleet.members())),
         _unscored_warning(classes, tasks, scored_labels, scored_on),
     )
@@ -180,6 +181,12 @@ def _own_tasks_warning(dataset: Dataset, settings: Settings) -> str | None:
     if not dataset.tasks or settings.data.tasks == len(dataset.tasks):
         return None
     return f"The data names its own {len(dataset.tasks)} tasks, which take the place of data.tasks."
+
+
+def _own_clients_warning(dataset: Dataset, settings: Settings) -> str | None:
+    if not dataset.clients or settings.data.partition == "natural":
+        return None
+    return "The data names its clients, but is shared out at random. To use them, set data.partition=natural."
 
 
 def _unscored_warning(classes: tuple[str, ...], tasks: Tasks, scored: Integers, scored_on: str) -> str | None:

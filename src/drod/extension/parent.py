@@ -6,6 +6,7 @@ from pathlib import Path
 from drod.data.stream import HeldOut
 from drod.errors import DrodError
 from drod.extension.settings import check_apart, check_unchanged
+from drod.files import as_path
 from drod.results import read_results
 from drod.runs.checkpoint import CHECKPOINT_FILE, RunState, read_checkpoint
 from drod.runs.held_out import read_held_out
@@ -21,7 +22,7 @@ class Parent:
 
 def read_parent(settings: Settings, out: Path) -> Parent:
     """The run that `data.extends` names, if `settings` can go on from it. Nothing there is written."""
-    folder = Path(settings.data.extends).expanduser()
+    folder = as_path(settings.data.extends)
     return Parent(folder, read_final_state(folder, settings, out), read_held_out(folder))
 
 

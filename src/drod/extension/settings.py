@@ -16,6 +16,7 @@ _FIXED = (
     "model.",
     "method.",
     "continual.method",
+    "train.one_way",
     "data.image_size",
     "data.resize",
     "data.validation",

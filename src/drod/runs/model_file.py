@@ -1,5 +1,6 @@
 """`model.safetensors`: a finished model that opens without its settings, plugins or data."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,9 +32,11 @@ def write_model(folder: Path, trained: TrainedModel) -> None:
     write_tensors(folder / MODEL_FILE, MODEL_FORMAT, header, snapshot(trained.model.to_tensors()))
 
 
-def read_model(folder: Path) -> TrainedModel:
-    if not (path := folder / MODEL_FILE).is_file():
-        raise DrodError(f"{folder} is not a finished run: it has no {MODEL_FILE}.")
+def read_model(run: Path) -> TrainedModel:
+    """`run` is a run's folder, or the model's file itself."""
+    # Unlike Path's own, this test does not raise for a name that is too long.
+    if not (path := next(filter(os.path.isfile, (run / MODEL_FILE, run)), None)):
+        raise DrodError(f"{run} is not a finished run: it has no {MODEL_FILE}.")
     header, tensors = read_tensors(
         path, MODEL_FORMAT, "Delete it, and repeat the run's command to write it again."
     )

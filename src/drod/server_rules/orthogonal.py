@@ -2,7 +2,7 @@
 in its strong ones.
 
 Averaging over clients removes most of the noise in a round's change, which leaves it safe to lengthen.
-Every convolution feeds a BatchNorm, which ignores its length, so a step is measured as a share of that length.
+Each convolution feeds a BatchNorm, which ignores its length, so a step is measured as a share of that length.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from torch import Tensor
 from drod.clock import Clock
 from drod.server_rules.base import ServerRule
 from drod.settings.section import BelowOne, CountOrZero, Positive, Share
-from drod.slicing import Update, merge
+from drod.slicing import Merge, Update
 from drod.tensors import Tensors
 
 # Muon's quintic. It trades convergence for speed: singular values end between about 0.7 and 1.2.
@@ -37,7 +37,10 @@ class Orthogonal(ServerRule):
     def aggregate(
         self, weights: Tensors, updates: Iterable[Update], clock: Clock, memory: Tensors
     ) -> Tensors:
-        merged = merge(weights, updates)
+        merging = Merge(weights)
+        for update in updates:
+            merging.add(update)
+        merged = merging.result()
         for name, weight in weights.items():
             if weight.dim() == 4:
                 change = merged[name] - weight
@@ -48,7 +51,8 @@ class Orthogonal(ServerRule):
                 length = torch.minimum(self.step * weight.norm(), self.stretch * change.norm())
                 moved = weight + _resized(direction, self._schedule(clock) * length)
                 # Growth would go on task after task, until the clients' steps were lost in rounding.
-                merged[name] = _resized(moved, weight.norm())
+                held = merging.held(name)
+                merged[name] = _resized(moved * held, (weight * held).norm()).where(held, weight)
         return merged
 
     def _schedule(self, clock: Clock) -> float:

@@ -22,6 +22,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 def switch_recipe(settings: dict[str, Any], recipe: Any) -> dict[str, Any]:
     """Put `recipe` in the place of the one in flat `settings`. A value that was chosen by hand stays."""
+    if RECIPE_KEY not in settings:
+        return RECIPES.get(str(recipe), {}) | settings
     defaults = as_flat(Settings())
     old, new = (defaults | RECIPES.get(str(name), {}) for name in (settings.get(RECIPE_KEY), recipe))
     changed = (key for key in new if new[key] != old[key] and settings.get(key, old[key]) == old[key])
