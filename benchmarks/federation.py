@@ -39,7 +39,8 @@ def random_images(count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 def drod_rounds(settings: Settings, images_per_client: int) -> Iterator[object]:
     """Buffers start full, as they are for most of a run."""
-    experiment, runtime = assemble(settings), choose_runtime(settings)
+    experiment = assemble(settings)
+    runtime = choose_runtime(settings, experiment.step_images(images_per_client))
     ladder, size, device = experiment.ladder(CLASSES), settings.data.image_size, runtime.device
     images, labels = random_images(len(experiment.client_tiers) * images_per_client, size)
     shards = (tuple(np.arange(len(labels)).reshape(-1, images_per_client)),)

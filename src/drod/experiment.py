@@ -60,6 +60,11 @@ class Experiment:
         """Only Ordered Dropout runs a smaller tier inside a larger one."""
         return self.settings.train.one_way and self.scheme.trains_smaller_tiers
 
+    def step_images(self, largest_shard: int) -> int:
+        """The most images in one step, new and replayed."""
+        batch = self.settings.train.batch
+        return min(batch, largest_shard) + self.continual.replay_draws * min(batch, max(self.buffer_slots))
+
     def ladder(self, classes: int) -> Ladder:
         model = self.settings.model
         network = ResNet(model.backbone, model.width, model.stem, self.settings.data.image_size, classes)

@@ -11,7 +11,7 @@ from drod.machine import require_memory
 from drod.model import Ladder
 
 _FLOAT = 4
-# The global weights, the merge's two sums and its result, and a checkpoint on its way to the disk.
+# The global weights, the merge's copy, sums and result, and a checkpoint on its way to the disk.
 _SERVER_COPIES = 6
 # A client's weights, their gradients, and a finished update that waits for its turn.
 _CLIENT_COPIES = 3

@@ -1,5 +1,6 @@
 """Cutting a client's slice out of the global weights, and the one merge that puts slices back."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drod.backbones import Layout
-from drod.tensors import Tensors
+from drod.tensors import Tensors, corner
 
 
 @dataclass(frozen=True)
@@ -68,28 +69,54 @@ class Merge:
 
     def __init__(self, old: Mapping[str, Tensor]) -> None:
         self._old = old
-        self._changes: Tensors = {}
-        self._totals: Tensors = {}
+        self._sums: dict[str, _Sum] = {}
 
     def add(self, update: Update) -> None:
         for name, tensor in update.tensors.items():
-            old, index = self._old[name], update.index(name)
-            if name not in self._changes:
-                self._changes[name], self._totals[name] = torch.zeros_like(old), torch.zeros_like(old)
+            if name not in self._sums:
+                self._sums[name] = _Sum(self._old[name], like=tensor)
             weight = update.weight * update.masks[name] if name in update.masks else update.weight
-            _add_at(self._changes[name], index, (tensor - old[index]).mul_(weight))
-            _add_at(self._totals[name], index, weight)
+            self._sums[name].add(tensor, update.index(name), weight)
 
     def held(self, name: str) -> Tensor:
         """Which entries of a tensor some update has held."""
-        return (self._totals[name] if name in self._totals else torch.zeros_like(self._old[name])) > 0
+        return (self._sums[name].totals() if name in self._sums else torch.zeros_like(self._old[name])) > 0
 
     def result(self) -> Tensors:
         tiny = torch.finfo(torch.float32).tiny  # where nothing was added, this makes 0 / 0 come to 0
         return dict(self._old) | {
-            name: self._old[name].addcdiv(change, self._totals[name].clamp(min=tiny))
-            for name, change in self._changes.items()
+            name: self._old[name].addcdiv(summed.changes, summed.totals().clamp_(min=tiny))
+            for name, summed in self._sums.items()
         }
+
+
+class _Sum:
+    """One tensor's weighted changes. With many small clients, each pass over it counts."""
+
+    def __init__(self, old: Tensor, like: Tensor) -> None:
+        # In the order that clients keep the axes in memory, since mixed orders are several times as slow.
+        self.changes = torch.empty_permuted(old.shape, like.dim_order(), dtype=old.dtype, device=old.device)
+        self._old = self.changes.copy_(old).clone()
+        self.changes.zero_()
+        self._scattered_weights: Tensor | None = None
+        self._corner_weights: defaultdict[torch.Size, float] = defaultdict(float)
+
+    def add(self, tensor: Tensor, index: tuple[Any, ...], weight: Tensor | float) -> None:
+        _add_at(self.changes, index, (tensor - self._old[index]).mul_(weight))
+        if isinstance(weight, Tensor) or _is_scattered(index):
+            if self._scattered_weights is None:
+                self._scattered_weights = torch.zeros_like(self.changes)
+            _add_at(self._scattered_weights, index, weight)
+        else:
+            self._corner_weights[tensor.shape] += weight
+
+    def totals(self) -> Tensor:
+        """The summed weight of the updates that hold each entry."""
+        scattered = self._scattered_weights
+        totals = torch.zeros_like(self.changes) if scattered is None else scattered.clone()
+        for size, weight in self._corner_weights.items():
+            corner(totals, size).add_(weight)
+        return totals
 
 
 def merge(old: Mapping[str, Tensor], updates: Iterable[Update]) -> Tensors:
@@ -100,8 +127,12 @@ def merge(old: Mapping[str, Tensor], updates: Iterable[Update]) -> Tensors:
     return merged.result()
 
 
+def _is_scattered(index: tuple[Any, ...]) -> bool:
+    return any(isinstance(part, Tensor) for part in index)
+
+
 def _add_at(total: Tensor, index: tuple[Any, ...], amount: Tensor | float) -> None:
-    if any(isinstance(part, Tensor) for part in index):
+    if _is_scattered(index):
         total[index] += amount
     else:
         total[index].add_(amount)

@@ -46,6 +46,7 @@ def run_unit(kernels, unit, tensors, with_residual):
     relu=st.booleans(),
     with_residual=st.booleans(),
 )
+@example(images=7, inputs=19, outputs=21, side=6, kernel_and_stride=(3, 2), relu=False, with_residual=False)
 @example(images=64, inputs=64, outputs=45, side=12, kernel_and_stride=(3, 1), relu=False, with_residual=True)
 @example(images=32, inputs=37, outputs=101, side=4, kernel_and_stride=(3, 1), relu=False, with_residual=True)
 @example(images=32, inputs=101, outputs=37, side=4, kernel_and_stride=(3, 1), relu=False, with_residual=True)

@@ -6,6 +6,7 @@ import torch
 import drod
 from drod.engine import TorchKernels, Workers, choose_runtime
 from drod.engine.lanes import LaneKernels
+from drod.experiment import assemble
 
 
 def runtime(overrides):
@@ -38,6 +39,22 @@ def test_cores_go_to_clients_first(monkeypatch, cores, overrides, workers, threa
 def test_auto_uses_bf16_only_where_it_pays_on_a_cpu(monkeypatch, has_bf16, cores, kernels):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     assert runtime({"runtime.cores": cores}).kernels == kernels
+
+
+@pytest.mark.parametrize(
+    ("overrides", "dtype"),
+    [
+        ({"continual.method": "finetune"}, torch.bfloat16),
+        ({"continual.buffer": 20}, torch.bfloat16),
+        ({"continual.buffer": 30}, torch.float32),
+        ({"continual.method": "finetune", "model.width": 32}, torch.float32),
+        ({"continual.method": "finetune", "runtime.precision": "fp32"}, torch.float32),
+    ],
+)
+def test_auto_uses_bf16_for_a_wide_network_on_clients_of_ten_images(monkeypatch, overrides, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    settings = drod.load_settings("paper", overrides | {"runtime.cores": 2, "runtime.device": "cpu"})
+    assert choose_runtime(settings, assemble(settings).step_images(10)).dtype == dtype
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((9, 0), torch.bfloat16)])

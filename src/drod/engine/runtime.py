@@ -16,6 +16,8 @@ from drod.settings import Settings
 _CUDA_WORKERS = 4
 # The compiled kernels run a client on one thread. With more than this to spare, PyTorch's use them better.
 _MOST_IDLE_THREADS = 3
+# They also pay for 16 images at the least. Measured: in a network this wide, bf16 wins up to so many.
+_WIDE_NETWORK, _FEW_IMAGES = 64, 12
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,19 @@ class Runtime:
         }
 
 
-def choose_runtime(settings: Settings) -> Runtime:
+def choose_runtime(settings: Settings, step_images: int | None = None) -> Runtime:
+    """`step_images` is the most that a step will hold, if the data is known yet."""
     asked = settings.runtime
     device = _choose_device(asked.device)
     cores = usable_cores() if asked.cores == "auto" else asked.cores
     side_by_side = min(settings.fleet.participants(), _CUDA_WORKERS if device.type == "cuda" else cores)
     # The thread count sets the order of sums, so it must not follow the number of workers asked for.
     threads = max(1, cores // side_by_side)
-    bf16 = _bf16_pays(device, threads) if asked.precision == "auto" else asked.precision == "bf16"
+    few_images = step_images is not None and step_images <= _FEW_IMAGES
+    leaves_lanes_idle = few_images and settings.model.width >= _WIDE_NETWORK
+    # Otherwise even AVX-512's bf16 is slower than the compiled fp32 kernels.
+    bf16_pays = device.type == "cuda" or threads > _MOST_IDLE_THREADS or leaves_lanes_idle
+    bf16 = bf16_pays and has_bf16(device) if asked.precision == "auto" else asked.precision == "bf16"
     return Runtime(
         device,
         dtype=torch.bfloat16 if bf16 else torch.float32,
@@ -93,8 +100,3 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.cpu._is_avx512_bf16_supported()
-
-
-def _bf16_pays(device: torch.device, threads: int) -> bool:
-    """On few threads, even AVX-512's bf16 is slower than the compiled fp32 kernels."""
-    return has_bf16(device) and (device.type == "cuda" or threads > _MOST_IDLE_THREADS)

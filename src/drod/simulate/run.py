@@ -41,7 +41,7 @@ def simulate(
     parent = read_parent(settings, out) if settings.data.extends else None
     if settings.fleet.limits and not parent:
         settings = meet_limits(settings, class_count(settings.data, display))
-    experiment, runtime = prepare(settings, out)
+    experiment, _ = prepare(settings, out)
     # Before the images are decoded, which can take long, and before `out` is tied to these settings.
     is_new = not parent and not (out / CHECKPOINT_FILE).exists()
     pretrained = read_pretrained(settings, display) if is_new and settings.model.pretrained else None
@@ -51,6 +51,7 @@ def simulate(
     else:
         ladder = experiment.ladder(len(stream.classes))
     largest_shard = max(len(shard) for task in stream.shards for shard in task)
+    runtime = choose_runtime(settings, experiment.step_images(largest_shard))
     check_memory(experiment, ladder, runtime, largest_shard, len(stream.labels))
 
     def start() -> RunState:

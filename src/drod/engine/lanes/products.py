@@ -15,18 +15,18 @@ _IMAGES, _FILTERS = numba.float32[:, :, :, :], numba.float32[:, :, :]
 _LINKS, _RUNS = numba.int64[:, ::1], numba.int64[::1]
 
 # Twelve sums and their operands fill the 16 registers of AVX2. AVX-512 has 32.
-_BLOCKS = 2
+_BLOCKS, _LONE_ROWS = 2, 8
 SUM_ROWS, SUM_COLUMNS = 6 if LANES == 16 else 3, 4
 _COLUMNS_IN_CACHE = 32
 
 
-def _multiply_tiles(rows: int) -> Value:
-    """Code for a column of tiles, each of `rows` output channels by two blocks."""
+def _multiply_tiles(rows: int, blocks: int = _BLOCKS) -> Value:
+    """Code for a column of tiles, each of `rows` output channels by `blocks`."""
 
     def write(code: Emitter, *arguments: Value) -> None:
         tiles, out, next_out, links, count, weights, tap, row, column, x, pixel, next_x, depth = arguments
         with code.loop(tiles) as tile:
-            sums = [[code.accumulator() for _ in range(_BLOCKS)] for _ in range(rows)]
+            sums = [[code.accumulator() for _ in range(blocks)] for _ in range(rows)]
             first_row = code.at(weights, tile, code.at(0, rows, row))
             with code.loop(count) as link_index:
                 link = code.at(links, link_index, _LINK_BYTES)
@@ -34,7 +34,7 @@ def _multiply_tiles(rows: int) -> Value:
                 source = code.at(x, code.integer(link, 2), pixel)
                 with code.loop(depth) as channel:
                     first_input = code.at(source, channel, _VECTOR_BYTES)
-                    inputs = [code.load(code.at(first_input, block, next_x)) for block in range(_BLOCKS)]
+                    inputs = [code.load(code.at(first_input, block, next_x)) for block in range(blocks)]
                     for index, row_sums in enumerate(sums):
                         weight = code.broadcast(code.at(code.at(filters, index, row), channel, column))
                         for total, vector in zip(row_sums, inputs, strict=True):
@@ -48,6 +48,7 @@ def _multiply_tiles(rows: int) -> Value:
 
 
 _six_rows, _four_rows, _one_row = (_multiply_tiles(rows) for rows in (6, 4, 1))
+_lone_block = _multiply_tiles(_LONE_ROWS, blocks=1)
 
 
 @compiled(numba.void(_IMAGES, _FILTERS, _IMAGES, _LINKS, _RUNS))
@@ -59,13 +60,16 @@ def multiply(
     for run in range(len(runs) - 1):
         first, count = runs[run], runs[run + 1] - runs[run]
         for block in range(0, blocks, _BLOCKS):
-            paired = block + 1 < blocks  # a lone last block is worked twice
+            paired = block + 1 < blocks  # with few rows, a lone last block is simply worked twice
             target = address(out) + links[first, 0] * out.strides[0] + block * out.strides[1]
             row = 0
             while row < rows:
                 left = rows - row
-                height = 1 if rows < 4 else 4 if left <= 4 or 6 < left <= 8 or rows < 6 else 6
-                tiles = rows if height == 1 else max(1, (left - 3) // 6) if height == 6 else 1
+                if not paired and rows >= _LONE_ROWS:
+                    height, tiles = _LONE_ROWS, max(1, left // _LONE_ROWS)
+                else:
+                    height = 1 if rows < 4 else 4 if left <= 4 or 6 < left <= 8 or rows < 6 else 6
+                    tiles = rows if height == 1 else max(1, (left - 3) // 6) if height == 6 else 1
                 row = min(row, rows - height)  # the last tile may overlap, and store the same values again
                 arguments = (
                     tiles,
@@ -82,7 +86,9 @@ def multiply(
                     x.strides[1] * paired,
                     x.shape[2],
                 )
-                if height == 6:
+                if height == _LONE_ROWS:
+                    _lone_block(arguments)
+                elif height == 6:
                     _six_rows(arguments)
                 elif height == 4:
                     _four_rows(arguments)
