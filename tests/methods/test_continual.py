@@ -218,3 +218,11 @@ def test_ewc_never_pulls_a_weight_past_its_anchor():
 def test_a_method_that_lives_on_its_buffer_is_refused_without_one(name):
     with pytest.raises(DrodError, match=r"continual\.buffer"):
         Bench({"continual.method": name, "continual.buffer": 0})
+
+
+def test_bic_refuses_a_negative_count():
+    bic, question = Bench({"continual.method": "bic"}).experiment.continual, {}
+    verdicts = [
+        bic.accepts({"counts": torch.tensor([3, last])}, question, {}, classes(1, 2)) for last in (0, -1)
+    ]
+    assert verdicts == [True, False]

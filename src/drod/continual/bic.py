@@ -78,7 +78,7 @@ class BiC(Continual):
     def accepts(self, answer: Tensors, question: Tensors, weights: Tensors, classes: Classes) -> bool:
         found = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in answer.items()}
         if "pair" not in question:
-            return found == {"counts": ((classes.seen,), torch.int64)}
+            return found == {"counts": ((classes.seen,), torch.int64)} and bool(answer["counts"].min() >= 0)
         shapes = {"loss": (), "gradient": (2,), "hessian": (2, 2)}
         return found == {name: (shape, torch.float64) for name, shape in shapes.items()}
 
@@ -107,7 +107,8 @@ class BiC(Continual):
                 total = {name: term + answer.tensors[name] for name, term in total.items()}
             if total["loss"] < best_loss:
                 best, best_loss = pair, float(total["loss"])
-                step = -torch.linalg.solve(total["hessian"], total["gradient"])
+                # Only a faulty client can make the Hessian singular. The fit then stops where it is.
+                step = -torch.linalg.solve_ex(total["hessian"], total["gradient"]).result.nan_to_num(0, 0, 0)
                 step /= max(1.0, float(step.norm()))  # far from the minimum, the curvature misleads
             else:
                 step /= 4

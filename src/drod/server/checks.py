@@ -16,6 +16,8 @@ from drod.tensors import Tensors, all_finite, under
 # A loss this far above any that a classifier starts from never comes back, though it may stay finite.
 _DIVERGED_LOSS = 1e6
 _LARGEST_WEIGHT = 1e6
+# Weighted by the most images that a reply may claim, and summed over the largest fleet, this fits float32.
+_LARGEST_VALUE = 1e24
 
 
 def check_reply(request: Request, reply: Reply, client_name: str) -> None:
@@ -36,7 +38,11 @@ def reply_fault(request: Request, reply: Reply, layout: Layout, continual: Conti
         return "is not finite, or has diverged"
     if not reply.examples:
         return None
-    tensors, weights = reply.tensors, under("weights", request.tensors)
+    return _unfit_for(request, reply.tensors, layout, continual) or _overflow(reply.tensors)
+
+
+def _unfit_for(request: Request, tensors: Tensors, layout: Layout, continual: Continual) -> str | None:
+    weights = under("weights", request.tensors)
     match request.kind:
         case "train":
             if absent := weights.keys() - under("weights", tensors).keys():
@@ -64,6 +70,13 @@ def _misfit(tensors: Tensors, models: Mapping[str, Tensor]) -> str | None:
         if name not in models or (tensor.shape, tensor.dtype) != (models[name].shape, models[name].dtype):
             return f"has a tensor that was not asked for in that shape: {name[:80]}"
     return None
+
+
+def _overflow(tensors: Tensors) -> str | None:
+    """An infinite mean would be saved, sent to every client, and get all their later replies rejected."""
+    floats = (tensor for tensor in tensors.values() if tensor.is_floating_point() and tensor.numel())
+    is_huge = any(tensor.abs().max() > _LARGEST_VALUE for tensor in floats)
+    return "has values too large to merge" if is_huge else None
 
 
 def _out_of_range(trained: Tensors) -> str | None:

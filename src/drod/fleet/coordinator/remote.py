@@ -18,8 +18,6 @@ from drod.simulate.training import warn_once
 from drod.tensors import Tensors, byte_count
 
 _LARGEST_COUNT = 10**9
-# Weighted by the most images that a reply may claim, and summed over the largest fleet, this fits float32.
-_LARGEST_VALUE = 1e24
 
 
 class RemoteClients:
@@ -51,7 +49,7 @@ class RemoteClients:
             request = asked[name]
             layout = model.ladder.layouts[request.tier]
             reply = _reply(answer, torch.device("cpu"))
-            return reply_fault(request, reply, layout, self._experiment.continual) or _overflow(reply.tensors)
+            return reply_fault(request, reply, layout, self._experiment.continual)
 
         answers = self._exchange(str(clock), orders, check)
         for name, request in asked.items():
@@ -106,13 +104,6 @@ class RemoteClients:
 def _reply(answer: Answer, device: torch.device) -> Reply:
     tensors = {name: tensor.to(device) for name, tensor in answer.tensors.items()}
     return Reply(answer.done.examples, tensors, answer.done.loss)
-
-
-def _overflow(tensors: Tensors) -> str | None:
-    """An infinite mean would be saved, sent to every client, and get all their later replies rejected."""
-    floats = (tensor for tensor in tensors.values() if tensor.is_floating_point() and tensor.numel())
-    is_huge = any(tensor.abs().max() > _LARGEST_VALUE for tensor in floats)
-    return "has values too large to merge" if is_huge else None
 
 
 def _counts_fault(tensors: Tensors, shapes: dict[str, tuple[int, int]]) -> str | None:
