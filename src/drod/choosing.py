@@ -6,12 +6,10 @@ from typing import Any
 
 from drod.data import suggest_settings
 from drod.display import Display
-from drod.pretrained.source import SUITED_RATE, network_settings
+from drod.pretrained.source import network_settings
+from drod.pretrained.start import FINE_TUNING
 from drod.settings import Settings, load_settings
 from drod.settings.keys import flatten
-
-# Pretrained weights need short steps, and their smaller tiers already read the larger ones' channels.
-_FINE_TUNING = {"train.lr": SUITED_RATE, "options.orthogonal.stretch": 3.5, "train.one_way": False}
 
 
 def choose_settings(source: str, overrides: Mapping[str, Any], display: Display) -> Settings:
@@ -19,7 +17,7 @@ def choose_settings(source: str, overrides: Mapping[str, Any], display: Display)
     given = flatten(overrides)
     start: dict[str, Any] = {"method.recipe": "plus"}
     if pretrained := given.get("model.pretrained"):
-        start |= network_settings(str(pretrained)) | _FINE_TUNING
+        start |= network_settings(str(pretrained)) | FINE_TUNING
     chosen = start | suggest_settings(source, start | given, display)
     settings = load_settings("paper", chosen | given | {"data.source": source})
     lines = [

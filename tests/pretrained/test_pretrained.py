@@ -147,6 +147,11 @@ def test_the_presets_rate_gets_a_warning_and_the_chosen_one_none(tmp_path):
     assert display.warnings == []
     read_pretrained(drod.load_settings("paper", overrides(path)), display)
     assert display.warnings == ["train.lr=0.1 may undo the pretrained weights. Try 0.025."]
+    read_pretrained(drod.load_settings("paper", overrides(path) | {"method.recipe": "plus"}), display)
+    assert display.warnings[2:] == [
+        "options.orthogonal.stretch=50 may undo the pretrained weights. Try 3.5.",
+        "train.one_way=true may undo the pretrained weights. Try false.",
+    ]
 
 
 def test_weights_that_do_not_fit_are_refused_with_the_mend(tmp_path):

@@ -11,7 +11,6 @@ from drod.display import Display
 from drod.errors import DrodError, listing
 from drod.settings.model import ModelSettings
 
-SUITED_RATE = 0.025
 """A `train.lr` chosen on validation images, for weights as `rescaling` leaves them."""
 
 _HUB_FILE = "model.safetensors"

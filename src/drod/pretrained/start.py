@@ -10,10 +10,14 @@ from drod.display import Display
 from drod.model import GlobalModel, TierModel
 from drod.pretrained.reordering import reordered
 from drod.pretrained.rescaling import rescaled
-from drod.pretrained.source import SUITED_RATE, fetch
+from drod.pretrained.source import fetch
 from drod.pretrained.timm_layout import read_backbone
+from drod.server_rules.orthogonal import Orthogonal
 from drod.settings import Settings
 from drod.tensors import Tensors, corner
+
+# Pretrained weights need short steps, and their smaller tiers already read the larger ones' channels.
+FINE_TUNING = {"train.lr": 0.025, "options.orthogonal.stretch": 3.5, "train.one_way": False}
 
 
 def read_pretrained(settings: Settings, display: Display) -> TierModel:
@@ -21,9 +25,17 @@ def read_pretrained(settings: Settings, display: Display) -> TierModel:
     model = settings.model
     network = ResNet(model.backbone, model.width, model.stem, settings.data.image_size, classes=1)
     backbone = rescaled(read_backbone(fetch(model, display), network, model.pretrained))
-    if settings.train.lr > 2 * SUITED_RATE:
-        display.warn(f"train.lr={settings.train.lr:g} may undo the pretrained weights. Try {SUITED_RATE}.")
+    for key, value in _harsh_settings(settings).items():
+        display.warn(f"{key}={value} may undo the pretrained weights. Try {str(FINE_TUNING[key]).lower()}.")
     return reordered(backbone) if model.reorder else backbone
+
+
+def _harsh_settings(settings: Settings) -> dict[str, str]:
+    lengths = {"train.lr": settings.train.lr}
+    if settings.method.server == "orthogonal":
+        lengths["options.orthogonal.stretch"] = Orthogonal(**settings.options.get("orthogonal", {})).stretch
+    harsh = {key: f"{length:g}" for key, length in lengths.items() if length > 2 * FINE_TUNING[key]}
+    return harsh | ({"train.one_way": "true"} if settings.train.one_way else {})
 
 
 def with_pretrained(model: GlobalModel, backbone: TierModel) -> GlobalModel:
