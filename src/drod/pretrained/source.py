@@ -11,8 +11,6 @@ from drod.display import Display
 from drod.errors import DrodError, listing
 from drod.settings.model import ModelSettings
 
-"""A `train.lr` chosen on validation images, for weights as `rescaling` leaves them."""
-
 _HUB_FILE = "model.safetensors"
 _EXAMPLE = "timm/resnet18.a1_in1k"
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")

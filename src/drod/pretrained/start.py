@@ -18,6 +18,7 @@ from drod.tensors import Tensors, corner
 
 # Pretrained weights need short steps, and their smaller tiers already read the larger ones' channels.
 FINE_TUNING = {"train.lr": 0.025, "options.orthogonal.stretch": 3.5, "train.one_way": False}
+"""Chosen on validation images, for weights as `rescaling` leaves them."""
 
 
 def read_pretrained(settings: Settings, display: Display) -> TierModel:
