@@ -78,9 +78,9 @@ class Merge:
             weight = update.weight * update.masks[name] if name in update.masks else update.weight
             self._sums[name].add(tensor, update.index(name), weight)
 
-    def held(self, name: str) -> Tensor:
-        """Which entries of a tensor some update has held."""
-        return (self._sums[name].totals() if name in self._sums else torch.zeros_like(self._old[name])) > 0
+    def totals(self, name: str) -> Tensor:
+        """For each entry of a tensor, the summed weight of the updates that hold it."""
+        return self._sums[name].totals() if name in self._sums else torch.zeros_like(self._old[name])
 
     def result(self) -> Tensors:
         tiny = torch.finfo(torch.float32).tiny  # where nothing was added, this makes 0 / 0 come to 0
@@ -111,7 +111,6 @@ class _Sum:
             self._corner_weights[tensor.shape] += weight
 
     def totals(self) -> Tensor:
-        """The summed weight of the updates that hold each entry."""
         scattered = self._scattered_weights
         totals = torch.zeros_like(self.changes) if scattered is None else scattered.clone()
         for size, weight in self._corner_weights.items():

@@ -75,6 +75,17 @@ def test_weights_that_nobody_holds_keep_their_values_and_the_others_their_length
     assert new[:2].norm().item() == pytest.approx(5)
 
 
+@pytest.mark.parametrize(("small", "slope"), [(2, 0.1), (3, 0.01)])
+def test_the_weights_that_all_clients_hold_take_a_step_of_their_own_if_they_are_few(small, slope):
+    old, change = (torch.tensor(row).view(1, 4, 1, 1) for row in ([1.0, 0, 1, 0], [0, 0.01, 0, 0.01]))
+    held = torch.arange(4).view(1, 4, 1, 1) < small
+    updates = [Update({"w": old + change}, 1), Update({"w": old + change}, 1, masks={"w": held})]
+    rule = SERVER_RULES["orthogonal"](stretch=1, shared_stretch=10)
+    new = rule.aggregate({"w": old}, updates, Clock(0, 0, 9, 0), {})["w"].flatten()
+    assert (new[1::2] / new[::2]).tolist() == pytest.approx([slope, 0.01], rel=1e-4)
+    assert new.norm().item() == pytest.approx(2**0.5)
+
+
 def test_weights_that_nobody_moved_get_no_step_and_other_tensors_take_the_plain_mean():
     weight, change = torch.tensor([[1.0, 1], [1, 0]]), torch.tensor([[1.0, 2], [3, 0]])
     assert server_step(weight, change)[1, 1] == 0

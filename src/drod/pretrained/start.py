@@ -17,7 +17,13 @@ from drod.settings import Settings
 from drod.tensors import Tensors, corner
 
 # Pretrained weights need short steps, and their smaller tiers already read the larger ones' channels.
-FINE_TUNING = {"train.lr": 0.025, "options.orthogonal.stretch": 3.5, "train.one_way": False}
+# Only the smallest tier's have lost so much context that they must learn almost afresh.
+FINE_TUNING = {
+    "train.lr": 0.025,
+    "options.orthogonal.stretch": 3.5,
+    "options.orthogonal.shared_stretch": 25,
+    "train.one_way": False,
+}
 """Chosen on validation images, for weights as `rescaling` leaves them."""
 
 

@@ -26,6 +26,11 @@ class Orthogonal(ServerRule):
     """How far a convolution moves in a task's first rounds, as a share of its own length."""
     stretch: Positive = 50
     """The most times that the merged change is lengthened, so that a model which has converged stays put."""
+    shared_stretch: Positive | None = None
+    """A `stretch` for the weights that every client holds, where they are at most half of a convolution.
+
+    They then take a step of their own, so that small tiers can relearn while a pretrained rest moves little.
+    """
     hold: BelowOne = 0.3
     """The share of a task's rounds before the step starts to fall, in a straight line."""
     final: Share = 0.12
@@ -46,18 +51,32 @@ class Orthogonal(ServerRule):
                 change = merged[name] - weight
                 memory[name] = change + self.momentum * memory.get(name, 0.0)
                 ahead = change + self.momentum * memory[name]  # Nesterov's form
-                # The mask keeps out the weights that no client moved.
-                direction = orthogonalise(ahead.flatten(1), self.iterations).view_as(change) * (change != 0)
-                length = torch.minimum(self.step * weight.norm(), self.stretch * change.norm())
-                moved = weight + _resized(direction, self._schedule(clock) * length)
-                # Growth would go on task after task, until the clients' steps were lost in rounding.
-                held = merging.held(name)
-                merged[name] = _resized(moved * held, (weight * held).norm()).where(held, weight)
+                merged[name] = self._turned(weight, change, ahead, merging.totals(name), clock)
         return merged
+
+    def _turned(self, weight: Tensor, change: Tensor, ahead: Tensor, totals: Tensor, clock: Clock) -> Tensor:
+        """All are [outputs, inputs, k, k]. `totals` is the weight of the clients that hold each entry."""
+        moved = weight + self._step(weight, change, ahead, self.stretch, clock)
+        if self.shared_stretch and (shared := totals == totals.max()).float().mean() <= 0.5:
+            step = self._step(weight * shared, change * shared, ahead * shared, self.shared_stretch, clock)
+            moved = _as_long_as(weight, weight + step, shared).where(shared, moved)
+        # Growth would go on task after task, until the clients' steps were lost in rounding.
+        return _as_long_as(weight, moved, totals > 0)
+
+    def _step(self, weight: Tensor, change: Tensor, ahead: Tensor, stretch: float, clock: Clock) -> Tensor:
+        # The mask keeps out the weights that no client moved.
+        direction = orthogonalise(ahead.flatten(1), self.iterations).view_as(change) * (change != 0)
+        length = torch.minimum(self.step * weight.norm(), stretch * change.norm())
+        return _resized(direction, self._schedule(clock) * length)
 
     def _schedule(self, clock: Clock) -> float:
         progress = clock.round / (clock.rounds - 1) if clock.rounds > 1 else 0.5
         return 1 - (1 - self.final) * max(0.0, progress - self.hold) / (1 - self.hold)
+
+
+def _as_long_as(old: Tensor, new: Tensor, part: Tensor) -> Tensor:
+    """`new`, at the length of `old`, where `part` is true; and `old` elsewhere."""
+    return _resized(new * part, (old * part).norm()).where(part, old)
 
 
 def _resized(tensor: Tensor, length: Tensor) -> Tensor:
