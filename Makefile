@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-slow benchmark gpu-check lint format
+.PHONY: setup demo test test-slow tables benchmark gpu-check lint format
 
 setup: $(INSTALLED)
 
@@ -19,6 +19,9 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+tables: setup
+	$(BIN)/python docs/tables.py
 
 benchmark: setup
 	$(BIN)/pip install --quiet --constraint constraints-dev.txt pfl

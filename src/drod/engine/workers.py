@@ -75,8 +75,12 @@ class Workers:
 
 
 def _keep_freed_memory() -> None:
-    """By default glibc returns a step's activations to the system, and the next step faults them back in."""
+    """By default glibc returns a step's activations to the system, and the next step faults them back in.
+
+    With one arena, what a thread has freed serves the others too.
+    """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for parameter, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(parameter, size)
+        trim_threshold, top_pad, mmap_threshold, arenas = -1, -2, -3, -8
+        values = {trim_threshold: 2**30, top_pad: 2**26, mmap_threshold: 2**25, arenas: 1}
+        for parameter, value in values.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
