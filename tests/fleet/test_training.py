@@ -23,10 +23,10 @@ from drod.tensors import under
 pytestmark = pytest.mark.usefixtures("no_report")
 
 # A pooled task lists its images in another order than the simulator's, and has a test of its own.
-METHODS = [name for name in CONTINUAL_METHODS.shipped if name != "joint"]
+METHODS = [name for name in sorted(CONTINUAL_METHODS.shipped) if name != "joint"]
 PAIRS = [
     {"continual.method": method, "method.scheme": scheme}
-    for method, scheme in zip(METHODS, cycle(SCHEMES.shipped))
+    for method, scheme in zip(METHODS, cycle(sorted(SCHEMES.shipped)))
 ]
 
 
