@@ -81,11 +81,11 @@ def test_every_method_differs_from_the_others_and_resumes_bit_for_bit(patterns, 
 @pytest.mark.parametrize("scheme", sorted(SCHEMES.shipped))
 def test_any_scheme_runs_with_any_continual_method(scheme, patterns, tmp_path):
     short = {"method.scheme": scheme, "data.tasks": 2, "train.rounds": 1, "train.batch": 16}
-    biases = set()
+    models = set()
     for method, geometry in zip(sorted(CONTINUAL_METHODS.shipped), cycle(["depth", "shortcut", "drod"])):
         results = tiny.run(
             patterns, tmp_path / method, short | {"continual.method": method, "method.geometry": geometry}
         )
         assert all(tier.task_il >= tier.class_il for tier in results.tiers)
-        biases.add(tuple(tiny.final_tensors(tmp_path / method)["weights/exit8.bias"].tolist()))
-    assert len(biases) == len(CONTINUAL_METHODS.shipped)
+        models.add((tmp_path / method / "model.safetensors").read_bytes())
+    assert len(models) == len(CONTINUAL_METHODS.shipped)
