@@ -9,7 +9,7 @@ from tiny import Bench, random_batch
 from drod.backbones import Unit
 from drod.engine import TorchKernels, training_pass
 from drod.engine.kernels import Norm
-from drod.engine.lanes import LaneKernels
+from drod.engine.lanes import LaneKernels, vectors
 
 
 def as_images(x):
@@ -128,3 +128,15 @@ def test_nan_is_not_lost_in_the_relu():
         torch.zeros(1),
     )
     assert as_images(out).isnan().all()
+
+
+def lanes_when_compiled():
+    return vectors.LANES
+
+
+def test_code_that_was_cached_for_other_lanes_is_not_used(monkeypatch, tmp_path):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    for lanes in (16, 8):
+        monkeypatch.setattr(vectors, "LANES", lanes)
+        assert vectors.compiled()(lanes_when_compiled)() == lanes
+    assert list(tmp_path.rglob("*.nbc"))

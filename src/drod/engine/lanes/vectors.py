@@ -32,6 +32,10 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
         with suppress(OSError):
             super().save_overload(signature, result)
 
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """ATEN_CPU_CAPABILITY changes LANES on one machine, and code for other lanes would overrun arrays."""
+        return super()._index_key(signature, codegen), LANES
+
 
 def compiled(signature: Any = None) -> Callable[[Function], Function]:
     """Compile, and keep the result on disk. Only an edit to the function's own file renews it."""
