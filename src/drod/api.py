@@ -8,7 +8,7 @@ from typing import Any
 
 from drod.deploy.records import Evaluation, Export, Prediction
 from drod.display import Display
-from drod.files import as_path as as_path
+from drod.files import as_path
 from drod.results import Results, TierPlan
 from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest

@@ -67,9 +67,11 @@ class Merge:
     instead of values leaves a weight that no client moved exactly as it was.
     """
 
-    def __init__(self, old: Mapping[str, Tensor]) -> None:
+    def __init__(self, old: Mapping[str, Tensor], updates: Iterable[Update] = ()) -> None:
         self._old = old
         self._sums: dict[str, _Sum] = {}
+        for update in updates:
+            self.add(update)
 
     def add(self, update: Update) -> None:
         for name, tensor in update.tensors.items():
@@ -95,9 +97,9 @@ class _Sum:
 
     def __init__(self, old: Tensor, like: Tensor) -> None:
         # In the order that clients keep the axes in memory, since mixed orders are several times as slow.
-        self.changes = torch.empty_permuted(old.shape, like.dim_order(), dtype=old.dtype, device=old.device)
-        self._old = self.changes.copy_(old).clone()
-        self.changes.zero_()
+        room = torch.empty_permuted(old.shape, like.dim_order(), dtype=old.dtype, device=old.device)
+        self._old = room.copy_(old)
+        self.changes = torch.zeros_like(self._old)
         self._scattered_weights: Tensor | None = None
         self._corner_weights: defaultdict[torch.Size, float] = defaultdict(float)
 
@@ -120,10 +122,7 @@ class _Sum:
 
 def merge(old: Mapping[str, Tensor], updates: Iterable[Update]) -> Tensors:
     """The `Merge` of all `updates`."""
-    merged = Merge(old)
-    for update in updates:
-        merged.add(update)
-    return merged.result()
+    return Merge(old, updates).result()
 
 
 def _is_scattered(index: tuple[Any, ...]) -> bool:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from drod.display import Display
 from drod.errors import DrodError, listing
+from drod.files import as_path
 from drod.settings.model import ModelSettings
 
 _HUB_FILE = "model.safetensors"
@@ -62,7 +63,7 @@ def _require(needed: dict[str, Any], model: ModelSettings) -> None:
 
 def _local_file(name: str) -> Path | None:
     """None for a name on the hub."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for unknown users)
+    path = as_path(name)
     if name.endswith(_PICKLE_SUFFIXES):
         raise DrodError(
             f"model.pretrained: {name} is a pickle, and reading one can run code. "

@@ -42,9 +42,7 @@ class Orthogonal(ServerRule):
     def aggregate(
         self, weights: Tensors, updates: Iterable[Update], clock: Clock, memory: Tensors
     ) -> Tensors:
-        merging = Merge(weights)
-        for update in updates:
-            merging.add(update)
+        merging = Merge(weights, updates)
         merged = merging.result()
         for name, weight in weights.items():
             if weight.dim() == 4:

@@ -1,6 +1,5 @@
 """One module for each format, and the choice among them."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,13 +8,14 @@ from drod.data.finding import Folder, scan
 from drod.data.formats import cifar, folders, idx, manifest, named, npz, parquet
 from drod.display import Display
 from drod.errors import DrodError, listing, suggestion
+from drod.files import as_path
 from drod.settings.data import DataSettings
 
 
 def open_source(settings: DataSettings, display: Display) -> Catalog:
     if settings.source in named.CLASS_COUNTS:
         return named.read(settings, display)
-    path = Path(os.path.expanduser(settings.source))  # noqa: PTH111 (Path's own raises for unknown users)
+    path = as_path(settings.source)
     try:
         if path.is_dir():
             return _read_folder(scan(path), settings.label_column)
