@@ -8,12 +8,10 @@ from typing import Any
 
 from drod.deploy.records import Evaluation, Export, Prediction
 from drod.display import Display
-from drod.files import as_path
+from drod.files import Source, as_path
 from drod.results import Results, TierPlan
 from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest
-
-Source = str | os.PathLike[str]
 
 
 def run(

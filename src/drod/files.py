@@ -1,20 +1,26 @@
-"""Reading users' TOML files, and writing files so that a crash never leaves half of one."""
+"""Reading TOML and versioned files, and writing so that a crash or a second process never spoils one."""
 
+import json
 import os
 import tomllib
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from drod.errors import DrodError
 
 MAX_TOML_BYTES = 4 * 2**20
 PARTIAL_SUFFIX = ".partial"
 
+Source = str | os.PathLike[str]
+Record = TypeVar("Record", bound=BaseModel)
 
-def as_path(typed: str | os.PathLike[str]) -> Path:
+
+def as_path(typed: Source) -> Path:
     """A path as the user typed it, with `~` for a home folder."""
     return Path(os.path.expanduser(typed))  # noqa: PTH111 (Path's own raises for unknown users)
 
@@ -37,6 +43,48 @@ def read_toml(path: Path) -> dict[str, Any]:
         ) from error
     except RecursionError as error:
         raise DrodError(f"{path} nests lists or tables too deeply.") from error
+
+
+def require_format(path: Path, found: object, known: int) -> None:
+    if str(found) != str(known):  # in a file that people edit, the number may be in quotes
+        raise DrodError(f"{path} has format {found}, and this drod reads {known}. Upgrade drod.")
+
+
+def read_json(path: Path, version: int, record: type[Record], mend: str) -> Record:
+    """A JSON file that drod wrote. `mend` tells the user what to do about a damaged one."""
+    try:
+        stored = json.loads(path.read_bytes())
+        require_format(path, stored["format"], version)
+        return record.model_validate(stored)
+    except OSError as error:
+        raise DrodError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        raise DrodError(
+            f"{path} is damaged, or from a newer drod: {field}: {fault['msg']}. {mend}"
+        ) from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DrodError(f"{path} is damaged: it is not the JSON that drod writes. {mend}") from error
+
+
+@contextmanager
+def locked(lock_file: Path, mend: str, seconds: float = 0, **options: Any) -> Iterator[None]:
+    """The operating system drops the lock when its process dies, so a crash never leaves a folder stuck."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(lock_file, timeout=seconds, **options)
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise DrodError(f"Another process is using {lock_file.parent}. {mend}") from error
+    except OSError as error:
+        raise cannot_write(lock_file.parent, error) from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from drod.backbones import CLASSES, Layout
 from drod.engine import Runtime
 from drod.experiment import Experiment
@@ -45,13 +43,12 @@ def check_memory(
 ) -> None:
     """`largest_shard` and `images` cap the batch and the buffers, which cannot outgrow the data."""
     settings, largest = experiment.settings, ladder.layouts[0]
-    batch = min(settings.train.batch, largest_shard) * (1 + experiment.continual.replay_draws)
-    clients = min(runtime.workers, settings.fleet.participants()) * training_bytes(largest, batch)
+    step = training_bytes(largest, experiment.step_images(largest_shard))
+    clients = min(runtime.workers, settings.fleet.participants()) * step
     buffers = min(sum(experiment.buffer_slots), images) * 3 * settings.data.image_size**2
-    on_gpu = runtime.device.type == "cuda"
     require_memory(
         _FLOAT * _SERVER_COPIES * largest.cost().params + clients + 3 * buffers,
         f"Training a model of {largest.cost().params:,} parameters",
         "Lower model.width, data.image_size, train.batch, continual.buffer or runtime.workers.",
-        available=torch.cuda.mem_get_info(runtime.device)[1] if on_gpu else None,
+        available=runtime.memory_bytes(),
     )

@@ -15,6 +15,7 @@ from drod.geometry import TOLERANCE, Allowance
 from drod.limits import meet_limits
 from drod.model import Ladder
 from drod.pretrained.source import check_network
+from drod.reports.wording import cost_and_target, cost_name
 from drod.results import TierPlan
 from drod.runs.model_file import read_model
 from drod.settings import Settings
@@ -42,8 +43,7 @@ def plan_tiers(settings: Settings, display: Display, latency: bool = False) -> t
 
 def describe_tiers(ladder: Ladder, experiment: Experiment) -> tuple[TierPlan, ...]:
     settings, network, full = experiment.settings, ladder.network, ladder.network.full
-    batch = settings.train.batch * (1 + experiment.continual.replay_draws)
-    members = list(settings.fleet.members().values())
+    images = experiment.step_images(largest_shard=settings.train.batch)
     plans = []
     for tier, (budget, shape) in enumerate(zip(settings.fleet.budgets, ladder.shapes, strict=True)):
         allowance = Allowance(
@@ -56,7 +56,7 @@ def describe_tiers(ladder: Ladder, experiment: Experiment) -> tuple[TierPlan, ..
         plans.append(
             TierPlan(
                 budget=budget,
-                clients=members.count(tier),
+                clients=experiment.client_tiers.count(tier),
                 params=cost.params,
                 macs=cost.macs,
                 target_params=allowance.target.params,
@@ -68,7 +68,7 @@ def describe_tiers(ladder: Ladder, experiment: Experiment) -> tuple[TierPlan, ..
                 shortcut_ratio=shortcut,
                 branch_ratio=hidden / shortcut,
                 file_bytes=file_bytes(run[0]),
-                training_bytes=training_bytes(run[0], batch),
+                training_bytes=training_bytes(run[0], images),
                 bytes_per_round=round_bytes(run),
             )
         )
@@ -76,10 +76,10 @@ def describe_tiers(ladder: Ladder, experiment: Experiment) -> tuple[TierPlan, ..
 
 
 def budget_warnings(plans: tuple[TierPlan, ...], settings: Settings) -> list[str]:
-    field, noun = ("macs", "multiply-adds") if settings.method.match == "flops" else ("params", "parameters")
     return [
-        f"Tier {tier} is not matched to its budget: its {noun} are "
-        f"{getattr(plan, field) / getattr(plan, f'target_{field}') - 1:+.1%} off the target."
+        f"Tier {tier} is not matched to its budget: its {cost_name(settings)} are "
+        f"{cost / target - 1:+.1%} off the target."
         for tier, plan in enumerate(plans)
         if not plan.matched
+        for cost, target in [cost_and_target(plan, settings)]
     ]

@@ -1,18 +1,18 @@
 """What a plan and a finished run report: the schema of `drod plan --json` and `results.json`."""
 
-import json
 import math
 import os
-from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from drod.errors import DrodError
+from drod.files import Source, as_path, read_json
 from drod.settings import Settings
 
 RESULTS_FORMAT = 1
 RESULTS_FILE = "results.json"
+REPORT_FILE = "report.html"
 
 Accuracy = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 """NaN, which is stored as null, only for a tier that no client of a real fleet was there to score."""
@@ -122,19 +122,11 @@ class Results(_Record):
     """Only for a run that `data.extends` another."""
 
 
-def read_results(folder: str | os.PathLike[str]) -> Results:
+def read_results(folder: Source) -> Results:
     """Read a finished run's results. This imports none of its plugins."""
-    path = Path(folder, RESULTS_FILE)
-    try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored["format"]) != RESULTS_FORMAT:
-            raise DrodError(f"{path} has format {version}; this drod reads {RESULTS_FORMAT}. Upgrade drod.")
-        return Results.model_validate(stored)
-    except OSError as error:
-        raise DrodError(f"{folder} is not a finished run: {RESULTS_FILE}: {error.strerror}.") from error
-    except ValidationError as error:
-        fault = error.errors()[0]
-        field = ".".join(map(str, fault["loc"]))
-        raise DrodError(f"{path} is damaged, or from a newer drod: {field}: {fault['msg']}.") from error
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DrodError(f"{path} is damaged: it is not the JSON that drod writes.") from error
+    path = as_path(folder) / RESULTS_FILE
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's own raises on a name that is too long)
+        raise DrodError(f"{folder} is not a finished run: it has no {RESULTS_FILE}.")
+    return read_json(
+        path, RESULTS_FORMAT, Results, "Delete it, and repeat the run's command to write it again."
+    )

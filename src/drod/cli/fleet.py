@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from drod.cli.options import ConfigArgument, DataOption, SetOption
+from drod.cli.options import ConfigArgument, DataOption, OutOption, SetOption
 from drod.cli.training import resumable
 from drod.errors import DrodError
 
@@ -143,9 +143,7 @@ def client(
 def local(
     config: ConfigArgument = None,
     data: DataOption = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run's folder. The default is one under runs/.")
-    ] = None,
+    out: OutOption = None,
     assignments: SetOption = None,
 ) -> None:
     """Do what `drod run` does, with a process for each client and Flower between them, on loopback."""

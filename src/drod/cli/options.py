@@ -16,6 +16,10 @@ RunArgument = Annotated[Path, typer.Argument(help="A finished run's folder.", sh
 DataOption = Annotated[
     str | None, typer.Option("--data", metavar="SOURCE", help="cifar100, cifar10, digits, or a path.")
 ]
+OutOption = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="The run's folder. The default is one under runs/."),
+]
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.rounds=5. Repeatable."),

@@ -37,10 +37,7 @@ def sweep(
         str | None, typer.Option(metavar="ADDRESS", help="Run on the Ray cluster at HOST:PORT, or auto.")
     ] = None,
 ) -> None:
-    """Run a grid of settings and seeds. The same command goes on where it stopped.
-
-    GRID is table1, params, objectives, buffers, theta, or a TOML file of your own.
-    """
+    """Run a grid of settings and seeds. The same command goes on where it stopped."""
     from drod import sweeps
     from drod.cli.terminal import Terminal, print_line
     from drod.settings.keys import parse_assignments

@@ -8,16 +8,14 @@ from typing import Annotated
 
 import typer
 
-from drod.cli.options import ConfigArgument, DataOption, JsonOption, RunArgument, SetOption
+from drod.cli.options import ConfigArgument, DataOption, JsonOption, OutOption, RunArgument, SetOption
 from drod.display import Display
 
 
 def run(
     config: ConfigArgument = None,
     data: DataOption = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run's folder. The default is one under runs/.")
-    ] = None,
+    out: OutOption = None,
     assignments: SetOption = None,
 ) -> None:
     """Train a simulated fleet. The same command resumes a run that was cut short."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drod.data.names import Role, in_natural_order, known_spellings
+from drod.data.names import Role, distinct_spellings, in_natural_order, known_spellings
 from drod.errors import DrodError, listing
 
 MAX_IMAGES = 20_000_000
@@ -96,9 +96,7 @@ def make_catalog(
 
 def spelled_as_known(catalog: Catalog, known: Sequence[str]) -> Catalog:
     """Give the classes of a run being extended their old names. What the source keeps apart stays apart."""
-    spelled = known_spellings(catalog.classes, known)
-    claims = Counter(spelled.values())
-    changes = {name: old for name, old in spelled.items() if name != old and claims[old] == 1}
+    changes = {name: old for name, old in distinct_spellings(catalog.classes, known).items() if name != old}
     if not changes:
         return catalog
     pairs = listing(f"{name} as {old}" for name, old in changes.items())

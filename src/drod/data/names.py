@@ -44,6 +44,13 @@ def known_spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, str
     return {name: only.get(name.casefold(), name) for name in names}
 
 
+def distinct_spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """As `known_spellings`, but names that would become one keep their own spellings."""
+    spelled = known_spellings(names, known)
+    claims = Counter(spelled.values())
+    return {name: agreed if claims[agreed] == 1 else name for name, agreed in spelled.items()}
+
+
 def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", name.casefold())
 

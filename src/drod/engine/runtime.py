@@ -10,7 +10,7 @@ import torch
 from drod.engine.graphs import GraphRecorder, Recorder
 from drod.engine.kernels import AnyKernels, TorchKernels
 from drod.errors import DrodError
-from drod.machine import usable_cores
+from drod.machine import memory_bytes, usable_cores
 from drod.settings import Settings
 
 _CUDA_WORKERS = 4
@@ -48,6 +48,9 @@ class Runtime:
 
             return LaneKernels()
         return TorchKernels(dtype, torch.channels_last)
+
+    def memory_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else memory_bytes()
 
     def describe(self) -> dict[str, str]:
         on_gpu = self.device.type == "cuda"

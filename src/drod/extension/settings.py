@@ -11,6 +11,9 @@ from drod.results import read_results
 from drod.settings import Settings, load_settings
 from drod.settings.keys import differences, flatten
 
+NOT_INHERITED: dict[str, Any] = {"data.tasks": 1, "data.class_order": "shuffled"}
+"""The finished run's values describe its own data."""
+
 # These shaped the weights, the buffers, a method's stored state, or the scores that the new ones continue.
 _FIXED = (
     "model.",
@@ -34,7 +37,7 @@ def extension_settings(run: Path, source: str, overrides: Mapping[str, Any], dis
             "drod run code. If you trust them, name them again with --set plugins=[...]."
         )
     own = {"data.source": source, "data.extends": str(run)}
-    settings = load_settings(finished, {"data.tasks": 1, "data.class_order": "shuffled"} | given | own)
+    settings = load_settings(finished, NOT_INHERITED | given | own)
     check_unchanged(finished, settings)
     if "data.tasks" not in given and (named := open_source(settings.data, display).tasks):
         return load_settings(settings, {"data.tasks": len(named)})

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from drod.api import Source, default_folder, settle
+from drod.api import default_folder, settle
 from drod.display import Display
 from drod.errors import DrodError
-from drod.files import as_path
+from drod.files import Source, as_path
 from drod.fleet.coordinator.patience import Patience
 from drod.fleet.folders.address import Address
 from drod.results import Results

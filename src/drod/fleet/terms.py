@@ -6,7 +6,7 @@ from drod.errors import DrodError, listing
 from drod.experiment import Experiment
 from drod.fleet.wire import Greeting
 from drod.settings import Settings, load_settings
-from drod.settings.keys import defining
+from drod.settings.keys import defining, derived
 
 _SERVERS = (
     "data.tasks",
@@ -28,8 +28,7 @@ def greeting(experiment: Experiment, name: str) -> Greeting:
 def agreed_settings(own: Experiment, greeted: Greeting) -> Settings:
     """The client's settings with the server's part filled in, unless the two differ on the rest."""
     ours, theirs = _told(own.settings), greeted.settings
-    # Budgets that follow from limits depend on the number of classes.
-    taken = (*_SERVERS, "fleet.budgets") if own.settings.fleet.limits else _SERVERS
+    taken = (*_SERVERS, *derived(own.settings))
     differing = [
         f"{key} ({theirs.get(key)} on the server, {ours.get(key)} on the client)"
         for key in ours | theirs

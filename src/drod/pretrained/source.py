@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from drod.display import Display
 from drod.errors import DrodError, listing
 from drod.files import as_path
+from drod.hub import hub_file
 from drod.settings.model import ModelSettings
 
 _HUB_FILE = "model.safetensors"
@@ -40,7 +41,8 @@ def check_network(model: ModelSettings) -> None:
 def fetch(model: ModelSettings, display: Display) -> Path:
     """The file of `model.pretrained`, downloaded if need be, and checked against the other settings."""
     check_network(model)
-    path = _local_file(model.pretrained) or _download(model.pretrained, display)
+    mend = f"Check the name, or set model.pretrained to a local copy of its {_HUB_FILE}."
+    path = _local_file(model.pretrained) or hub_file(model.pretrained, _HUB_FILE, "model", display, mend)
     _require(_network_in(path, model.pretrained), model)
     return path
 
@@ -93,19 +95,3 @@ def _network_in(path: Path, name: str) -> dict[str, Any]:
         "model.width": stem[0],
         "model.stem": "small" if stem[-1] == 3 else "imagenet",
     }
-
-
-def _download(repository: str, display: Display) -> Path:
-    import huggingface_hub
-
-    try:
-        # Looking here first keeps every run but the first off the network.
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, _HUB_FILE), str):
-            return Path(cached)
-        display.note(f"Downloading {repository} from huggingface.co.")
-        return Path(huggingface_hub.hf_hub_download(repository, _HUB_FILE))
-    except Exception as error:  # the hub's HTTP client, and so its errors, differ between its versions
-        raise DrodError(
-            f"Cannot download {repository} from huggingface.co ({type(error).__name__}).\n"
-            f"Check the name, or set model.pretrained to a local copy of its {_HUB_FILE}."
-        ) from error

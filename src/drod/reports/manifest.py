@@ -1,12 +1,11 @@
 """What a sweep leaves beside its cells, so that a report knows which are missing, and why."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from drod.errors import DrodError
+from drod.files import read_json
 from drod.settings import Settings
 
 MANIFEST_FORMAT = 1
@@ -31,17 +30,7 @@ class Manifest(BaseModel):
 
 
 def read_manifest(path: Path) -> Manifest:
-    try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored["format"]) != MANIFEST_FORMAT:
-            raise DrodError(f"{path} has format {version}; this drod reads {MANIFEST_FORMAT}. Upgrade drod.")
-        return Manifest.model_validate(stored)
-    except OSError as error:
-        raise DrodError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DrodError(
-            f"{path} is damaged, or from a newer drod. Delete it, or run its sweep again to rewrite it."
-        ) from error
+    return read_json(path, MANIFEST_FORMAT, Manifest, "Delete it, or run its sweep again to rewrite it.")
 
 
 def failure_file(cell_folder: Path) -> Path:

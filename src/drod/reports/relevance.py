@@ -3,7 +3,7 @@
 from typing import Any
 
 from drod.settings import Settings
-from drod.settings.keys import defining
+from drod.settings.keys import defining, derived
 
 # Only shipped methods are named here, since a plugin may read any setting.
 _WITHOUT_THETA = ("width", "shortcut", "depth")
@@ -11,7 +11,7 @@ _WITHOUT_BUFFER = ("ewc", "lwf", "finetune", "joint")
 
 
 def ignored_keys(settings: Settings) -> set[str]:
-    ignored = set()
+    ignored = derived(settings)
     if settings.method.scheme == "scalefl":
         ignored |= {"method.geometry", "method.theta"}
     if settings.method.geometry in _WITHOUT_THETA:
@@ -20,8 +20,6 @@ def ignored_keys(settings: Settings) -> set[str]:
         ignored |= {"continual.buffer", "continual.buffer_split"}
     if settings.data.partition != "dirichlet":
         ignored.add("data.alpha")
-    if settings.fleet.limits:  # a run works its budgets out from those
-        ignored.add("fleet.budgets")
     return ignored
 
 

@@ -4,12 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from drod.errors import DrodError, listing
 from drod.experiment import assemble
-from drod.files import PARTIAL_SUFFIX, cannot_write, write_text
-from drod.results import RESULTS_FILE
+from drod.files import PARTIAL_SUFFIX, locked, write_text
+from drod.results import REPORT_FILE, RESULTS_FILE
 from drod.runs.checkpoint import CHECKPOINT_FILE
 from drod.runs.model_file import MODEL_FILE
 from drod.runs.round_log import ROUNDS_FILE
@@ -17,7 +15,6 @@ from drod.settings import Settings, load_settings, to_toml
 from drod.settings.keys import differences
 
 CONFIG_FILE = "config.toml"
-REPORT_FILE = "report.html"
 FLEET_FILE = Path("checkpoint", "fleet.json")
 """Present while the clients' buffers are on their own disks, and not in the checkpoint."""
 _LOCK_FILE = ".lock"
@@ -60,18 +57,7 @@ def check_same_settings(folder: Path, stored: Settings, settings: Settings) -> N
 
 @contextmanager
 def claim_folder(folder: Path, settings: Settings) -> Iterator[None]:
-    """The operating system drops the lock when its process dies, so a crash never leaves the folder stuck."""
-    lock = FileLock(folder / _LOCK_FILE, timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout as error:
-        raise DrodError(
-            f"Another process is running in {folder}. Wait for it, or choose another --out."
-        ) from error
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    try:
+    with locked(folder / _LOCK_FILE, "Wait for it, or choose another --out."):
         check_folder(folder, settings)
         for inside in (folder, (folder / CHECKPOINT_FILE).parent):
             for leftover in inside.glob(f".*{PARTIAL_SUFFIX}"):
@@ -79,5 +65,3 @@ def claim_folder(folder: Path, settings: Settings) -> Iterator[None]:
         if not (folder / CONFIG_FILE).exists():
             write_text(folder / CONFIG_FILE, to_toml(settings))
         yield
-    finally:
-        lock.release()

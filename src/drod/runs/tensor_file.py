@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from drod.errors import DrodError
-from drod.files import replacing
+from drod.files import replacing, require_format
 from drod.tensors import Tensors
 
 # One key, because safetensors writes several in no fixed order, and equal runs should give equal files.
@@ -40,10 +40,7 @@ def read_tensors(path: Path, version: int, mend: str) -> tuple[dict[str, Any], T
             header = json.loads((file.metadata() or {})[_KEY])
             # Cloned out of the file's mapping: for their alignment, and so that the file can be replaced.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if header["format"] != version:
-            raise DrodError(
-                f"{path} has format {header['format']}, and this drod reads {version}. Upgrade drod."
-            )
+        require_format(path, header["format"], version)
         if header.pop("crc32") != _checksum(header, tensors):
             raise ValueError("wrong checksum")
     except OSError as error:

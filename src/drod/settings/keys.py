@@ -53,6 +53,11 @@ def defining(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in as_flat(settings).items() if not key.startswith("runtime.")}
 
 
+def derived(settings: Settings) -> set[str]:
+    """The keys that a run works out once it knows its classes. Until then their values are stand-ins."""
+    return {"fleet.budgets"} if settings.fleet.limits else set()
+
+
 def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]:
     """The defining keys on which two settings differ, with both values (None where one lacks the key)."""
     ours, theirs = defining(first), defining(second)

@@ -1,7 +1,7 @@
 """From a preset or a file, plus overrides, to validated settings; and back to a file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from drod.errors import DrodError, suggestion
-from drod.files import as_path, read_toml
+from drod.files import Source, as_path, read_toml, require_format
 from drod.settings.keys import as_flat, flatten, nest
 from drod.settings.messages import invalid_setting, unknown_setting
 from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe
@@ -18,7 +18,7 @@ from drod.settings.schema import Settings
 CONFIG_FORMAT = 1
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 
-Config = str | os.PathLike[str] | Settings
+Config = Source | Settings
 """A preset's name, the path of a TOML file, or settings that are loaded already."""
 
 
@@ -32,7 +32,7 @@ def to_toml(settings: Settings) -> str:
     return tomli_w.dumps({"format": CONFIG_FORMAT, **settings.model_dump(mode="json")})
 
 
-def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
+def _read(config: Source) -> dict[str, Any]:
     if isinstance(config, str) and config in PRESETS:
         return flatten(read_toml(PRESETS[config]))
     path = as_path(config)
@@ -40,8 +40,7 @@ def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
         hint = "" if path.suffix else " " + suggestion(str(config), PRESETS)
         raise DrodError(f"{config} is neither a preset nor a file.{hint}")
     table = read_toml(path)
-    if (version := table.pop("format", CONFIG_FORMAT)) != CONFIG_FORMAT:
-        raise DrodError(f"{path} has format {version}, and this drod reads {CONFIG_FORMAT}. Upgrade drod.")
+    require_format(path, table.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
     preset = str(table.pop("preset", "paper"))
     if preset not in PRESETS:
         raise DrodError(f"{path} names the preset {preset}, which is unknown. {suggestion(preset, PRESETS)}")
@@ -60,14 +59,18 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _validate(flat: dict[str, Any]) -> Settings:
-    valid = as_flat(Settings()).keys()
-    for key in flat:
+def require_known(keys: Iterable[str]) -> None:
+    valid = as_flat(Settings())
+    for key in keys:
         if key not in valid and not key.startswith(("options.", "fleet.roster.")):
             raise unknown_setting(key, valid)
+
+
+def _validate(flat: dict[str, Any]) -> Settings:
+    require_known(flat)
     try:
         settings = Settings.model_validate(nest(flat))
     except ValidationError as error:
-        raise invalid_setting(error, valid) from error
+        raise invalid_setting(error, as_flat(Settings())) from error
     check_recipe(settings)
     return settings

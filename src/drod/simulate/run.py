@@ -17,9 +17,9 @@ from drod.limits import limit_warnings, meet_limits
 from drod.planning import budget_warnings, describe_tiers
 from drod.pretrained.start import read_pretrained
 from drod.reports import write_run_report
-from drod.results import RESULTS_FILE, Results, read_results
+from drod.results import REPORT_FILE, RESULTS_FILE, Results, read_results
 from drod.runs.checkpoint import CHECKPOINT_FILE, RunState, read_checkpoint
-from drod.runs.folder import REPORT_FILE, check_folder, check_holds_buffers, check_same_settings, claim_folder
+from drod.runs.folder import check_folder, check_holds_buffers, check_same_settings, claim_folder
 from drod.runs.held_out import write_held_out
 from drod.runs.model_file import MODEL_FILE, TrainedModel, write_model
 from drod.runs.round_log import require_tensorboard

@@ -12,7 +12,7 @@ from drod.machine import usable_cores
 from drod.results import Results, read_results
 from drod.settings import load_settings
 from drod.settings.data import DataSettings
-from drod.settings.keys import as_flat, differences
+from drod.settings.keys import as_flat, derived, differences
 from drod.sweeps.cells import Cell
 from drod.sweeps.local import divide_machine
 
@@ -59,7 +59,5 @@ def finished_results(cell: Cell, fingerprint: str | None) -> Results | None:
         results = read_results(cell.folder)
     except DrodError:
         return None
-    differing = differences(results.config, cell.settings)
-    if cell.settings.fleet.limits:  # the cell's budgets only stand in for those that its run worked out
-        differing.pop("fleet.budgets", None)
+    differing = differences(results.config, cell.settings).keys() - derived(cell.settings)
     return results if not differing and fingerprint in (None, results.data_fingerprint) else None

@@ -1,7 +1,6 @@
 """Reads a grid's TOML file, and refuses one whose meaning is in doubt."""
 
 import math
-import os
 import reprlib
 from dataclasses import dataclass
 from itertools import combinations
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drod.errors import DrodError, suggestion
-from drod.files import as_path, read_toml
+from drod.files import Source, as_path, read_toml, require_format
 from drod.settings import PRESETS, Settings
 from drod.settings.keys import as_flat, flatten
 
@@ -39,12 +38,13 @@ class Grid:
         return self.path in GRIDS.values()
 
 
-def read_grid(grid: str | os.PathLike[str]) -> Grid:
+def read_grid(grid: Source) -> Grid:
     path = GRIDS[grid] if isinstance(grid, str) and grid in GRIDS else as_path(grid)
     if not path.exists():
         hint = "" if path.suffix else " " + suggestion(str(grid), GRIDS)
         raise DrodError(f"{grid} is neither a shipped grid nor a file.{hint}")
     table = read_toml(path)
+    require_format(path, table.get("format", GRID_FORMAT), GRID_FORMAT)
     try:
         return _parse(path, table)
     except DrodError as error:
@@ -52,8 +52,6 @@ def read_grid(grid: str | os.PathLike[str]) -> Grid:
 
 
 def _parse(path: Path, table: dict[str, Any]) -> Grid:
-    if (version := table.get("format", GRID_FORMAT)) != GRID_FORMAT:
-        raise DrodError(f"format is {version!r}, and this drod reads {GRID_FORMAT}. Upgrade drod.")
     for key in table:
         if key not in _TOP_LEVEL:
             raise DrodError(f"a grid has no {key}. {_where_it_belongs(key)}")

@@ -9,13 +9,13 @@ from typing import Any
 
 from drod.display import Display
 from drod.errors import DrodError, listing
-from drod.files import as_path, write_text
+from drod.files import Source, as_path, write_text
 from drod.reports.manifest import failure_file
 from drod.reports.wording import counted
 from drod.results import Results, read_results
-from drod.settings import Settings, load_settings
-from drod.settings.keys import as_flat, flatten
-from drod.settings.messages import unknown_setting
+from drod.settings import load_settings
+from drod.settings.keys import flatten
+from drod.settings.loading import require_known
 from drod.sweeps.cells import Cell, expand, manifest_name, manifest_of, shadowed_arms
 from drod.sweeps.checks import check_data, check_machine, finished_results
 from drod.sweeps.cluster import require_cluster, run_on_ray
@@ -41,11 +41,11 @@ class SweepOutcome:
 
 
 def sweep(
-    grid: str | os.PathLike[str],
+    grid: Source,
     *,
-    preset: str | os.PathLike[str] | None = None,
-    data: str | os.PathLike[str] | None = None,
-    out: str | os.PathLike[str] | None = None,
+    preset: Source | None = None,
+    data: Source | None = None,
+    out: Source | None = None,
     overrides: Mapping[str, Any] | None = None,
     jobs: int | None = None,
     shard: tuple[int, int] | None = None,
@@ -66,7 +66,7 @@ def sweep(
     # Checked apart, so that a mistyped name is not blamed on the grid.
     if preset is not None:
         load_settings(preset)
-    _check_names(pins)
+    require_known(pins)
     if ray is not None:
         require_cluster(ray)
     base = parsed.base if preset is None else preset
@@ -118,13 +118,6 @@ def _check_arguments(jobs: int | None, shard: tuple[int, int] | None) -> None:
         raise DrodError(
             f"There is no shard {shard[0]}/{shard[1]}. In --shard I/N, I runs from 1 to N, or from 0 to N−1."
         )
-
-
-def _check_names(pins: Mapping[str, Any]) -> None:
-    valid = as_flat(Settings())
-    for key in pins:
-        if key not in valid and not key.startswith(("options.", "fleet.roster.")):
-            raise unknown_setting(key, valid)
 
 
 def _record(cell: Cell, failure: Failure | None) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from drod.data.catalog import Catalog, Part, make_catalog
 from drod.data.formats import parquet
 from drod.display import Display
-from drod.errors import DrodError
+from drod.hub import hub_file
 from drod.settings.data import DataSettings
 
 CLASS_COUNTS = {"cifar100": 100, "cifar10": 10, "digits": 10}
@@ -36,20 +36,6 @@ def _digits() -> Catalog:
 
 
 def _fetch(name: str, split: str, display: Display) -> Path:
-    import huggingface_hub
-
-    repository, file = f"uoft-cs/{name}", f"{_HUB_FOLDERS[name]}/{split}-00000-of-00001.parquet"
-    # Looking here first keeps every run but the first off the network.
-    if isinstance(
-        cached := huggingface_hub.try_to_load_from_cache(repository, file, repo_type="dataset"), str
-    ):
-        return Path(cached)
-    display.note(f"Downloading the {split} split of {repository} from huggingface.co.")
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, file, repo_type="dataset"))
-    except Exception as error:  # the hub's HTTP client, and so its errors, differ between its versions
-        cause = getattr(error, "strerror", None) or type(error).__name__
-        raise DrodError(
-            f"Cannot download {repository} from huggingface.co ({cause}).\n"
-            "Pass a local copy with --data PATH: a folder of its Parquet files, or the official archive."
-        ) from error
+    file = f"{_HUB_FOLDERS[name]}/{split}-00000-of-00001.parquet"
+    mend = "Pass a local copy with --data PATH: a folder of its Parquet files, or the official archive."
+    return hub_file(f"uoft-cs/{name}", file, "dataset", display, mend)

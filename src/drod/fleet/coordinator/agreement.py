@@ -1,12 +1,11 @@
 """From what each client holds, by name, to the run's classes and tasks."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from drod.data.catalog import MAX_CLASSES
 from drod.data.formats.manifest import task_order
-from drod.data.names import known_spellings, tidy
+from drod.data.names import distinct_spellings, tidy
 from drod.data.stream import Tasks
 from drod.data.tasks import divide_classes, order_classes
 from drod.errors import DrodError
@@ -31,7 +30,7 @@ def agree(censuses: Sequence[Census], settings: Settings, known: tuple[str, ...]
     named: dict[str, set[str]] = {}
     # The fullest list of tasks is the best guide to their order.
     for census in sorted(censuses, key=lambda census: -len(census.tasks)):
-        spelled = _spellings({*census.classes}.union(*census.tasks.values()), {*known, *taught})
+        spelled = distinct_spellings({*census.classes}.union(*census.tasks.values()), {*known, *taught})
         taught |= set(spelled.values())
         for task, names in census.tasks.items():
             named.setdefault(task, set()).update(spelled[name] for name in names)
@@ -53,10 +52,3 @@ def agree(censuses: Sequence[Census], settings: Settings, known: tuple[str, ...]
     place = {name: index for index, name in enumerate(classes)}
     tasks = tuple(tuple(sorted(place[name] for name in named[title])) for title in task_names)
     return Agreement(classes, tasks, task_names)
-
-
-def _spellings(names: Iterable[str], so_far: Iterable[str]) -> dict[str, str]:
-    """One client's `Cat` is another's `cat`, unless it keeps the two apart itself."""
-    spelled = known_spellings(names, so_far)
-    claims = Counter(spelled.values())
-    return {name: agreed if claims[agreed] == 1 else name for name, agreed in spelled.items()}

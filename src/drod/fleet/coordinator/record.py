@@ -1,14 +1,12 @@
 """`checkpoint/fleet.json`: what a run keeps because its clients are elsewhere."""
 
 import hashlib
-import json
 import secrets
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from drod.errors import DrodError
-from drod.files import write_text
+from drod.files import read_json, write_text
 from drod.fleet.wire import Plan
 from drod.runs.folder import FLEET_FILE
 
@@ -43,14 +41,4 @@ def digest(*parts: bytes | memoryview) -> str:
 def read_record(out: Path) -> FleetRecord | None:
     if not (path := out / FLEET_FILE).exists():
         return None
-    try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored["format"]) != RECORD_FORMAT:
-            raise DrodError(
-                f"{path} has format {version}, and this drod reads {RECORD_FORMAT}. Upgrade drod."
-            )
-        return FleetRecord.model_validate(stored)
-    except OSError as error:
-        raise DrodError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DrodError(f"{path} is damaged. Restore it from a copy, or start in another folder.") from error
+    return read_json(path, RECORD_FORMAT, FleetRecord, "Restore it from a copy, or start in another folder.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from drod.errors import DrodError
+from drod.extension.settings import NOT_INHERITED
 from drod.fleet.folders.reading import ServerFolder
 from drod.results import read_results
 from drod.runs.folder import CONFIG_FILE, FLEET_FILE
@@ -44,7 +45,7 @@ def server_settings(
     if extends is None:
         return folder.settings(given | own)
     own["data.extends"] = str(extends)
-    settings = folder.settings({"data.tasks": 1, "data.class_order": "shuffled"} | given | own)
+    settings = folder.settings(NOT_INHERITED | given | own)
     if settings.fleet.limits:
         return load_settings(settings, {"fleet.budgets": read_results(extends).config.fleet.budgets})
     return settings

@@ -107,15 +107,12 @@ class Part:
         return ClientState.empty(self._experiment.settings.data.image_size, classes, torch.device("cpu"))
 
     def _require_memory(self) -> None:
-        device, largest = self._runtime.device, max(len(rows) for (rows,) in self._stream.shards)
-        batch = min(self._experiment.settings.train.batch, largest) * (
-            1 + self._experiment.continual.replay_draws
-        )
+        images = self._experiment.step_images(max(len(rows) for (rows,) in self._stream.shards))
         require_memory(
-            training_bytes(self._plan.ladder.layouts[self._tier], batch),
+            training_bytes(self._plan.ladder.layouts[self._tier], images),
             f"Training tier {self._tier}",
             "Put this client in a smaller tier, or lower train.batch.",
-            available=torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None,
+            available=self._runtime.memory_bytes(),
         )
 
     def _on_device(self, tensors: Tensors) -> Tensors:

@@ -1,13 +1,9 @@
 """Files and folders that their owner alone can read."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from drod.errors import DrodError
-from drod.files import cannot_write, replacing
+from drod.files import cannot_write, locked, replacing
 
 
 def make_private_folder(folder: Path) -> None:
@@ -24,16 +20,5 @@ def write_private(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
-@contextmanager
-def held(lock_file: Path, seconds: float = 0) -> Iterator[None]:
-    lock = FileLock(lock_file, timeout=seconds, mode=0o600)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise DrodError(f"Another process is using {lock_file.parent}. Stop it, or wait for it.") from error
-    except OSError as error:
-        raise cannot_write(lock_file.parent, error) from error
-    try:
-        yield
-    finally:
-        lock.release()
+def held(lock_file: Path, seconds: float = 0) -> AbstractContextManager[None]:
+    return locked(lock_file, "Stop it, or wait for it.", seconds, mode=0o600)

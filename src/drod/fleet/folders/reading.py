@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from drod.errors import DrodError
-from drod.files import read_toml
+from drod.files import read_toml, require_format
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.private import held
@@ -57,10 +57,7 @@ class _Folder:
 
     def listing(self) -> Listing:
         table = read_toml(file := self.path / LISTING_FILE)
-        if str(version := table.get("format", FOLDER_FORMAT)) != str(FOLDER_FORMAT):
-            raise DrodError(
-                f"{file} has format {version}, and this drod reads {FOLDER_FORMAT}. Upgrade drod."
-            )
+        require_format(file, table.get("format", FOLDER_FORMAT), FOLDER_FORMAT)
         try:
             listing = Listing.model_validate(table)
         except ValidationError as error:

@@ -7,9 +7,7 @@ from drod.reports.document import Document
 from drod.reports.formats.html import to_html
 from drod.reports.run import charts, classes, extension, tables
 from drod.reports.wording import counted, method_name, proper_name
-from drod.results import Results
-
-REPORT_FILE = "report.html"
+from drod.results import REPORT_FILE, Results
 
 
 def write_run_report(folder: Path, results: Results) -> None:

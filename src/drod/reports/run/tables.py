@@ -1,5 +1,8 @@
 """A run's scores, costs and origins, tier by tier."""
 
+from rich import filesize
+
+from drod.metrics import mean
 from drod.reports.document import Block, Entry, Matrices, Table, number
 from drod.reports.wording import budget_miss, cost_name, value_text
 from drod.results import Results, Scores, TierPlan
@@ -16,8 +19,7 @@ def scores(results: Results) -> Table:
         return [label, *map(number, (scored.class_il, scored.task_il, scored.forgetting, transfer))]
 
     rows = [row(tier_label(i, tier), tier, tier.backward_transfer) for i, tier in enumerate(results.tiers)]
-    transfers = [tier.backward_transfer for tier in results.tiers if tier.backward_transfer is not None]
-    fleet = row("Fleet mean", results.fleet, sum(transfers) / len(transfers) if transfers else None)
+    fleet = row("Fleet mean", results.fleet, mean(tier.backward_transfer for tier in results.tiers))
     return Table(
         "scores",
         "Results",
@@ -51,7 +53,7 @@ def costs(results: Results) -> Table:
     for index, tier in enumerate(results.tiers):
         miss = f"{budget_miss(tier, results.config)}, {'met' if tier.matched else 'not met'}"
         counts = [number(count, ",") for count in (tier.clients, tier.params, tier.macs)]
-        traffic = [_size(tier.bytes_sent), _size(tier.bytes_received)]
+        traffic = [filesize.decimal(tier.bytes_sent), filesize.decimal(tier.bytes_received)]
         rows.append([tier_label(index, tier), *counts, miss, *traffic])
     return Table(
         "costs",
@@ -102,10 +104,3 @@ def provenance(results: Results) -> Table:
         [Block(list(items.items()), heading) for heading, items in sections.items() if items],
         text_columns=2,
     )
-
-
-def _size(count: int) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {unit}"
-    return f"{count} B"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from drod.display import Display
 from drod.errors import DrodError
-from drod.files import as_path
+from drod.files import Source, as_path
 from drod.reports.document import Document
 from drod.reports.study import charts, crossings, records, tables
 from drod.reports.study.collecting import collect
@@ -16,11 +16,9 @@ from drod.reports.study.pooling import pool
 from drod.reports.study.published import published_table
 from drod.reports.wording import counted
 
-Place = str | os.PathLike[str]
-
 
 def report(
-    *runs: Place, out: Place | None = None, reference: str | None = None, display: Display | None = None
+    *runs: Source, out: Source | None = None, reference: str | None = None, display: Display | None = None
 ) -> Path:
     """Write tables and figures from runs, and return the path of the page that shows them all.
 
@@ -32,7 +30,7 @@ def report(
 
 
 def write_study(
-    places: Sequence[Place], out: Place | None, reference: str | None, display: Display
+    places: Sequence[Source], out: Source | None, reference: str | None, display: Display
 ) -> tuple[Path, Document]:
     paths = [as_path(place) for place in places]
     study, document = describe_study(paths, reference)
