@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from drod.cli import fleet, models, studies, training
+from drod.cli.help import PlainCommand
 from drod.errors import DrodError
 
 USER_ERROR = 2
@@ -24,7 +25,7 @@ for command in (
     studies.sweep,
     studies.report,
 ):
-    app.command()(command)
+    app.command(cls=PlainCommand)(command)
 app.add_typer(fleet.app, name="fleet")
 
 

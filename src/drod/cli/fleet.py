@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from drod.cli.help import PlainCommand
 from drod.cli.options import ConfigArgument, DataOption, OutOption, SetOption
 from drod.cli.training import resumable
 from drod.errors import DrodError
@@ -15,7 +16,7 @@ ServerArgument = Annotated[Path, typer.Argument(help="The server's folder, from 
 NameArgument = Annotated[str, typer.Argument(help="The client's name.", show_default=False)]
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def init(
     folder: Annotated[Path, typer.Argument(help="A new folder.", show_default=False)],
     config: ConfigArgument = None,
@@ -47,7 +48,7 @@ def init(
     )
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def add(
     server: ServerArgument,
     name: NameArgument,
@@ -66,7 +67,7 @@ def add(
     )
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def revoke(server: ServerArgument, name: NameArgument) -> None:
     """Refuse a client's key from now on, also on a server that is running."""
     from drod import fleet
@@ -76,7 +77,7 @@ def revoke(server: ServerArgument, name: NameArgument) -> None:
     print_line(f"The key of {name} is revoked.")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def server(
     folder: ServerArgument,
     out: Annotated[
@@ -122,7 +123,7 @@ def server(
     print_results(results)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def client(
     folder: Annotated[
         Path, typer.Argument(help="This client's folder, from init or add.", show_default=False)
@@ -139,7 +140,7 @@ def client(
         fleet.client(folder, data=data, overrides=overrides, display=terminal)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def local(
     config: ConfigArgument = None,
     data: DataOption = None,

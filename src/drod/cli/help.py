@@ -1,0 +1,10 @@
+"""Plain help pages, which need no slow import."""
+
+import click
+from typer.core import TyperCommand
+
+
+class PlainCommand(TyperCommand):
+    def get_help(self, ctx: click.Context) -> str:
+        # Typer escapes "[required]" for Rich, even where Rich does not print it.
+        return super().get_help(ctx).replace("\\[", "[")
