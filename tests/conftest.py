@@ -1,9 +1,12 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from drod.cli import main
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -41,5 +44,18 @@ def patterns(tmp_path_factory):
 def no_report(monkeypatch):
     """Drawing the report takes as long as a tiny run, and has tests of its own."""
     monkeypatch.setattr(
-        "drod.simulate.run.write_run_report", lambda folder, _: (folder / "report.html").touch()
+        "drod.simulate.in_folder.write_run_report", lambda folder, _: (folder / "report.html").touch()
     )
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Calls `drod` in this process, and gives its status, its output and its errors."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["drod", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return call

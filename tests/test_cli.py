@@ -5,19 +5,7 @@ import sys
 import pytest
 import tiny
 
-from drod.cli import main
 from drod.cli.terminal import printable
-
-
-@pytest.fixture
-def drod_command(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["drod", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return (ending.value.code or 0, *capsys.readouterr())
-
-    return call
 
 
 def test_help_imports_nothing_heavy():
@@ -32,18 +20,18 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "pydantic", "matplotlib"}
 
 
-def test_plan_prints_json_alone(drod_command):
-    status, out, _ = drod_command("plan", "paper", "--json", "--set", "method.geometry=width")
+def test_plan_prints_json_alone(command):
+    status, out, _ = command("plan", "paper", "--json", "--set", "method.geometry=width")
     tier = json.loads(out)["tiers"][1]
     assert (status, tier["budget"], tier["params"], tier["macs"]) == (0, 0.25, 2_820_740, 139_322_368)
     assert (tier["stream"], tier["hidden"]) == ([32, 64, 128, 256], [32, 32, 64, 64, 128, 128, 256, 256])
 
 
 def test_a_piped_run_prints_plain_lines_and_a_table_and_writes_its_folder(
-    drod_command, patterns, tmp_path, monkeypatch
+    command, patterns, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    status, out, err = drod_command(
+    status, out, err = command(
         "run", "demo", "--data", patterns, *(f"--set={key}={value}" for key, value in tiny.TINY.items())
     )
     [folder] = (tmp_path / "runs").iterdir()
@@ -73,9 +61,9 @@ def test_a_piped_run_prints_plain_lines_and_a_table_and_writes_its_folder(
         (["run", "--out", "x" * 300], "x" * 300),
     ],
 )
-def test_a_mistake_gets_one_line_and_status_two(arguments, cause, drod_command, tmp_path, monkeypatch):
+def test_a_mistake_gets_one_line_and_status_two(arguments, cause, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    status, out, err = drod_command(*arguments)
+    status, out, err = command(*arguments)
     assert (status, out) == (2, "")
     assert cause in err.splitlines()[-1]
     assert len(err[err.index("Error: ") :].splitlines()) <= 2  # a cold cache adds progress lines before it
@@ -84,3 +72,13 @@ def test_a_mistake_gets_one_line_and_status_two(arguments, cause, drod_command, 
 
 def test_users_text_cannot_steer_the_terminal():
     assert printable("猫\x1b[2J\r") == "猫\\x1b[2J\\r"
+
+
+@pytest.mark.parametrize(
+    ("words", "argument"), [(["sweep"], "A shipped grid"), (["fleet", "add"], "The client's name.")]
+)
+def test_help_describes_arguments_in_plain_text(command, words, argument):
+    status, out, _ = command(*words, "--help")
+    assert status == 0
+    assert argument in out
+    assert " [required]" in out

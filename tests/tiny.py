@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from recorder import Recorder
 
 import drod
 from drod.client import Client, ClientState, Shard
@@ -62,17 +63,12 @@ def measured(results):
     return results.fleet, results.tiers
 
 
-class Notes(drod.Display):
-    """Collects what a run says, and can press Ctrl-C after so many rounds."""
+class Notes(Recorder):
+    """Counts a run's rounds, and can press Ctrl-C after so many."""
 
     def __init__(self, stop_after=None):
-        self.notes, self.warnings, self.rounds, self.stop_after = [], [], 0, stop_after
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def warn(self, text):
-        self.warnings.append(text)
+        super().__init__()
+        self.rounds, self.stop_after = 0, stop_after
 
     @contextmanager
     def progress(self, title, total, done=0):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from drod.reports import report
     from drod.results import Results, TierPlan, read_results
     from drod.settings import Settings, load_settings
-    from drod.sweeps import sweep
+    from drod.sweeps import SweepOutcome, sweep
 
 __all__ = [
     "Display",
@@ -24,6 +24,7 @@ __all__ = [
     "Prediction",
     "Results",
     "Settings",
+    "SweepOutcome",
     "TierPlan",
     "evaluate",
     "export",
@@ -46,6 +47,7 @@ _HOMES = {
     "Prediction": "deploy.records",
     "Results": "results",
     "Settings": "settings",
+    "SweepOutcome": "sweeps",
     "TierPlan": "results",
     "evaluate": "api",
     "export": "api",

@@ -1,7 +1,6 @@
 """Small datasets, and ways to write them out."""
 
 import io
-from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image
@@ -11,22 +10,6 @@ from drod.display import Display
 from drod.settings.data import DataSettings
 
 SIZE = 8
-
-
-class Recorder(Display):
-    def __init__(self):
-        self.notes = []
-        self.decoded = 0
-
-    def note(self, text):
-        self.notes.append(text)
-
-    @contextmanager
-    def progress(self, title, total, done=0):
-        def advance(status):
-            self.decoded += 1
-
-        yield advance
 
 
 def noise(count, seed=0, size=SIZE):

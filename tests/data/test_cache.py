@@ -5,8 +5,9 @@ import sys
 
 import numpy as np
 import pytest
-from data.samples import Recorder, data_settings, load, write_images
+from data.samples import data_settings, load, write_images
 from PIL import Image
+from recorder import Recorder
 
 from drod.data import cache, class_count
 from drod.display import Display
@@ -29,7 +30,7 @@ def photos(tmp_path):
 
 def decoded_by(source, **options):
     load(source, display := Recorder(), **options)
-    return display.decoded
+    return display.advances
 
 
 def test_content_is_decoded_once_wherever_it_lies(photos, tmp_path):
@@ -84,7 +85,7 @@ def test_a_small_disk_is_refused_before_decoding(photos, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(DrodError, match=r"Lower data\.image_size, or set DROD_CACHE"):
         load(photos, display := Recorder())
-    assert display.decoded == 0
+    assert display.advances == 0
 
 
 def test_an_unusable_cache_folder_is_named(photos, tmp_path):

@@ -5,7 +5,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from data.samples import Recorder, data_settings, load, names_of, noise, png, write_images
+from data.samples import data_settings, load, names_of, noise, png, write_images
+from recorder import Recorder
 
 from drod.data import class_count
 from drod.data.formats import open_source

@@ -1,7 +1,8 @@
 import json
 
 import pytest
-from extend.months import TINY, Recorder, train
+from extend.months import TINY, train
+from recorder import Recorder
 
 import drod
 from drod.choosing import choose_settings

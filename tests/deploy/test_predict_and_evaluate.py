@@ -1,27 +1,14 @@
 import io
 import json
 import shutil
-import sys
 from collections import Counter
 from contextlib import redirect_stdout
 
 import pytest
-from extend.months import Recorder
+from recorder import Recorder
 
 import drod
-from drod.cli import main
 from drod.errors import DrodError
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["drod", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return call
 
 
 def test_evaluating_and_predicting_repeat_the_runs_own_scores(finished, colours):

@@ -1,5 +1,3 @@
-import importlib
-
 import pytest
 from extend.months import FIRST, LATER, write_colours
 
@@ -16,7 +14,5 @@ def april(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _no_charts(monkeypatch):
-    """Drawing a report takes longer than these runs do."""
-    run = importlib.import_module("drod.simulate.run")
-    monkeypatch.setattr(run, "write_run_report", lambda folder, _: (folder / "report.html").touch())
+def _no_charts(no_report):
+    """No test here reads the report that a run leaves."""

@@ -4,7 +4,6 @@ import numpy as np
 from PIL import Image
 
 import drod
-from drod.display import Display
 
 COLOURS = {
     "red": (220, 30, 30),
@@ -29,17 +28,6 @@ TINY = {
     "runtime.kernels": "reference",
     "runtime.cores": 1,
 }
-
-
-class Recorder(Display):
-    def __init__(self):
-        self.notes, self.warnings = [], []
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def warn(self, text):
-        self.warnings.append(text)
 
 
 def write_colours(root, names, seed=0, train=12, test=4):

@@ -4,7 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from extend.months import FIRST, LATER, Recorder, contents, train, write_colours
+from extend.months import FIRST, LATER, contents, train, write_colours
+from recorder import Recorder
 
 import drod
 from drod.continual import CONTINUAL_METHODS

@@ -2,7 +2,8 @@ import huggingface_hub.constants
 import pytest
 import torch
 import torch.nn.functional as F
-from extend.months import FIRST, Recorder, train, write_colours
+from extend.months import FIRST, train, write_colours
+from recorder import Recorder
 from safetensors.torch import load_file, save_file
 
 import drod

@@ -10,8 +10,9 @@ import sys
 import numpy as np
 import psutil
 import pytest
+from recorder import Recorder
 from reports.made_up import part, results, rows, store
-from sweeps.tiny import DROD, Recorder, wait_until, write_grid, write_plugin
+from sweeps.tiny import DROD, wait_until, write_grid, write_plugin
 from typer.testing import CliRunner
 
 import drod

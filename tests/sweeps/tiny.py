@@ -5,8 +5,6 @@ import time
 
 import tomli_w
 
-from drod.display import Display
-
 DROD = [sys.executable, "-m", "drod"]
 TINY = {
     "model.width": 4,
@@ -73,14 +71,3 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-class Recorder(Display):
-    def __init__(self):
-        self.notes, self.warnings = [], []
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def warn(self, text):
-        self.warnings.append(text)

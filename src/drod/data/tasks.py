@@ -1,5 +1,6 @@
-"""The order in which classes arrive, and their division into tasks."""
+"""The order in which classes and named tasks arrive, and the division of classes into tasks."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -8,6 +9,9 @@ from drod.data.names import in_natural_order, tidy
 from drod.errors import DrodError, listing, suggestion
 from drod.seeds import generator
 from drod.settings import Settings
+
+_NUMBER = re.compile(r"[0-9]+")
+_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d)?")
 
 
 def order_classes(classes: Sequence[str], settings: Settings, known: Sequence[str] = ()) -> tuple[str, ...]:
@@ -55,3 +59,17 @@ def divide_classes(classes: Sequence[int], tasks: int | Sequence[int]) -> tuple[
             "Give counts with that sum, or just the number of tasks."
         )
     return tuple(tuple(classes[start:end]) for start, end in pairwise(accumulate(tasks, initial=0)))
+
+
+def task_order(names: Sequence[str]) -> tuple[str, ...]:
+    as_listed = tuple(dict.fromkeys(names))
+    return in_natural_order(as_listed) if have_plain_order(as_listed) else as_listed
+
+
+def have_plain_order(tasks: Sequence[str]) -> bool:
+    """Numbered or ISO-dated tasks have a plain order. Names such as `spring` or `1/2/24` have none."""
+    if len({_NUMBER.sub("0", name) for name in tasks}) == 1:
+        numbers_by_place = zip(*map(_NUMBER.findall, tasks), strict=True)
+        if sum(len(set(numbers)) > 1 for numbers in numbers_by_place) <= 1:
+            return True
+    return all(_ISO_DATE.fullmatch(name) for name in tasks)

@@ -39,7 +39,7 @@ def check_machine(cells: Sequence[Cell], jobs: int) -> None:
     """Refuse now what a run would refuse as it starts, such as a model too large or an absent GPU."""
     import torch
 
-    from drod.simulate.run import prepare
+    from drod.simulate.in_folder import prepare
 
     share = divide_machine(jobs, usable_cores(), gpus=0)[-1]
     # Asking a GPU for its memory would tie this process to it for the whole sweep.

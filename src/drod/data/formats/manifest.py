@@ -1,7 +1,5 @@
 """A CSV or TSV table with a row for each image: path and label, and perhaps split, client, task and group."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +9,7 @@ from drod.data.formats.locating import Locator
 from drod.data.formats.table import MAX_ROWS_ABOVE_HEADER, Table, column_values, find_table
 from drod.data.formats.text import read_text
 from drod.data.names import ROLES, Role, in_natural_order, letters
+from drod.data.tasks import have_plain_order, task_order
 from drod.errors import DrodError, listing
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
@@ -27,8 +26,6 @@ _HEADERS: _Headers = {
     "group": ("group", "groupid"),
 }
 _LIKE_A_GAP = {"-", "?", "n/a", "na", "nan", "null"}
-_NUMBER = re.compile(r"[0-9]+")
-_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d)?")
 
 
 class _Entry(NamedTuple):
@@ -67,7 +64,7 @@ def read(path: Path, label_column: str) -> Catalog:
         _require_known_tasks([entry for own in by_role.values() for entry in own], set(tasks), path)
         notes.append(
             f"The tasks arrive in this order: {listing(tasks)}."
-            if _sortable(tasks)
+            if have_plain_order(tasks)
             else f"The tasks arrive in the order of their first rows: {listing(tasks)}. "
             "To have them sorted, number them or write dates as 2025-03-31."
         )
@@ -187,20 +184,6 @@ def _require_consistent(by_role: dict[Role, list[_Entry]], parts: dict[Role, Par
                         f"Lines {line} and {entry.line} of {path} put {name} in both training and testing. "
                         "Keep it on one side, or remove the split column."
                     )
-
-
-def task_order(names: Sequence[str]) -> tuple[str, ...]:
-    as_listed = tuple(dict.fromkeys(names))
-    return in_natural_order(as_listed) if _sortable(as_listed) else as_listed
-
-
-def _sortable(tasks: Sequence[str]) -> bool:
-    """Numbered or ISO-dated tasks have a plain order. Names such as `spring` or `1/2/24` have none."""
-    if len({_NUMBER.sub("0", name) for name in tasks}) == 1:
-        numbers_by_place = zip(*map(_NUMBER.findall, tasks), strict=True)
-        if sum(len(set(numbers)) > 1 for numbers in numbers_by_place) <= 1:
-            return True
-    return all(_ISO_DATE.fullmatch(name) for name in tasks)
 
 
 def _require_known_tasks(entries: list[_Entry], tasks: set[str], path: Path) -> None:

@@ -1,6 +1,5 @@
 """Parquet files in the Hugging Face layout: a column of encoded images and a column of labels."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,14 +9,12 @@ from typing import Any, NamedTuple
 
 from drod.data.catalog import Catalog, Encoded, Part, Picture, make_catalog, require_few_enough
 from drod.data.formats.locating import Locator
+from drod.data.formats.parquet_columns import class_names, find_image_column, find_label_column, is_text
 from drod.data.names import Role, letters, role_in, tidy
-from drod.errors import DrodError, listing, suggestion
+from drod.errors import DrodError, listing
 
 SUFFIXES = (".parquet", ".pq")
 
-_IMAGE_COLUMNS = ("image", "img")
-_PATH_COLUMNS = (*_IMAGE_COLUMNS, "path", "filepath", "imagepath", "filename", "file")
-_LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "category", "target")
 _ROWS_AT_ONCE = 32
 _READ_BYTES = 2**20
 
@@ -97,9 +94,9 @@ def _read_table(path: Path, label_column: str) -> _Table:
     with _opened(path) as file:
         require_few_enough(path, file.metadata.num_rows)
         schema = file.schema_arrow
-        names = _class_names(schema)
-        label_column = _label_column(path, schema.names, list(names), label_column)
-        image_column = _image_column(path, schema)
+        names = class_names(schema)
+        label_column = find_label_column(path, schema.names, list(names), label_column)
+        image_column = find_image_column(path, schema)
         column = file.read([label_column], use_threads=False).column(0)
         values = column.to_pylist()
         linked = _linked_files(file, image_column, path.parent)
@@ -132,71 +129,6 @@ def _spell(value: object, classes: list[str], path: Path) -> str:
     return classes[value]
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
-    """The names that the file's metadata gives to the numbers in each column of classes."""
-    try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {
-            column: _distinct([tidy(str(name)) for name in feature["names"]])
-            for column, feature in features.items()
-            if column in schema.names and isinstance(feature, dict) and "names" in feature
-        }
-    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
-        return {}
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Keep apart classes that share a name, as the bird and the machine called crane do in ImageNet."""
-    seen: set[str] = set()
-    distinct = []
-    for number, name in enumerate(names):
-        distinct.append(f"{name} ({number})" if name in seen else name)
-        seen.add(name)
-    return distinct
-
-
-def _label_column(path: Path, columns: list[str], class_columns: list[str], chosen: str) -> str:
-    if chosen:
-        if chosen not in columns:
-            raise DrodError(
-                f"data.label_column is {chosen}, which {path} lacks. {suggestion(chosen, columns)}"
-            )
-        return chosen
-    usual = [column for name in _LABEL_COLUMNS for column in columns if column.casefold() == name]
-    if usual or len(class_columns) == 1:
-        return (usual or class_columns)[0]
-    raise DrodError(
-        f"Cannot tell which column of {path} holds the labels. "
-        f"Set data.label_column to one of: {listing(class_columns or columns)}."
-    )
-
-
-def _image_column(path: Path, schema: Any) -> str:
-    from pyarrow import types
-
-    def holds_files(kind: Any) -> bool:
-        if types.is_struct(kind):
-            return bool(kind.get_field_index("bytes") >= 0)
-        return bool(types.is_binary(kind) or types.is_large_binary(kind))
-
-    columns: list[str] = [field.name for field in schema if holds_files(field.type)] or [
-        field.name for field in schema if _is_text(field.type) and letters(field.name) in _PATH_COLUMNS
-    ]
-    usual = [column for column in columns if column.casefold() in _IMAGE_COLUMNS]
-    if usual or len(columns) == 1:
-        return (usual or columns)[0]
-    raise DrodError(
-        f"{path} needs one column of image files, called image if there are several. "
-        f"Its columns are: {listing(schema.names)}."
-    )
-
-
-def _is_text(kind: Any) -> bool:
-    from pyarrow import types
-
-    return bool(types.is_string(kind) or types.is_large_string(kind))
-
-
 def _cells(file: Any, column: str) -> Iterator[tuple[int, Any]]:
     batches = file.iter_batches(_ROWS_AT_ONCE, columns=[column], use_threads=False)
     return enumerate((cell for batch in batches for cell in batch.column(0).to_pylist()), 1)
@@ -207,7 +139,7 @@ def _linked_files(file: Any, column: str, folder: Path) -> dict[int, Path]:
     groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
     chunks = (group.column(place) for group in groups for place in range(group.num_columns))
     counts = [chunk.statistics for chunk in chunks if chunk.path_in_schema == f"{column}.bytes"]
-    if _is_text(file.schema_arrow.field(column).type):
+    if is_text(file.schema_arrow.field(column).type):
         paths = _cells(file, column)
     elif all(count is not None and count.null_count == 0 for count in counts):
         return {}

@@ -31,7 +31,7 @@ from drod.runs.checkpoint import CHECKPOINT_FILE, RunState
 from drod.runs.model_file import read_model
 from drod.server import Schedule
 from drod.settings import Settings
-from drod.simulate.run import prepare, run_in_folder
+from drod.simulate.in_folder import prepare, run_in_folder
 from drod.simulate.start import extended_state, first_state
 from drod.simulate.training import Stopwatch
 from drod.simulate.transport import Clients

@@ -1,6 +1,5 @@
 """Any set of runs, as the tables and figures of a paper."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 

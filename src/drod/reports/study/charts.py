@@ -1,15 +1,12 @@
 """A study's figures: the θ curve, the buffer curve, and accuracy against cost."""
 
 import math
-import re
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from drod.reports.document import Chart, batches
@@ -17,8 +14,9 @@ from drod.reports.drawing import COLOURS, MARKERS, PAGE_INCHES
 from drod.reports.study.comparing import Condition, Study, grouped
 from drod.reports.study.curves import Line, buffer_lines, theta_lines
 from drod.reports.study.estimates import BySeed, mean_and_sd
+from drod.reports.study.legend import Legend, wrapped
 from drod.reports.study.tables import scored_on
-from drod.reports.wording import cost_and_target, cost_name, one_line, shortened
+from drod.reports.wording import cost_and_target, cost_name
 
 MOST_PANELS = 24
 MOST_ARMS_IN_A_PANEL = 24
@@ -26,7 +24,6 @@ MOST_ARMS_IN_A_PANEL = 24
 _COLUMN_INCHES = 3.3
 _PANELS_IN_A_FIGURE = 6
 _MOST_TICKS = 7
-_LONGEST_LABEL = 100
 _ACCURACY = "Class-IL accuracy (%)"
 _BARS = "Points are means over seeds, and bars one standard deviation."
 _DASHES = ("-", "--", ":", "-.")
@@ -65,7 +62,7 @@ def _curves(
     lines: Sequence[Line],
     set_axis: Callable[[Axes, Sequence[float]], None],
 ) -> list[Chart]:
-    def draw(shown: Sequence[Line], legend: _Legend, figure: Figure) -> None:
+    def draw(shown: Sequence[Line], legend: Legend, figure: Figure) -> None:
         axes = figure.subplots()
         for line, style in zip(shown, legend.styles, strict=True):
             _plot(axes, list(line.points), [series.class_il() for series in line.points.values()], style)
@@ -76,7 +73,7 @@ def _curves(
     charts = []
     measured = [line for line in lines if any(series.runs for series in line.points.values())]
     for part, shown in batches(measured[:MOST_PANELS], len(COLOURS), name):
-        legend = _Legend(
+        legend = Legend(
             [line.label for line in shown], [_style(i, i) for i in range(len(shown))], _COLUMN_INCHES
         )
         text = caption + _omitted(len(measured), MOST_PANELS, "lines")
@@ -87,12 +84,12 @@ def _curves(
 
 
 def accuracy_against_cost(study: Study) -> list[Chart]:
-    def draw(shown: Sequence[Condition], columns: int, legend: _Legend, figure: Figure) -> None:
+    def draw(shown: Sequence[Condition], columns: int, legend: Legend, figure: Figure) -> None:
         figure.set_layout_engine("constrained", hspace=0.07, wspace=0.04)
         for place, condition in enumerate(shown):
             axes = figure.add_subplot(math.ceil(len(shown) / columns), columns, place + 1)
             _cost_panel(axes, condition, styles)
-            axes.set_title(_wrapped(study.heading(condition), 84 // max(2, columns)))
+            axes.set_title(wrapped(study.heading(condition), 84 // max(2, columns)))
             axes.set_ylabel("" if place % columns else _ACCURACY)
         legend.draw(figure)
 
@@ -108,7 +105,7 @@ def accuracy_against_cost(study: Study) -> list[Chart]:
         columns = 2 if len(shown) == 4 else min(3, len(shown))
         crowded = len(labels) > len(COLOURS)
         width = PAGE_INCHES if columns > 1 or crowded else _COLUMN_INCHES
-        legend = _Legend(labels, [styles[label] for label in labels], width)
+        legend = Legend(labels, [styles[label] for label in labels], width)
         height = (3.4 if crowded and columns == 1 else 2.3) * math.ceil(len(shown) / columns) + legend.inches
         charts.append(
             Chart(
@@ -159,37 +156,3 @@ def _arm_styles(study: Study) -> Styles:
 
 def _omitted(total: int, shown: int, what: str) -> str:
     return f" Only {shown} of the {total} {what} are drawn." if shown < total else ""
-
-
-def _wrapped(text: str, width: int) -> str:
-    """Break lines between phrases where that is enough, so that a setting stays with its value."""
-    lines: list[str] = []
-    for words in re.split(r"(?<=,) ", shortened(one_line(text), _LONGEST_LABEL)):
-        if lines and len(lines[-1]) + len(words) < width:
-            lines[-1] += f" {words}"
-        else:
-            lines += textwrap.wrap(words, width)
-    return "\n".join(lines)
-
-
-class _Legend:
-    """Sits below the axes in as many columns as fit, and knows its height before the figure is made."""
-
-    _CHARACTERS_PER_INCH = 15
-    _HANDLE_CHARACTERS = 7
-
-    def __init__(self, labels: Sequence[str], styles: Sequence[dict[str, Any]], width: float) -> None:
-        room = int(width * self._CHARACTERS_PER_INCH)
-        self.styles = styles
-        self._labels = [_wrapped(label, room - self._HANDLE_CHARACTERS) for label in labels]
-        longest = max(len(line) for label in self._labels for line in label.split("\n"))
-        self._columns = max(1, min(len(labels), room // (longest + self._HANDLE_CHARACTERS)))
-        lines = sum(label.count("\n") + 1 for label in self._labels)
-        self.inches = 0.1 + 0.17 * math.ceil(lines / self._columns) if any(labels) else 0.0
-
-    def draw(self, figure: Figure) -> None:
-        if self.inches:
-            handles = [Line2D([], [], **style) for style in self.styles]
-            figure.legend(
-                handles, self._labels, loc="outside lower center", ncols=self._columns, columnspacing=1.2
-            )

@@ -1,6 +1,5 @@
-"""Imports the modules and files that register users' own methods."""
+"""Imports plugins, again when they change, and keeps those with like names apart."""
 
-import ast
 import hashlib
 import importlib.util
 import sys
@@ -8,6 +7,7 @@ import traceback
 from pathlib import Path
 
 from drod.errors import DrodError
+from drod.plugins.sources import locate, package_of, plugin_sources
 
 stand_ins: dict[str, str] = {}
 """Local copies of plugins whose paths, as the settings give them, exist only on another machine."""
@@ -24,8 +24,8 @@ _added_folders: set[str] = set()
 def load_plugin(plugin: str) -> str:
     """Import a `.py` file or a module by name, again if it has changed. Returns a hash of its source."""
     try:
-        path = _locate(stand_ins.get(plugin, plugin))
-        sources = plugin_sources(path if plugin.endswith(".py") else _package_of(path))
+        path = locate(stand_ins.get(plugin, plugin))
+        sources = plugin_sources(path if plugin.endswith(".py") else package_of(path))
         digest = hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()[:16]
         if _digests.get(path) != digest:
             _import(plugin, path, sources)
@@ -46,46 +46,6 @@ def note_registered(name: str) -> None:
     if (earlier := _owners.get(name)) and earlier != _importing:
         _digests.pop(earlier, None)
     _owners[name] = _importing
-
-
-def plugin_sources(path: Path) -> list[Path]:
-    """A plugin's file, with the rest of its package or the files beside it that it imports."""
-    if path.name == "__init__.py":
-        return sorted(path.parent.rglob("*.py"))
-    sources = [path]
-    for source in sources:
-        for module in _imported_modules(source):
-            beside = [path.with_name(f"{module}.py"), *sorted(path.with_name(module).rglob("*.py"))]
-            sources += [file for file in beside if file.is_file() and file not in sources]
-    return sources
-
-
-def _package_of(module: Path) -> Path:
-    return package if (package := module.with_name("__init__.py")).is_file() else module
-
-
-def _imported_modules(source: Path) -> list[str]:
-    names = []
-    for node in ast.walk(ast.parse(source.read_bytes(), source.name)):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            names.append(node.module)
-    # A checkout of drod itself may lie beside a plugin, and is no part of it.
-    return sorted({name.partition(".")[0] for name in names} - {"drod"})
-
-
-def _locate(plugin: str) -> Path:
-    if plugin.endswith(".py"):
-        if not (path := Path(plugin).expanduser().resolve()).is_file():
-            raise DrodError(f"plugins names {plugin}, but there is no such file.")
-        return path
-    if "" not in sys.path:
-        sys.path.append("")  # as under `python -m`; a console script leaves the working folder out
-    spec = importlib.util.find_spec(plugin) if all(map(str.isidentifier, plugin.split("."))) else None
-    if spec is None or spec.origin is None:
-        raise DrodError(f"plugins names {plugin}, which is neither a .py file nor an installed module.")
-    return Path(spec.origin).resolve()
 
 
 def _import(plugin: str, path: Path, sources: list[Path]) -> None:
