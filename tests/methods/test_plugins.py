@@ -42,7 +42,7 @@ def test_a_plugin_can_be_a_module(tmp_path, monkeypatch):
 
 def test_only_the_options_of_methods_in_use_are_kept():
     options = assembled({"method.scheme": "heterofl", "options.ewc.strength": 5}).settings.options
-    assert options == {"heterofl": {"clip": 1.0, "label_mask": True}}
+    assert options == {"heterofl": {"clip": 0.0, "label_mask": True}}
 
 
 @pytest.mark.parametrize(

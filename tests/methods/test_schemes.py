@@ -89,6 +89,13 @@ def test_heterofl_clips_the_whole_gradient(clip, expected):
     assert [float(gradient) for gradient in gradients.values()] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("scheme", ["heterofl", "fedrolex"])
+def test_by_default_a_step_is_as_long_as_under_other_schemes(scheme):
+    gradients = {"a": torch.tensor(30.0), "b": torch.tensor(40.0)}
+    SCHEMES[scheme]().adjust_gradients(gradients, {}, None)
+    assert gradients == {"a": 30, "b": 40}
+
+
 def test_heterofls_scaler_equals_dividing_each_convolution_by_the_width_ratio():
     bench = Bench({"method.scheme": "heterofl", "runtime.kernels": "reference", "model.width": 8})
     faint = {

@@ -1,4 +1,4 @@
-"""HeteroFL (Diao et al., 2021): fixed prefixes, static BatchNorm, a label mask and clipped gradients."""
+"""HeteroFL (Diao et al., 2021): fixed prefixes, static BatchNorm and a label mask."""
 
 import torch
 from torch import Tensor
@@ -10,8 +10,11 @@ from drod.tensors import Tensors
 
 
 class HeteroFL(Scheme):
-    clip: NonNegative = 1.0
-    """The largest norm of a step's gradient; 0 for no limit."""
+    clip: NonNegative = 0.0
+    """The largest norm of a step's gradient; 0 for no limit.
+
+    The original's 1 goes with a momentum of 0.9. Without that, it leaves this scheme alone undertrained.
+    """
     label_mask: bool = True
     """Replace the logits of classes that a client has never had by 0, and leave their rows to others."""
 
