@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test test-slow tables benchmark gpu-check lint format
+.PHONY: setup demo test test-slow docs benchmark gpu-check lint format
 
 setup: $(INSTALLED)
 
@@ -20,8 +20,8 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest -m slow
 
-tables: setup
-	$(BIN)/python docs/tables.py
+docs: setup
+	$(BIN)/python -m docs.rebuild
 
 benchmark: setup
 	$(BIN)/pip install --quiet --constraint constraints-dev.txt pfl

@@ -1,14 +1,12 @@
-"""Draws geometry.svg from the shapes that drod solves: `python docs/figures/geometry.py`."""
+"""The picture of the two ratios, drawn from the shapes that drod solves."""
 
-from pathlib import Path
-
-import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 import drod
+from drod.reports.document import Chart
 
 STREAM, BRANCH, ABSENT = "#1f6fb2", "#d9731a", "#e6e6e6"
 FULL = 64
@@ -28,15 +26,14 @@ def draw_block(axes: Axes, title: str, stream: int, hidden: int) -> None:
         axes.annotate("", (10, top - 1.1), (10, top), arrowprops=arrow)
     axes.annotate("", (0, 0.45), (0, 4.45), arrowprops=arrow | {"connectionstyle": "arc3,rad=0.25"})
     axes.set(xlim=(-22, FULL + 1), ylim=(-0.6, 5.3))
-    axes.set_title(title, fontsize=10, x=0.62)
+    axes.set_title(title, x=0.62)
     axes.axis("off")
 
 
-def main() -> None:
+def draw(figure: Figure) -> None:
     tiers = {
         theta: drod.plan("paper", overrides={"method.theta": theta})[1] for theta in (0, 0.25, 0.5, 0.75, 1)
     }
-    figure = Figure(figsize=(10, 2.9), layout="constrained")
     *blocks, curve = figure.subplots(1, 4, width_ratios=[1, 1, 1, 1.5])
     draw_block(blocks[0], "Full block\nρ = 1", FULL, FULL)
     for axes, title, theta in ((blocks[1], "Width slicing", 0), (blocks[2], "DROD", 0.5)):
@@ -49,11 +46,8 @@ def main() -> None:
         curve.plot(*point, "o", color=BRANCH if theta == 0.5 else STREAM)
         curve.annotate(f"θ = {theta}", point, (5, 5), textcoords="offset points")
     curve.set(xlabel="shortcut ratio s", ylabel="branch ratio b", xlim=(0.45, 1.13), ylim=(0, 1.15))
-    curve.set_title("Equal cost: b·s² = 0.25", fontsize=10)
-    curve.spines[["top", "right"]].set_visible(False)
-    with mpl.rc_context({"svg.hashsalt": "drod"}):
-        figure.savefig(Path(__file__).with_suffix(".svg"), metadata={"Date": None})
+    curve.set_title("Equal cost: b·s² = 0.25")
+    curve.set(xticks=[0.5, 0.75, 1], yticks=[0, 0.5, 1])
 
 
-if __name__ == "__main__":
-    main()
+CHART = Chart("geometry", "Two ratios", "", (8.5, 2.5), draw)

@@ -1,0 +1,23 @@
+"""Every table of accuracy and every figure in the README and the docs, built from `results/`: `make docs`."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from docs.rebuild import charts, evidence, geometry, plus, verdicts
+from docs.rebuild.runs import ROOT
+from drod.reports.document import Chart
+
+PAGES = (ROOT / "README.md", ROOT / "docs" / "evidence.md", ROOT / "docs" / "plus.md")
+TABLES: dict[str, Callable[[], str]] = {
+    table.__name__: table for table in (*evidence.TABLES, *verdicts.TABLES, *plus.TABLES)
+}
+FIGURES: dict[Path, Chart] = {
+    ROOT / "docs" / "figures" / f"{chart.name}.svg": chart for chart in (*charts.CHARTS, geometry.CHART)
+}
+
+_MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def rebuilt(page: str) -> str:
+    return _MARKED.sub(lambda found: f"{found[1]}\n{TABLES[found[2]]()}\n", page)

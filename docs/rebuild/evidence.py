@@ -1,0 +1,163 @@
+"""The tables that set our figures beside the published ones."""
+
+from statistics import fmean
+
+from docs.rebuild.leads import lead_over
+from docs.rebuild.markdown import NOT_RUN, spread, table
+from docs.rebuild.runs import (
+    BASELINES,
+    BUFFERS,
+    DROD,
+    EWC,
+    ON_PARAMETERS,
+    OTHER_THETAS,
+    PLUS,
+    REPLAY_METHODS,
+    RIVALS,
+    SHORTCUT,
+    TIERS,
+    WIDTH,
+    Changes,
+    by_seed,
+    class_il,
+    forgetting,
+    name_of,
+    seeds_of,
+    task_il,
+)
+from drod.reports.study.published import PUBLISHED
+from drod.reports.wording import phrase
+
+# In the order of the published figures.
+SCORES = {"Class-IL": class_il, "Forgetting": forgetting, "Task-IL": task_il}
+# The project page gives only this range for the three other values together.
+PUBLISHED_OTHER_THETAS = "27.2 to 28.1"
+NOT_GIVEN = "–"
+
+
+def published(arm: Changes) -> tuple[tuple[float, float], ...]:
+    if arm.keys() & {"continual.buffer", "method.match"}:
+        return ()
+    return PUBLISHED.get((name_of(arm), arm.get("continual.method", "er")), ())
+
+
+def _published_entries(arm: Changes) -> list[str]:
+    given = [f"{mean} ± {sd}" for mean, sd in published(arm)]
+    if arm in OTHER_THETAS:
+        given = [PUBLISHED_OTHER_THETAS]
+    return given + [NOT_GIVEN] * (len(SCORES) - len(given))
+
+
+def _beside_published(arm: Changes, preset: str = "laptop") -> list[str]:
+    ours = [spread(seeds_of(arm, preset), score) for score in SCORES.values()]
+    return [entry for pair in zip(ours, _published_entries(arm), strict=True) for entry in pair]
+
+
+_BESIDE_PUBLISHED = [header for score in SCORES for header in (score, "Published")]
+
+
+def ranked_arms() -> list[Changes]:
+    """The 17 arms, best first. Any that have not run come last."""
+    return sorted(
+        (DROD, *OTHER_THETAS, *BASELINES), key=lambda arm: -fmean(by_seed(seeds_of(arm)).values() or [0])
+    )
+
+
+def headline() -> str:
+    rows = (
+        [name_of(arm), spread(seeds_of(arm)), spread(seeds_of(arm, "paper")), _published_entries(arm)[0]]
+        for arm in (PLUS, DROD, WIDTH, SHORTCUT)
+    )
+    return table(["Class-IL", "Ours, `laptop`", "Ours, `paper`", "Published"], rows)
+
+
+def paper_preset() -> str:
+    rows = ([name_of(arm), *_beside_published(arm, "paper")] for arm in (WIDTH, DROD, PLUS))
+    return table(["At `paper`", *_BESIDE_PUBLISHED], rows)
+
+
+def arms() -> str:
+    return table(
+        ["At `laptop`", *_BESIDE_PUBLISHED],
+        ([name_of(arm), *_beside_published(arm)] for arm in ranked_arms()),
+    )
+
+
+def leads() -> str:
+    rows = (
+        [
+            name_of(arm),
+            str(lead),
+            f"{lead.won} of {lead.seeds}",
+            *(str(lead_over(arm, score=tier)) for tier in TIERS.values()),
+        ]
+        for arm in ranked_arms()
+        if arm != DROD and (lead := lead_over(arm))
+    )
+    return table(["DROD's lead over", "Fleet", "Seeds won", *TIERS], rows)
+
+
+def _title(condition: Changes) -> str:
+    [(key, value)] = condition.items()
+    text = phrase(key, value)
+    return text[0].upper() + text[1:]
+
+
+def _lead_entries(condition: Changes) -> list[str]:
+    return [str(lead_over(rival, condition) or NOT_RUN) for rival in RIVALS]
+
+
+_GEOMETRIES = {"DROD": DROD, "Width": WIDTH, "Shortcut": SHORTCUT}
+_LEADS = ["Lead over Width", "Over Shortcut"]
+
+
+def objectives() -> str:
+    rows = []
+    for condition in (*REPLAY_METHODS, EWC):
+        cells = [arm | condition for arm in _GEOMETRIES.values()]
+        theirs = ", ".join(str(published(cell)[0][0]) for cell in cells)
+        rows.append(
+            [
+                _title(condition),
+                *(spread(seeds_of(cell)) for cell in cells),
+                *_lead_entries(condition),
+                theirs,
+            ]
+        )
+    return table(["Class-IL", *_GEOMETRIES, *_LEADS, "Published, in that order"], rows)
+
+
+def resources() -> str:
+    rows = (
+        [
+            _title(condition),
+            *(spread(seeds_of(arm | condition)) for arm in _GEOMETRIES.values()),
+            *_lead_entries(condition),
+        ]
+        for condition in (*BUFFERS, ON_PARAMETERS)
+    )
+    return table(["Class-IL", *_GEOMETRIES, *_LEADS], rows)
+
+
+def _by_tier(heading: str, cells: dict[str, Changes]) -> str:
+    scores = {"Class-IL": class_il, **TIERS}
+    rows = (
+        [title, *(spread(seeds_of(cell), score) for score in scores.values())]
+        for title, cell in cells.items()
+    )
+    return table([heading, *scores], rows)
+
+
+def bounds() -> str:
+    methods = [{"continual.method": name} for name in ("finetune", "er", "joint")]
+    return _by_tier("DROD under", {_title(method): method for method in methods})
+
+
+def clipping() -> str:
+    arm = WIDTH | {"method.scheme": "fedrolex"}
+    return _by_tier(
+        name_of(arm), {"`options.fedrolex.clip=1`": arm | {"options.fedrolex.clip": 1}, "No clipping": arm}
+    )
+
+
+TABLES = (headline, paper_preset, arms, leads, clipping, objectives, resources, bounds)

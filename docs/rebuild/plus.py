@@ -1,0 +1,87 @@
+"""The tables of the page on the `plus` recipe."""
+
+from docs.rebuild.markdown import spread, table
+from docs.rebuild.runs import (
+    DROD,
+    PLUS,
+    SEEDS,
+    TIERS,
+    WIDTH,
+    Changes,
+    class_il,
+    forgetting,
+    seeds_of,
+    task_il,
+)
+
+CLASS_IL = {"Class-IL": class_il, **TIERS}
+SCORES = {**CLASS_IL, "Task-IL": task_il, "Forgetting": forgetting}
+FASHION: Changes = {"data.source": "data/fashion-mnist", "data.tasks": 5}
+INGREDIENTS: dict[str, Changes] = {
+    "+ `train.prior_correction`": {"train.prior_correction": True},
+    "+ `train.recalibrate`": {"train.recalibrate": True},
+    "+ `method.server=orthogonal`": {"method.server": "orthogonal"},
+    "+ `train.one_way`": {"train.one_way": True},
+    "+ `continual.buffer_split=gentle`": {"continual.buffer_split": "gentle"},
+    "+ `train.favour_own_tier`, which makes `plus`": PLUS,
+}
+
+
+def recipes() -> str:
+    rows = (
+        [f"DROD, `{name}`", *(spread(seeds_of(recipe), score) for score in SCORES.values())]
+        for name, recipe in (("paper", DROD), ("plus", PLUS))
+    )
+    return table(["Recipe", *SCORES], rows)
+
+
+def conditions() -> str:
+    pairs: dict[str, tuple[Changes, int]] = {
+        **{f"CIFAR-100, seed {seed}": ({}, seed) for seed in SEEDS},
+        "CIFAR-100, Dirichlet α = 0.3": ({"data.partition": "dirichlet", "data.alpha": 0.3}, 0),
+        "Fashion-MNIST in 5 tasks": (FASHION, 0),
+    }
+    rows = []
+    for title, (data, seed) in pairs.items():
+        before, after = seeds_of(data)[seed], seeds_of(data | PLUS)[seed]
+        changes = [f"{score(before):.1f} → {score(after):.1f}" for score in CLASS_IL.values()]
+        rows.append([title, f"{class_il(after) - class_il(before):+.1f}", *changes])
+    return table(["`paper` → `plus`", "Lead", *CLASS_IL], rows)
+
+
+def fashion_bound() -> str:
+    arms = {
+        "`paper`, ER": DROD,
+        "`paper`, `continual.method=joint`": {"continual.method": "joint"},
+        "`plus`, ER": PLUS,
+    }
+    rows = (
+        [title, *(spread(seeds_of(FASHION | arm), score) for score in CLASS_IL.values())]
+        for title, arm in arms.items()
+    )
+    return table(["Fashion-MNIST", *CLASS_IL], rows)
+
+
+def ingredients() -> str:
+    arms = {"The `paper` recipe": DROD}
+    so_far: Changes = {}
+    for title, ingredient in INGREDIENTS.items():
+        arms[title] = so_far = so_far | ingredient
+    arms |= {"Width slicing with `paper`": WIDTH, "Width slicing with `plus`": WIDTH | PLUS}
+    rows = (
+        [title, *(f"{score(seeds_of(arm)[0]):.1f}" for score in SCORES.values())]
+        for title, arm in arms.items()
+    )
+    return table(["Seed 0", *SCORES], rows)
+
+
+def traffic() -> str:
+    tiers = list(zip(seeds_of(DROD)[0].tiers, seeds_of(PLUS)[0].tiers, strict=True))
+    rows = [
+        ["Bytes sent", *(f"{new.bytes_sent / old.bytes_sent:.3f}×" for old, new in tiers)],
+        ["Bytes received", *(f"{new.bytes_received / old.bytes_received:.3f}×" for old, new in tiers)],
+    ]
+    return table(["`plus` against `paper`", *TIERS], rows)
+
+
+TABLES = (recipes, conditions, fashion_bound, ingredients, traffic)

@@ -1,0 +1,83 @@
+"""The stored runs. They are found by their settings, so a row cannot show a run that it does not describe."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from drod import Results, load_settings, read_results
+from drod.experiment import assemble
+from drod.reports.relevance import shared_by_seeds
+from drod.reports.wording import method_name
+
+ROOT = Path(__file__).parents[2]
+SEEDS = (0, 1, 2)
+
+Changes = dict[str, Any]
+"""Overrides of a preset."""
+Seeds = Mapping[int, Results]
+Score = Callable[[Results], float]
+
+DROD: Changes = {}
+PLUS: Changes = {"method.recipe": "plus"}
+WIDTH: Changes = {"method.geometry": "width"}
+SHORTCUT: Changes = {"method.geometry": "shortcut"}
+RIVALS = (WIDTH, SHORTCUT)
+OTHER_THETAS: list[Changes] = [{"method.theta": theta} for theta in (0.25, 0.75, 1.0)]
+BASELINES: list[Changes] = [
+    *(
+        {"method.geometry": geometry, "method.scheme": scheme}
+        for geometry in ("width", "shortcut", "depth")
+        for scheme in ("fjord", "fedavg", "fedrolex", "fiarse")
+    ),
+    {"method.scheme": "scalefl"},
+]
+
+REPLAY_METHODS: list[Changes] = [{"continual.method": name} for name in ("er", "derpp", "bic")]
+EWC: Changes = {"continual.method": "ewc"}
+BUFFERS: list[Changes] = [{"continual.buffer": size} for size in (3200, 6400, 12800)]
+ON_PARAMETERS: Changes = {"method.match": "params"}
+
+
+def folders() -> list[Path]:
+    return sorted(ROOT.glob("results/*/*/"))
+
+
+@cache
+def _stored() -> list[tuple[dict[str, Any], Results]]:
+    return [(shared_by_seeds(run.config), run) for run in map(read_results, folders())]
+
+
+def seeds_of(changes: Changes, preset: str = "laptop") -> Seeds:
+    """The finished runs of one experiment. Methods' options must be at their defaults."""
+    asked = load_settings(preset, {"data.source": "data/cifar100"} | changes)
+    wanted = shared_by_seeds(assemble(asked).settings)
+    return {run.config.seed: run for settings, run in _stored() if settings == wanted}
+
+
+def name_of(arm: Changes) -> str:
+    return method_name(load_settings("paper", arm))
+
+
+def class_il(run: Results) -> float:
+    return run.fleet.class_il
+
+
+def task_il(run: Results) -> float:
+    return run.fleet.task_il
+
+
+def forgetting(run: Results) -> float:
+    assert run.fleet.forgetting is not None, "A run of one task has no forgetting."
+    return run.fleet.forgetting
+
+
+def of_tier(tier: int) -> Score:
+    return lambda run: run.tiers[tier].class_il
+
+
+TIERS = {f"Tier {tier}": of_tier(tier) for tier in range(3)}
+
+
+def by_seed(runs: Seeds, score: Score = class_il) -> dict[int, float]:
+    return {seed: score(run) for seed, run in runs.items()}

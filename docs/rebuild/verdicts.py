@@ -1,0 +1,112 @@
+"""A verdict on each claim of the paper, by a rule that looks only at the stored runs."""
+
+from collections.abc import Sequence
+
+from docs.rebuild.leads import CONFIRMED, NOT_CONFIRMED, UNDECIDED, Lead, lead_over, margin, verdict
+from docs.rebuild.markdown import NOT_RUN, table
+from docs.rebuild.runs import (
+    BASELINES,
+    BUFFERS,
+    DROD,
+    EWC,
+    ON_PARAMETERS,
+    OTHER_THETAS,
+    REPLAY_METHODS,
+    RIVALS,
+    SEEDS,
+    TIERS,
+    WIDTH,
+    Changes,
+    Score,
+    class_il,
+    seeds_of,
+)
+from drod.reports.wording import decimal
+
+Finding = tuple[str, str]
+"""A verdict, and what it rests on."""
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+
+
+def all_lead(leads: Sequence[Lead | None]) -> Finding:
+    known = [lead for lead in leads if lead]
+    if not known:
+        return UNDECIDED, NOT_RUN.capitalize()
+    ahead, behind = sum(lead.is_ahead for lead in known), sum(lead.is_behind for lead in known)
+    counts = {"ahead": ahead, "unclear": len(known) - ahead - behind, "behind": behind}
+    low, high = (decimal(end(lead.points for lead in known), "+z.1f") for end in (min, max))
+    span = f"A lead of {low}" if len(known) == 1 else f"Leads of {low} to {high}"
+    return verdict(leads), f"{span}: {_tally(counts | {NOT_RUN: len(leads) - len(known)})}"
+
+
+def every_seed(leads: Sequence[Lead | None]) -> Finding:
+    won, paired = (sum(getattr(lead, count) for lead in leads if lead) for count in ("won", "seeds"))
+    claimed = len(leads) * len(SEEDS)
+    outcome = NOT_CONFIRMED if won < paired else CONFIRMED if paired == claimed else UNDECIDED
+    return outcome, f"Ahead in {won} of the {paired} pairs of runs that we have; the paper has {claimed}"
+
+
+def smallest_gains_most() -> Finding:
+    """The paper says "usually", so a majority of the baselines decides."""
+    *larger, smallest = TIERS.values()
+
+    def beyond(tier: Score) -> Score:
+        return lambda run: smallest(run) - tier(run)
+
+    excesses = [[lead_over(arm, score=beyond(tier)) for tier in larger] for arm in BASELINES]
+    verdicts = [verdict(excess) for excess in excesses]
+    majority = (one for one in (CONFIRMED, NOT_CONFIRMED) if 2 * verdicts.count(one) > len(BASELINES))
+    measured = [excess for excess in excesses if all(excess)]
+    widest = sum(all(lead.points > 0 for lead in excess) for excess in measured)
+    basis = f"Widest there against {widest} of the {len(measured)} baselines that have run"
+    return next(majority, UNDECIDED), f"{basis}, and clearly so against {verdicts.count(CONFIRMED)}"
+
+
+def ewc_collapses() -> Finding:
+    """A model that knew the last task perfectly, and no other, would score one task's share."""
+    arms = [seeds_of(arm | EWC) for arm in (DROD, *RIVALS)]
+    runs = [run for seeds in arms for run in seeds.values()]
+    if not runs:
+        return UNDECIDED, NOT_RUN.capitalize()
+    scores, one_task = sorted(map(class_il, runs)), 100 / len(runs[0].tasks)
+    outcome = NOT_CONFIRMED if scores[-1] > one_task else CONFIRMED if all(arms) else UNDECIDED
+    return outcome, f"{scores[0]:.1f} to {scores[-1]:.1f}, where the last task alone is worth {one_task:.0f}"
+
+
+def _holds_under(conditions: Sequence[Changes]) -> Finding:
+    return all_lead([lead_over(rival, condition) for condition in conditions for rival in RIVALS])
+
+
+def verdicts() -> str:
+    other_arms = [lead_over(arm) for arm in (*OTHER_THETAS, *BASELINES)]
+    findings = {
+        "DROD leads Width × FjORD": all_lead([lead_over(WIDTH)]),
+        "DROD leads the other 16 arms": all_lead(other_arms),
+        "It does so in every seed": every_seed(other_arms),
+        "Every tier beats that of every baseline": all_lead(
+            [lead_over(arm, score=tier) for arm in BASELINES for tier in TIERS.values()]
+        ),
+        "The smallest tier usually gains most": smallest_gains_most(),
+        "θ = 0.5 is best": all_lead([lead_over(arm) for arm in (WIDTH, *OTHER_THETAS)]),
+        "The lead holds when matched on parameters": _holds_under([ON_PARAMETERS]),
+        "It holds under ER, DER++ and BiC": _holds_under(REPLAY_METHODS),
+        "It holds at each buffer size": _holds_under(BUFFERS),
+        "EWC collapses": ewc_collapses(),
+    }
+    rows = ([claim, f"**{outcome}**", basis] for claim, (outcome, basis) in findings.items())
+    return table(["The paper's claim", "At `laptop`", "Our class-IL, in points"], rows, text_columns=3)
+
+
+def margins() -> str:
+    scores = {"Fleet": class_il, **TIERS}
+    rows = (
+        [str(seeds), *(f"{margin(seeds, score):.1f}" for score in scores.values())]
+        for seeds in (1, len(SEEDS))
+    )
+    return table(["Seeds", *scores], rows)
+
+
+TABLES = (verdicts, margins)
