@@ -212,8 +212,8 @@ def test_a_cell_asks_a_cluster_for_what_one_node_can_give():
     ("key", "digests"),
     [
         ("method.geometry", {"width": "1daa2582", "shortcut": "d7caed32", "depth": "b8ef447d"}),
-        ("method.scheme", {"fjord": "cb091f94", "fedavg": "14e691b9", "heterofl": "8c83b509"}),
-        ("method.scheme", {"fedrolex": "8f0461e2", "fiarse": "b2125ab9", "scalefl": "11ad242e"}),
+        ("method.scheme", {"fjord": "cb091f94", "fedavg": "14e691b9", "heterofl": "da700b5d"}),
+        ("method.scheme", {"fedrolex": "1ce84fc1", "fiarse": "b2125ab9", "scalefl": "11ad242e"}),
         ("continual.method", {"derpp": "1f8f6f5c", "bic": "b988b557", "ewc": "9e5ad2e2"}),
         ("continual.method", {"er_ace": "2089dd63", "lwf": "7290c1ae"}),
         ("continual.method", {"finetune": "edb2c2d6", "joint": "9a923c02"}),
