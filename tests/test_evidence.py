@@ -1,10 +1,20 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from docs.rebuild.leads import CONFIRMED, NOT_CONFIRMED, UNDECIDED, Lead, margin_of_one_seed, verdict
-from docs.rebuild.runs import PLUS, ROOT, WIDTH, folders, seeds_of
-from docs.rebuild.verdicts import all_lead, every_seed
+from docs.rebuild.leads import (
+    CONFIRMED,
+    NOT_CONFIRMED,
+    UNDECIDED,
+    Lead,
+    lead_over,
+    margin_of_one_seed,
+    verdict,
+)
+from docs.rebuild.markdown import spread
+from docs.rebuild.runs import BASELINES, DROD, EWC, PLUS, ROOT, SHORTCUT, WIDTH, folders, seeds_of
+from docs.rebuild.verdicts import all_lead, every_seed, ewc_collapses, smallest_gains_most
 from drod import load_settings, read_results
 from drod.reports.relevance import shared_by_seeds
 
@@ -30,13 +40,14 @@ def test_stored_runs_share_their_data_and_none_hides_another():
 
 
 def test_runs_are_found_by_all_of_their_settings():
-    assert seeds_of(WIDTH | PLUS) == {0: read_results(ROOT / "results" / "laptop" / "width-plus-seed0")}
+    assert seeds_of(WIDTH | PLUS)[0] == read_results(ROOT / "results" / "laptop" / "width-plus-seed0")
     assert seeds_of(WIDTH | PLUS | {"train.lr": 0.2}) == {}
 
 
 def test_the_margin_ignores_what_a_seed_does_to_all_arms():
     # The differences are (1, 0, −1), (−1, 0, 1) and (−2, 0, 2) about their means, with variances 1, 1 and 4.
-    arms = [{0: 10, 1: 20, 2: 30}, {0: 4, 1: 15, 2: 26}, {0: 1, 1: 10, 2: 19}]
+    # Seed 3 has no partner.
+    arms = [{0: 10, 1: 20, 2: 30, 3: 99}, {0: 4, 1: 15, 2: 26}, {0: 1, 1: 10, 2: 19}]
     assert margin_of_one_seed(arms) == pytest.approx(2.776 * 2**0.5, abs=1e-3)
 
 
@@ -66,7 +77,72 @@ def test_a_finding_counts_each_kind_of_lead():
         ([AHEAD, AHEAD], CONFIRMED),
         ([AHEAD, UNCLEAR], UNDECIDED),
         ([Lead(2, 1, won=2, seeds=3)], NOT_CONFIRMED),
+        ([Lead(2, 1, won=4, seeds=4)], CONFIRMED),
+        ([Lead(2, 1, won=6, seeds=6), None], UNDECIDED),
     ],
 )
 def test_every_seed_means_all_three(leads, expected):
     assert every_seed(leads)[0] == expected
+
+
+def run_scoring(fleet, tiers=()):
+    return SimpleNamespace(
+        fleet=SimpleNamespace(class_il=fleet),
+        tiers=[SimpleNamespace(class_il=score) for score in tiers],
+        tasks=range(10),
+    )
+
+
+def seeds_scoring(*scores):
+    return dict(enumerate(map(run_scoring, scores)))
+
+
+@pytest.fixture
+def stored(monkeypatch):
+    """Pairs of an arm and its seeds, which stand in for the stored runs."""
+    pairs = []
+    for module in ("leads", "verdicts"):
+        monkeypatch.setattr(
+            f"docs.rebuild.{module}.seeds_of",
+            lambda arm: next((runs for one, runs in pairs if one == arm), {}),
+        )
+    return pairs
+
+
+def test_a_lead_is_drods_score_minus_the_rivals_and_more_seeds_narrow_its_margin(stored):
+    # The three geometries are those of the margin's own test.
+    stored += [(DROD, seeds_scoring(10, 20, 30)), (WIDTH, seeds_scoring(4, 15, 26))]
+    stored += [(SHORTCUT, seeds_scoring(1, 10, 19)), (PLUS, seeds_scoring(12))]
+    one_seed = 2.776 * 2**0.5
+    assert lead_over(WIDTH) == Lead(5, pytest.approx(one_seed / 3**0.5, abs=1e-3), won=3, seeds=3)
+    assert lead_over(PLUS) == Lead(-2, pytest.approx(one_seed, abs=1e-3), won=0, seeds=1)
+    assert lead_over(WIDTH, EWC) is None
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"), [((6, 10, 5), CONFIRMED), ((6, 5), UNDECIDED), ((6, 10.1), NOT_CONFIRMED)]
+)
+def test_ewc_collapses_if_no_geometry_scores_more_than_one_task(stored, scores, expected):
+    stored += [
+        (arm | EWC, seeds_scoring(score)) for arm, score in zip((DROD, WIDTH, SHORTCUT), scores, strict=False)
+    ]
+    assert ewc_collapses()[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("tiers", "baselines", "expected"),
+    [((9, 9, 5), 7, CONFIRMED), ((9, 9, 5), 6, UNDECIDED), ((9, 4, 5), 7, NOT_CONFIRMED)],
+)
+def test_the_smallest_tier_must_gain_most_against_seven_of_the_thirteen(stored, tiers, baselines, expected):
+    rivals = [WIDTH, SHORTCUT, *(arm for arm in BASELINES if arm not in (WIDTH, SHORTCUT))]
+    stored += [(DROD, dict.fromkeys(range(3), run_scoring(10, (10, 10, 10))))]
+    stored += [(arm, dict.fromkeys(range(3), run_scoring(8, tiers))) for arm in rivals[:baselines]]
+    assert smallest_gains_most()[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("scores", "text"),
+    [((), "not run"), ((1,), "1.0"), ((1, 2), "1.5 ± 0.7 (2 seeds)"), ((1, 2, 3), "2.0 ± 1.0")],
+)
+def test_a_mean_names_an_unusual_number_of_seeds(scores, text):
+    assert spread(seeds_scoring(*scores)) == text

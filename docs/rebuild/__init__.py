@@ -1,4 +1,4 @@
-"""Every table of accuracy and every figure in the README and the docs, built from `results/`: `make docs`."""
+"""The figures of the README and the docs, and their tables of the runs in `results/`: `make docs`."""
 
 import re
 from collections.abc import Callable

@@ -3,9 +3,8 @@
 from statistics import fmean
 
 from docs.rebuild.leads import lead_over
-from docs.rebuild.markdown import NOT_RUN, spread, table
+from docs.rebuild.markdown import NOT_RUN, score_table, spread, table
 from docs.rebuild.runs import (
-    BASELINES,
     BUFFERS,
     DROD,
     EWC,
@@ -15,6 +14,7 @@ from docs.rebuild.runs import (
     REPLAY_METHODS,
     RIVALS,
     SHORTCUT,
+    TABLE_1,
     TIERS,
     WIDTH,
     Changes,
@@ -36,8 +36,6 @@ NOT_GIVEN = "–"
 
 
 def published(arm: Changes) -> tuple[tuple[float, float], ...]:
-    if arm.keys() & {"continual.buffer", "method.match"}:
-        return ()
     return PUBLISHED.get((name_of(arm), arm.get("continual.method", "er")), ())
 
 
@@ -58,9 +56,7 @@ _BESIDE_PUBLISHED = [header for score in SCORES for header in (score, "Published
 
 def ranked_arms() -> list[Changes]:
     """The 17 arms, best first. Any that have not run come last."""
-    return sorted(
-        (DROD, *OTHER_THETAS, *BASELINES), key=lambda arm: -fmean(by_seed(seeds_of(arm)).values() or [0])
-    )
+    return sorted(TABLE_1, key=lambda arm: -fmean(by_seed(seeds_of(arm)).values() or [0]))
 
 
 def headline() -> str:
@@ -72,7 +68,8 @@ def headline() -> str:
 
 
 def paper_preset() -> str:
-    rows = ([name_of(arm), *_beside_published(arm, "paper")] for arm in (WIDTH, DROD, PLUS))
+    finished = [arm for arm in (PLUS, *TABLE_1) if seeds_of(arm, "paper")]
+    rows = ([name_of(arm), *_beside_published(arm, "paper")] for arm in finished)
     return table(["At `paper`", *_BESIDE_PUBLISHED], rows)
 
 
@@ -139,23 +136,14 @@ def resources() -> str:
     return table(["Class-IL", *_GEOMETRIES, *_LEADS], rows)
 
 
-def _by_tier(heading: str, cells: dict[str, Changes]) -> str:
-    scores = {"Class-IL": class_il, **TIERS}
-    rows = (
-        [title, *(spread(seeds_of(cell), score) for score in scores.values())]
-        for title, cell in cells.items()
-    )
-    return table([heading, *scores], rows)
-
-
 def bounds() -> str:
     methods = [{"continual.method": name} for name in ("finetune", "er", "joint")]
-    return _by_tier("DROD under", {_title(method): method for method in methods})
+    return score_table("DROD under", {_title(method): method for method in methods})
 
 
 def clipping() -> str:
     arm = WIDTH | {"method.scheme": "fedrolex"}
-    return _by_tier(
+    return score_table(
         name_of(arm), {"`options.fedrolex.clip=1`": arm | {"options.fedrolex.clip": 1}, "No clipping": arm}
     )
 

@@ -41,7 +41,7 @@ def margin_of_one_seed(arms: Sequence[Mapping[int, float]]) -> float:
 
     The mean variance of their pairwise differences is twice the residual of a two-way analysis of variance.
     """
-    seeds = arms[0].keys()
+    seeds = set(arms[0]).intersection(*arms)
     pooled = fmean(
         variance(one[seed] - other[seed] for seed in seeds) for one, other in combinations(arms, 2)
     )
@@ -49,8 +49,8 @@ def margin_of_one_seed(arms: Sequence[Mapping[int, float]]) -> float:
     return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(pooled)
 
 
-def margin(seeds: int, score: Score = class_il) -> float:
-    repeated = [by_seed(seeds_of(arm), score) for arm in (DROD, *RIVALS)]
+def margin(seeds: int, score: Score = class_il, rivals: Sequence[Changes] = RIVALS) -> float:
+    repeated = [by_seed(seeds_of(arm), score) for arm in (DROD, *rivals)]
     return margin_of_one_seed(repeated) / math.sqrt(seeds)
 
 

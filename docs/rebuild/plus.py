@@ -1,8 +1,9 @@
 """The tables of the page on the `plus` recipe."""
 
-from docs.rebuild.markdown import spread, table
+from docs.rebuild.markdown import score_table, table
 from docs.rebuild.runs import (
     DROD,
+    FLEET_AND_TIERS,
     PLUS,
     SEEDS,
     TIERS,
@@ -14,8 +15,7 @@ from docs.rebuild.runs import (
     task_il,
 )
 
-CLASS_IL = {"Class-IL": class_il, **TIERS}
-SCORES = {**CLASS_IL, "Task-IL": task_il, "Forgetting": forgetting}
+SCORES = {**FLEET_AND_TIERS, "Task-IL": task_il, "Forgetting": forgetting}
 FASHION: Changes = {"data.source": "data/fashion-mnist", "data.tasks": 5}
 INGREDIENTS: dict[str, Changes] = {
     "+ `train.prior_correction`": {"train.prior_correction": True},
@@ -28,11 +28,7 @@ INGREDIENTS: dict[str, Changes] = {
 
 
 def recipes() -> str:
-    rows = (
-        [f"DROD, `{name}`", *(spread(seeds_of(recipe), score) for score in SCORES.values())]
-        for name, recipe in (("paper", DROD), ("plus", PLUS))
-    )
-    return table(["Recipe", *SCORES], rows)
+    return score_table("DROD with", {"The `paper` recipe": DROD, "`plus`": PLUS}, SCORES)
 
 
 def conditions() -> str:
@@ -44,22 +40,18 @@ def conditions() -> str:
     rows = []
     for title, (data, seed) in pairs.items():
         before, after = seeds_of(data)[seed], seeds_of(data | PLUS)[seed]
-        changes = [f"{score(before):.1f} → {score(after):.1f}" for score in CLASS_IL.values()]
+        changes = [f"{score(before):.1f} → {score(after):.1f}" for score in FLEET_AND_TIERS.values()]
         rows.append([title, f"{class_il(after) - class_il(before):+.1f}", *changes])
-    return table(["`paper` → `plus`", "Lead", *CLASS_IL], rows)
+    return table(["The `paper` recipe → `plus`", "Lead", *FLEET_AND_TIERS], rows)
 
 
 def fashion_bound() -> str:
     arms = {
-        "`paper`, ER": DROD,
-        "`paper`, `continual.method=joint`": {"continual.method": "joint"},
+        "The `paper` recipe, ER": DROD,
+        "The same, with `continual.method=joint`": {"continual.method": "joint"},
         "`plus`, ER": PLUS,
     }
-    rows = (
-        [title, *(spread(seeds_of(FASHION | arm), score) for score in CLASS_IL.values())]
-        for title, arm in arms.items()
-    )
-    return table(["Fashion-MNIST", *CLASS_IL], rows)
+    return score_table("Fashion-MNIST", {title: FASHION | arm for title, arm in arms.items()})
 
 
 def ingredients() -> str:
@@ -67,7 +59,7 @@ def ingredients() -> str:
     so_far: Changes = {}
     for title, ingredient in INGREDIENTS.items():
         arms[title] = so_far = so_far | ingredient
-    arms |= {"Width slicing with `paper`": WIDTH, "Width slicing with `plus`": WIDTH | PLUS}
+    arms |= {"Width slicing, the `paper` recipe": WIDTH, "Width slicing, `plus`": WIDTH | PLUS}
     rows = (
         [title, *(f"{score(seeds_of(arm)[0]):.1f}" for score in SCORES.values())]
         for title, arm in arms.items()
@@ -81,7 +73,7 @@ def traffic() -> str:
         ["Bytes sent", *(f"{new.bytes_sent / old.bytes_sent:.3f}×" for old, new in tiers)],
         ["Bytes received", *(f"{new.bytes_received / old.bytes_received:.3f}×" for old, new in tiers)],
     ]
-    return table(["`plus` against `paper`", *TIERS], rows)
+    return table(["`plus` against the `paper` recipe", *TIERS], rows)
 
 
 TABLES = (recipes, conditions, fashion_bound, ingredients, traffic)

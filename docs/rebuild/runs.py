@@ -20,8 +20,8 @@ Score = Callable[[Results], float]
 
 DROD: Changes = {}
 PLUS: Changes = {"method.recipe": "plus"}
-WIDTH: Changes = {"method.geometry": "width"}
-SHORTCUT: Changes = {"method.geometry": "shortcut"}
+WIDTH: Changes = {"method.geometry": "width", "method.scheme": "fjord"}
+SHORTCUT: Changes = {"method.geometry": "shortcut", "method.scheme": "fjord"}
 RIVALS = (WIDTH, SHORTCUT)
 OTHER_THETAS: list[Changes] = [{"method.theta": theta} for theta in (0.25, 0.75, 1.0)]
 BASELINES: list[Changes] = [
@@ -32,6 +32,7 @@ BASELINES: list[Changes] = [
     ),
     {"method.scheme": "scalefl"},
 ]
+TABLE_1 = (DROD, *OTHER_THETAS, *BASELINES)
 
 REPLAY_METHODS: list[Changes] = [{"continual.method": name} for name in ("er", "derpp", "bic")]
 EWC: Changes = {"continual.method": "ewc"}
@@ -77,6 +78,7 @@ def of_tier(tier: int) -> Score:
 
 
 TIERS = {f"Tier {tier}": of_tier(tier) for tier in range(3)}
+FLEET_AND_TIERS = {"Class-IL": class_il, **TIERS}
 
 
 def by_seed(runs: Seeds, score: Score = class_il) -> dict[int, float]:

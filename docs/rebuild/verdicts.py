@@ -19,6 +19,7 @@ from docs.rebuild.runs import (
     Changes,
     Score,
     class_il,
+    name_of,
     seeds_of,
 )
 from drod.reports.wording import decimal
@@ -45,7 +46,8 @@ def all_lead(leads: Sequence[Lead | None]) -> Finding:
 def every_seed(leads: Sequence[Lead | None]) -> Finding:
     won, paired = (sum(getattr(lead, count) for lead in leads if lead) for count in ("won", "seeds"))
     claimed = len(leads) * len(SEEDS)
-    outcome = NOT_CONFIRMED if won < paired else CONFIRMED if paired == claimed else UNDECIDED
+    has_every_pair = all(lead and lead.seeds >= len(SEEDS) for lead in leads)
+    outcome = NOT_CONFIRMED if won < paired else CONFIRMED if has_every_pair else UNDECIDED
     return outcome, f"Ahead in {won} of the {paired} pairs of runs that we have; the paper has {claimed}"
 
 
@@ -90,7 +92,7 @@ def verdicts() -> str:
             [lead_over(arm, score=tier) for arm in BASELINES for tier in TIERS.values()]
         ),
         "The smallest tier usually gains most": smallest_gains_most(),
-        "θ = 0.5 is best": all_lead([lead_over(arm) for arm in (WIDTH, *OTHER_THETAS)]),
+        "θ = 0.5 is best": all_lead([lead_over(arm) for arm in OTHER_THETAS]),
         "The lead holds when matched on parameters": _holds_under([ON_PARAMETERS]),
         "It holds under ER, DER++ and BiC": _holds_under(REPLAY_METHODS),
         "It holds at each buffer size": _holds_under(BUFFERS),
@@ -102,11 +104,16 @@ def verdicts() -> str:
 
 def margins() -> str:
     scores = {"Fleet": class_il, **TIERS}
+    cases: dict[str, tuple[int, Sequence[Changes]]] = {
+        "One seed": (1, RIVALS),
+        f"{len(SEEDS)} seeds": (len(SEEDS), RIVALS),
+        **{f"The same, from DROD and {name_of(rival)} alone": (len(SEEDS), [rival]) for rival in RIVALS},
+    }
     rows = (
-        [str(seeds), *(f"{margin(seeds, score):.1f}" for score in scores.values())]
-        for seeds in (1, len(SEEDS))
+        [title, *(f"{margin(seeds, score, rivals):.1f}" for score in scores.values())]
+        for title, (seeds, rivals) in cases.items()
     )
-    return table(["Seeds", *scores], rows)
+    return table(["Noise of a lead in", *scores], rows)
 
 
 TABLES = (verdicts, margins)
