@@ -32,14 +32,15 @@ def recipes() -> str:
 
 
 def conditions() -> str:
-    pairs: dict[str, tuple[Changes, int]] = {
-        **{f"CIFAR-100, seed {seed}": ({}, seed) for seed in SEEDS},
-        "CIFAR-100, Dirichlet α = 0.3": ({"data.partition": "dirichlet", "data.alpha": 0.3}, 0),
-        "Fashion-MNIST in 5 tasks": (FASHION, 0),
+    pairs: dict[str, tuple[Changes, str, int]] = {
+        **{f"CIFAR-100, seed {seed}": ({}, "laptop", seed) for seed in SEEDS},
+        "CIFAR-100, Dirichlet α = 0.3": ({"data.partition": "dirichlet", "data.alpha": 0.3}, "laptop", 0),
+        "Fashion-MNIST in 5 tasks": (FASHION, "laptop", 0),
+        "CIFAR-100 at the `paper` preset": ({}, "paper", 0),
     }
     rows = []
-    for title, (data, seed) in pairs.items():
-        before, after = seeds_of(data)[seed], seeds_of(data | PLUS)[seed]
+    for title, (data, preset, seed) in pairs.items():
+        before, after = seeds_of(data, preset)[seed], seeds_of(data | PLUS, preset)[seed]
         changes = [f"{score(before):.1f} → {score(after):.1f}" for score in FLEET_AND_TIERS.values()]
         rows.append([title, f"{class_il(after) - class_il(before):+.1f}", *changes])
     return table(["The `paper` recipe → `plus`", "Lead", *FLEET_AND_TIERS], rows)
