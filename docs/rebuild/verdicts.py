@@ -63,7 +63,7 @@ def smallest_gains_most() -> Finding:
     majority = (one for one in (CONFIRMED, NOT_CONFIRMED) if 2 * verdicts.count(one) > len(BASELINES))
     measured = [excess for excess in excesses if all(excess)]
     widest = sum(all(lead.points > 0 for lead in excess) for excess in measured)
-    basis = f"Widest there against {widest} of the {len(measured)} baselines that have run"
+    basis = f"Widest there against {widest} of the {len(measured)} baselines measured"
     return next(majority, UNDECIDED), f"{basis}, and clearly so against {verdicts.count(CONFIRMED)}"
 
 
