@@ -33,13 +33,14 @@ def grid(tmp_path):
     return write
 
 
-def test_the_shipped_grids_have_three_seeds_of_each_of_their_arms():
+def test_the_shipped_grids_have_all_their_cells():
     assert {name: len(cells(name)) for name in GRIDS} == {
         "table1": 51,
         "params": 51,
         "objectives": 36,
         "buffers": 27,
         "theta": 75,
+        "protocol": 32,
     }
     assert [method_name(cell.settings) for cell in cells("table1")[:17]] == [
         *(f"DROD (θ = {theta})" for theta in (0.25, 0.5, 0.75, 1)),

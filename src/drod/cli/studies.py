@@ -16,7 +16,7 @@ FAILED_CELLS_STATUS = 1
 def sweep(
     grid: Annotated[
         str,
-        typer.Argument(help="A shipped grid (table1, params, objectives, buffers, theta) or a TOML file."),
+        typer.Argument(help="A TOML file, or a grid: table1, params, objectives, buffers, theta, protocol."),
     ],
     preset: Annotated[
         str | None, typer.Option(metavar="NAME", help="A preset or a TOML file, in place of the grid's base.")
