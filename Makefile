@@ -28,12 +28,13 @@ benchmark: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu-check:
-	$(PYTHON) -m pytest tests/core/test_replay.py -k 'cuda or gpu'
+	$(PYTHON) -m pytest tests/federated/test_graph_trainer.py -k 'cuda or gpu'
 	$(PYTHON) -m benchmarks pytorch pfl overheads
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 format: setup

@@ -8,7 +8,7 @@ from benchmarks import against_pfl, against_pytorch, growth, overheads
 from drod import load_settings
 from drod.cli.options import DataOption, SetOption
 from drod.cli.terminal import print_line
-from drod.engine import choose_runtime
+from drod.nn.engine import choose_runtime
 from drod.settings.keys import parse_assignments
 
 Part = StrEnum("Part", ["pytorch", "pfl", "overheads", "growth"])

@@ -14,9 +14,9 @@ from benchmarks.federation import CLASSES, drod_rounds, random_images
 from benchmarks.race import race
 from drod import Settings, load_settings
 from drod.cli.terminal import print_line, print_table
-from drod.engine.runtime import choose_runtime, has_bf16
-from drod.experiment import assemble
-from drod.pixels import normalise
+from drod.methods.experiment import assemble
+from drod.nn.engine.runtime import choose_runtime, has_bf16
+from drod.nn.preprocessing import normalise
 from tests.plain import PlainResNet
 
 # Clients, their images, and the share of them in a timed round on a CPU. On a GPU all take part.

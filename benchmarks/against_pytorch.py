@@ -11,8 +11,8 @@ from benchmarks.federation import CLASSES, InTurn, drod_rounds
 from benchmarks.race import own_process, race
 from drod import Settings, load_settings
 from drod.cli.terminal import print_line, print_table
-from drod.engine.runtime import choose_runtime, has_bf16
-from drod.experiment import assemble
+from drod.methods.experiment import assemble
+from drod.nn.engine.runtime import choose_runtime, has_bf16
 from tests.plain import PlainResNet
 
 _BASELINE = "plain fp32"

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from drod.client import Client, ClientState
 from drod.data import Stream
-from drod.engine import Workers, choose_runtime
-from drod.experiment import assemble
+from drod.federated.client import Client, ClientState
+from drod.federated.server import Schedule, Server, ServerState
 from drod.methods import Fjord, register
-from drod.model import GlobalModel
-from drod.server import Schedule, Server, ServerState
+from drod.methods.experiment import assemble
+from drod.nn.engine import Workers, choose_runtime
+from drod.nn.model import GlobalModel
+from drod.runs.simulate.transport import LocalTransport
 from drod.settings import Settings
-from drod.simulate.transport import LocalTransport
 
 CLASSES = 100
 _GPU_WARM_UP_ROUNDS = 6

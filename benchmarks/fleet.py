@@ -14,15 +14,15 @@ import psutil
 
 from drod import Display, fleet, load_settings
 from drod.cli.terminal import print_table
-from drod.experiment import assemble
 from drod.fleet.coordinator.public import public_link
 from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
 from drod.fleet.link import Link
 from drod.fleet.processes import free_address
 from drod.fleet.wire import Done, Parcel, pack, unpack
-from drod.model import GlobalModel
-from drod.tensors import Tensors, byte_count, prefixed
+from drod.methods.experiment import assemble
+from drod.nn.model import GlobalModel
+from drod.nn.tensors import Tensors, byte_count, prefixed
 
 CLASSES, ROUNDS = 100, 7
 

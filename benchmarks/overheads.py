@@ -22,15 +22,19 @@ from drod.data import load_dataset
 from drod.runs.checkpoint import read_checkpoint
 
 _PARTS = {
-    "Data": ["client.pool.Pool.pixels", "client.draws.crop_and_flip", "client.draws.normalise"],
+    "Data": [
+        "federated.client.pool.Pool.pixels",
+        "federated.client.draws.crop_and_flip",
+        "federated.client.draws.normalise",
+    ],
     "Merging": [
-        "slicing.Merge.add",
-        "slicing.Merge.result",
-        "server.fleet.check_reply",
-        "server.rounds.checked_weights",
+        "nn.slicing.Merge.add",
+        "nn.slicing.Merge.result",
+        "federated.server.fleet.check_reply",
+        "federated.server.rounds.checked_weights",
     ],
     "Checkpoints": ["runs.checkpoint.snapshot", "runs.checkpoint.write_tensors"],
-    "Steps": ["client.trainer.Trainer.step"],
+    "Steps": ["federated.client.trainer.Trainer.step"],
 }
 _TASKS_RUN = 2
 

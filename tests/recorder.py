@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from drod.display import Display
+from drod._utils.display import Display
 
 
 class Recorder(Display):

@@ -16,7 +16,7 @@ from docs.rebuild.markdown import spread
 from docs.rebuild.runs import BASELINES, DROD, EWC, PLUS, ROOT, SHORTCUT, WIDTH, folders, seeds_of
 from docs.rebuild.verdicts import all_lead, every_seed, ewc_collapses, smallest_gains_most
 from drod import load_settings, read_results
-from drod.reports.relevance import shared_by_seeds
+from drod.studies.ignored_settings import shared_by_seeds
 
 AHEAD, BEHIND = Lead(2.0, margin=1.0, won=3, seeds=3), Lead(-2.0, margin=1.0, won=0, seeds=3)
 UNCLEAR = Lead(0.5, margin=1.7, won=1, seeds=1)

@@ -8,15 +8,15 @@ import torch
 from recorder import Recorder
 
 import drod
-from drod.client import Client, ClientState, Shard
-from drod.clock import Clock
-from drod.continual import Batch, Classes
-from drod.engine import choose_runtime
-from drod.experiment import assemble
-from drod.messages import Request
-from drod.model import GlobalModel
+from drod.federated.client import Client, ClientState, Shard
+from drod.federated.messages import Request
+from drod.methods.clock import Clock
+from drod.methods.continual import Batch, Classes
+from drod.methods.experiment import assemble
+from drod.nn.engine import choose_runtime
+from drod.nn.model import GlobalModel
+from drod.nn.tensors import prefixed
 from drod.runs.model_file import read_model
-from drod.tensors import prefixed
 
 CLASSES = 6
 TINY = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from docs.rebuild import charts, evidence, geometry, plus, verdicts
 from docs.rebuild.runs import ROOT
-from drod.reports.document import Chart
+from drod.results.document import Chart
 
 PAGES = (ROOT / "README.md", ROOT / "docs" / "evidence.md", ROOT / "docs" / "plus.md")
 TABLES: dict[str, Callable[[], str]] = {

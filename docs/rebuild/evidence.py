@@ -25,8 +25,8 @@ from docs.rebuild.runs import (
     seeds_of,
     task_il,
 )
-from drod.reports.study.published import PUBLISHED
-from drod.reports.wording import phrase
+from drod.results.labels import phrase
+from drod.studies.report.published import PUBLISHED
 
 # In the order of the published figures.
 SCORES = {"Class-IL": class_il, "Forgetting": forgetting, "Task-IL": task_il}

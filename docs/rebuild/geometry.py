@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 import drod
-from drod.reports.document import Chart
+from drod.results.document import Chart
 
 STREAM, BRANCH, ABSENT = "#1f6fb2", "#d9731a", "#e6e6e6"
 FULL = 64

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from drod import Results, load_settings, read_results
-from drod.experiment import assemble
-from drod.reports.relevance import shared_by_seeds
-from drod.reports.wording import method_name
+from drod.methods.experiment import assemble
+from drod.results.labels import method_name
+from drod.studies.ignored_settings import shared_by_seeds
 
 ROOT = Path(__file__).parents[2]
 SEEDS = (0, 1, 2)

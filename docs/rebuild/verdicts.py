@@ -22,7 +22,7 @@ from docs.rebuild.runs import (
     name_of,
     seeds_of,
 )
-from drod.reports.wording import decimal
+from drod.results.labels import decimal
 
 Finding = tuple[str, str]
 """A verdict, and what it rests on."""

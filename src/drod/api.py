@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from drod._utils.display import Display
+from drod._utils.files import Source, as_path
 from drod.deploy.records import Evaluation, Export, Prediction
-from drod.display import Display
-from drod.files import Source, as_path
-from drod.results import Results, TierPlan
+from drod.results.schema import Results, TierPlan
 from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest
 
@@ -48,7 +48,7 @@ def plan(
     display = display or Display()
     settings = settle(config, data, overrides, display)
 
-    from drod.planning import plan_tiers
+    from drod.deploy.planning import plan_tiers
 
     return plan_tiers(settings, display, latency)
 
@@ -62,7 +62,7 @@ def extend(
     display: Display | None = None,
 ) -> Results:
     """Teach the finished `run` the images in `data`, as a new run in `out`, or resume doing so."""
-    from drod.extension.settings import extension_settings
+    from drod.runs.extension.settings import extension_settings
 
     display = display or Display()
     return _train(
@@ -112,7 +112,7 @@ def export(
 
 
 def _train(settings: Settings, folder: Path, display: Display) -> Results:
-    from drod.simulate import simulate
+    from drod.runs.simulate import simulate
 
     results = simulate(settings, folder, display)
     display.note(f"The model, the results and report.html are in {folder}.")
@@ -123,7 +123,7 @@ def settle(
     config: Config | None, data: Source | None, overrides: Mapping[str, Any] | None, display: Display
 ) -> Settings:
     if config is None and data is not None:
-        from drod.choosing import choose_settings
+        from drod.runs.auto_settings import choose_settings
 
         return choose_settings(os.fspath(data), overrides or {}, display)
     source = {} if data is None else {"data.source": data}

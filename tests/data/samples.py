@@ -5,8 +5,8 @@ import io
 import numpy as np
 from PIL import Image
 
+from drod._utils.display import Display
 from drod.data import Dataset, Split, load_dataset
-from drod.display import Display
 from drod.settings.data import DataSettings
 
 SIZE = 8

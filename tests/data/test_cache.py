@@ -9,9 +9,9 @@ from data.samples import data_settings, load, write_images
 from PIL import Image
 from recorder import Recorder
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.data import cache, class_count
-from drod.display import Display
-from drod.errors import DrodError
 
 NAMES = [f"{number % 2}/{number}.bmp" for number in range(100)]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from data.samples import load, names_of, noise
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 
 IMAGES = noise(12, size=32)
 ROWS = IMAGES.transpose(0, 3, 1, 2).reshape(12, -1)

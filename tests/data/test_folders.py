@@ -3,9 +3,9 @@ import pytest
 from data.samples import data_settings, load, names_of, write_images
 from PIL import Image
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.data import load_dataset, load_labelled
-from drod.display import Display
-from drod.errors import DrodError
 
 CLEAN = ["train/cat/a.png", "train/dog/b.png", "test/cat/c.png", "test/dog/d.png"]
 

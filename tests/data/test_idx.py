@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from data.samples import load, names_of, noise
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 
 GREY = noise(5)[..., 0]
 

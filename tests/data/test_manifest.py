@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from data.samples import load, names_of, write_images
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 
 FILES = ["img/a.png", "img/b.png", "img/e\u0301.png", "img/d.png", "img/e.png"]
 PLAIN = """\

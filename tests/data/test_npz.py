@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from data.samples import SIZE, load, names_of, noise
 
-from drod import machine
-from drod.errors import DrodError
+from drod._utils import machine
+from drod._utils.errors import DrodError
 
 # Smooth, as photographs are, and reaching both black and white.
 RAMP = np.add.outer(np.arange(SIZE) * 9, np.arange(SIZE) * 4)

@@ -8,10 +8,10 @@ import pytest
 from data.samples import data_settings, load, names_of, noise, png, write_images
 from recorder import Recorder
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.data import class_count
 from drod.data.formats import open_source
-from drod.display import Display
-from drod.errors import DrodError
 
 IMAGES = noise(4)
 CELLS = [{"bytes": png(image), "path": None} for image in IMAGES]

@@ -6,10 +6,10 @@ import pytest
 from data.samples import SIZE, noise, png, write_images
 from PIL import Image
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.data import find_images
 from drod.data.decoding import decode_all
-from drod.display import Display
-from drod.errors import DrodError
 
 COLOUR = noise(1)[0]
 GREY = COLOUR[..., 0]

@@ -6,8 +6,8 @@ from data.samples import dataset_of, split_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drod._utils.errors import DrodError
 from drod.data import Dataset, Split, make_stream
-from drod.errors import DrodError
 from drod.settings import load_settings
 
 

@@ -3,9 +3,9 @@ import pytest
 from data.samples import noise, write_images
 from PIL import Image
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.data import load_dataset, make_stream, suggest_settings
-from drod.display import Display
-from drod.errors import DrodError
 from drod.settings import load_settings
 
 

@@ -1,5 +1,5 @@
 import pytest
-from extend.months import FIRST, LATER, train, write_colours
+from months import FIRST, LATER, train, write_colours
 
 
 @pytest.fixture(scope="session")

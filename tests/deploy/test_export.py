@@ -8,13 +8,13 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from extend.months import train
+from months import train
 from PIL import Image
 
 import drod
+from drod._utils.errors import DrodError
 from drod.data.pixels import decode
 from drod.deploy import exporting
-from drod.errors import DrodError
 from drod.runs.model_file import read_model
 
 

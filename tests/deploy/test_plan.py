@@ -1,12 +1,12 @@
 import json
 
 import pytest
-from extend.months import TINY, train
+from months import TINY, train
 from recorder import Recorder
 
 import drod
-from drod.choosing import choose_settings
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
+from drod.runs.auto_settings import choose_settings
 from drod.settings.limits import parse_limit
 
 WIDTH = {"method.geometry": "width"}

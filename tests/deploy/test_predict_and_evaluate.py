@@ -8,7 +8,7 @@ import pytest
 from recorder import Recorder
 
 import drod
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 
 
 def test_evaluating_and_predicting_repeat_the_runs_own_scores(finished, colours):

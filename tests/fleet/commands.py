@@ -17,7 +17,7 @@ import os
 import time
 from pathlib import Path
 
-from drod.continual.er import ER
+from drod.methods.continual.er import ER
 from drod.methods import register
 
 

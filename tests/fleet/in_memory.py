@@ -6,8 +6,6 @@ import tiny
 from fleet.sites import SETTINGS
 
 from drod import fleet
-from drod.engine import Workers, choose_runtime
-from drod.experiment import assemble
 from drod.fleet.coordinator.patience import Patience
 from drod.fleet.coordinator.run import FleetRun
 from drod.fleet.coordinator.settings import server_settings
@@ -15,6 +13,8 @@ from drod.fleet.device.device import Device
 from drod.fleet.device.holdings import OwnImages
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
 from drod.fleet.wire import Work, unpack
+from drod.methods.experiment import assemble
+from drod.nn.engine import Workers, choose_runtime
 
 LONGEST_RUN = 5000
 

@@ -11,8 +11,8 @@ import drod
 from drod import fleet
 from drod.fleet import wire
 from drod.fleet.wire import BadParcel, Done, Parcel, Work, pack, unpack
+from drod.nn.tensors import all_finite
 from drod.runs.checkpoint import CHECKPOINT_FILE, read_checkpoint
-from drod.tensors import all_finite
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import drod
 from drod import fleet
 from drod.cli import app
-from drod.client import ClientState
+from drod.federated.client import ClientState
 from drod.fleet.coordinator.record import read_record
 from drod.fleet.device.store import START, Moment, StateStore
 from drod.fleet.flower.client_end import FlowerNode

@@ -13,12 +13,12 @@ from PIL import Image
 
 import drod
 from drod import fleet
-from drod.continual import CONTINUAL_METHODS
 from drod.fleet.device.store import RUNS_FOLDER, StateStore
 from drod.fleet.wire import Census, Work
+from drod.methods.continual import CONTINUAL_METHODS
+from drod.methods.schemes import SCHEMES
+from drod.nn.tensors import under
 from drod.runs.model_file import read_model
-from drod.schemes import SCHEMES
-from drod.tensors import under
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -9,12 +9,12 @@ from plain import PlainResNet
 from tiny import CLASSES, Bench, classes, random_batch, same_tensors, shard
 
 from drod import DrodError
-from drod.client.trainer import Trainer
-from drod.continual import CONTINUAL_METHODS, Batch, TaskEnd
-from drod.continual.bic import fit_terms
-from drod.pixels import normalise
-from drod.slicing import Selection, Update
-from drod.tensors import prefixed, under
+from drod.federated.client.trainer import Trainer
+from drod.methods.continual import CONTINUAL_METHODS, Batch, TaskEnd
+from drod.methods.continual.bic import fit_terms
+from drod.nn.preprocessing import normalise
+from drod.nn.slicing import Selection, Update
+from drod.nn.tensors import prefixed, under
 
 LN = math.log
 

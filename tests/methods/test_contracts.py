@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import tiny
 
-from drod.continual import CONTINUAL_METHODS
-from drod.geometry import GEOMETRIES
-from drod.schemes import SCHEMES
-from drod.server_rules import SERVER_RULES
+from drod.methods.continual import CONTINUAL_METHODS
+from drod.methods.geometry import GEOMETRIES
+from drod.methods.schemes import SCHEMES
+from drod.methods.server_rules import SERVER_RULES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PLUGINS = {
@@ -35,8 +35,8 @@ DEFAULTS = [{"method.geometry": "drod"}, {"method.scheme": "fjord"}, {"method.se
 VARIANTS = [variant for variant in VARIANTS if variant not in DEFAULTS]
 
 RESUME = """
-import ast, sys, tiny, drod.simulate.in_folder
-drod.simulate.in_folder.write_run_report = lambda *_: None
+import ast, sys, tiny, drod.runs.simulate.in_folder
+drod.runs.simulate.in_folder.write_run_report = lambda *_: None
 for folder, overrides, stop_after in ast.literal_eval(sys.argv[2]):
     try:
         tiny.run(sys.argv[1], folder, overrides, tiny.Notes(stop_after))

@@ -2,7 +2,7 @@ import pytest
 import tiny
 
 import drod
-from drod.experiment import assemble
+from drod.methods.experiment import assemble
 
 PLUGIN = """
 from drod.methods import Continual, register

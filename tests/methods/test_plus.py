@@ -11,17 +11,17 @@ from plain import PlainResNet
 from tiny import CLASSES, Bench, shard
 
 import drod
-from drod.client.draws import own_tier_share
-from drod.clock import Clock
-from drod.one_way import closed_blocks
-from drod.pixels import normalise
+from drod.federated.client.draws import own_tier_share
+from drod.methods.clock import Clock
+from drod.methods.one_way import closed_blocks
+from drod.methods.server_rules import SERVER_RULES
+from drod.methods.server_rules.orthogonal import orthogonalise
+from drod.nn.preprocessing import normalise
+from drod.nn.slicing import Update
 from drod.runs.model_file import read_model
-from drod.server_rules import SERVER_RULES
-from drod.server_rules.orthogonal import orthogonalise
 from drod.settings import to_toml
 from drod.settings.keys import as_flat, differences
 from drod.settings.recipes import RECIPES
-from drod.slicing import Update
 
 
 def server_step(weight, change, round=0, rounds=11, memory=None, **options):

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from tiny import CLASSES, Bench, random_batch
 
 from drod import DrodError
-from drod.backbones import Layout
-from drod.client.trainer import Trainer
-from drod.clock import Clock
-from drod.engine import NORM_EPS, TorchKernels, training_pass
-from drod.schemes import SCHEMES, Assignment, Step
-from drod.schemes.fiarse import Fiarse
-from drod.slicing import Selection
-from drod.tensors import under
+from drod.federated.client.trainer import Trainer
+from drod.methods.clock import Clock
+from drod.methods.schemes import SCHEMES, Assignment, Step
+from drod.methods.schemes.fiarse import Fiarse
+from drod.nn.backbones import Layout
+from drod.nn.engine import NORM_EPS, TorchKernels, training_pass
+from drod.nn.slicing import Selection
+from drod.nn.tensors import under
 
 TEACHER, STUDENT = torch.tensor([[2.0, 0, 0]]), torch.tensor([[1.0, 1, 0]])
 WEIGHT_LEVEL = {"method.scheme": "fiarse", "options.fiarse.level": "weight", "method.geometry": "width"}

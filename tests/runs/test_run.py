@@ -7,11 +7,11 @@ import torch
 
 import drod
 from drod.data import load_dataset
-from drod.engine import TorchKernels
-from drod.pixels import normalise
+from drod.nn.engine import TorchKernels
+from drod.nn.preprocessing import normalise
+from drod.nn.tensors import all_finite
 from drod.runs.checkpoint import read_checkpoint
 from drod.runs.model_file import read_model
-from drod.tensors import all_finite
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from drod._utils.errors import DrodError
 from drod.cli import fleet, models, studies, training
 from drod.cli.help import PlainCommand
-from drod.errors import DrodError
 
 USER_ERROR = 2
 

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from drod._utils.errors import DrodError
 from drod.cli.help import PlainCommand
 from drod.cli.options import ConfigArgument, DataOption, OutOption, SetOption
 from drod.cli.training import resumable
-from drod.errors import DrodError
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The same training on real machines.")
 

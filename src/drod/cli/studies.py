@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from drod._utils.errors import DrodError
 from drod.cli.options import DataOption, SetOption
-from drod.errors import DrodError
 
 FAILED_CELLS_STATUS = 1
 
@@ -16,7 +16,9 @@ FAILED_CELLS_STATUS = 1
 def sweep(
     grid: Annotated[
         str,
-        typer.Argument(help="A TOML file, or a grid: table1, params, objectives, buffers, theta, protocol."),
+        typer.Argument(
+            help="A shipped grid (table1, params, objectives, buffers, theta, protocol) or a file."
+        ),
     ],
     preset: Annotated[
         str | None, typer.Option(metavar="NAME", help="A preset or a TOML file, in place of the grid's base.")
@@ -38,13 +40,13 @@ def sweep(
     ] = None,
 ) -> None:
     """Run a grid of settings and seeds. The same command goes on where it stopped."""
-    from drod import sweeps
+    import drod
     from drod.cli.terminal import Terminal, print_line
     from drod.settings.keys import parse_assignments
 
     terminal = Terminal()
     try:
-        outcome = sweeps.sweep(
+        outcome = drod.sweep(
             grid,
             preset=preset,
             data=data,
@@ -84,8 +86,8 @@ def report(
 ) -> None:
     """Make tables and figures from runs or sweeps, as HTML, Markdown, CSV, LaTeX and PDF."""
     from drod.cli.terminal import Terminal, print_line, print_table
-    from drod.reports.document import Table, text_of
-    from drod.reports.study import write_study
+    from drod.results.document import Table, text_of
+    from drod.studies.report import write_study
 
     page, document = write_study(folders, out, reference, Terminal())
     for table in document.parts:

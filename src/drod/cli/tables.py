@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rich.filesize import decimal
 
 from drod.cli.terminal import print_line, print_table
-from drod.metrics import mean
-from drod.results import Extension, Results, Scores, TierPlan
+from drod.results.metrics import mean
+from drod.results.schema import Extension, Results, Scores, TierPlan
 
 # Classes count as uneven when the largest has this many times the scored images of the smallest.
 _UNEVEN = 1.5

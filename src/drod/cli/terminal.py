@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from drod.display import Advance, Display
+from drod._utils.display import Advance, Display
 
 _PIPED_WIDTH = 1000
 _SECONDS_BETWEEN_LINES = 2.0

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from drod._utils.display import Display
 from drod.cli.options import ConfigArgument, DataOption, JsonOption, OutOption, RunArgument, SetOption
-from drod.display import Display
 
 
 def run(

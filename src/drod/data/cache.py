@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from drod import machine
+from drod._utils import machine
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
+from drod._utils.files import PARTIAL_SUFFIX, replacing, write_text
 from drod.data.catalog import Part
 from drod.data.dataset import Images, Integers, Keys
 from drod.data.decoding import decode_all
-from drod.display import Display
-from drod.errors import DrodError
-from drod.files import PARTIAL_SUFFIX, replacing, write_text
 
 # Raise this whenever the same files would decode to other pixels.
 _VERSION = 1

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from drod._utils.errors import DrodError, listing
 from drod.data.names import Role, distinct_spellings, in_natural_order, known_spellings
-from drod.errors import DrodError, listing
 
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000

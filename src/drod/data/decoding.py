@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drod import machine
+from drod._utils import machine
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.data.catalog import Encoded, Picture
 from drod.data.dataset import Images, Keys
-from drod.display import Display
-from drod.errors import DrodError
 
 _MAX_THREADS = 16
 _MAX_BATCH = 256

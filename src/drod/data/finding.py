@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+from drod._utils.errors import DrodError
 from drod.data.catalog import MAX_IMAGES
-from drod.errors import DrodError
 
 MAX_DEPTH = 32
 MAX_ENTRIES = 2 * MAX_IMAGES

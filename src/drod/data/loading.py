@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
 from drod.data import cache
 from drod.data.catalog import Catalog, Part, spelled_as_known
 from drod.data.dataset import Dataset, Integers, Labelled, Split, fingerprint
@@ -12,8 +14,6 @@ from drod.data.formats import open_source
 from drod.data.formats.named import CIFAR100_SUPERCLASSES, CLASS_COUNTS
 from drod.data.holdout import hold_out
 from drod.data.names import in_natural_order, text_keys
-from drod.display import Display
-from drod.errors import DrodError, listing
 from drod.settings.data import DataSettings
 
 TEST_SHARE = 0.2

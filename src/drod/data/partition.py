@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from drod._utils.errors import DrodError, listing
 from drod.data.dataset import Dataset, Integers
 from drod.data.names import tidy
-from drod.errors import DrodError, listing
 from drod.settings import Settings
 
 

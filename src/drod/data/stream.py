@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from drod._utils.errors import DrodError, listing
+from drod._utils.seeds import generator
 from drod.data import cache
 from drod.data.dataset import Dataset, Images, Integers, Mask, Split
 from drod.data.holdout import hold_out
@@ -16,8 +18,6 @@ from drod.data.partition import (
     positions_of,
 )
 from drod.data.tasks import divide_classes, order_classes
-from drod.errors import DrodError, listing
-from drod.seeds import generator
 from drod.settings import Settings
 
 MAX_SHARDS = 2_000_000

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from drod._utils.display import Display
 from drod.data.catalog import Part
 from drod.data.decoding import quiet_pillow, unreadable
 from drod.data.formats import open_source
 from drod.data.loading import TEST_SHARE, class_count, training_part
 from drod.data.names import in_natural_order
-from drod.display import Display
 from drod.settings import Settings, load_settings
 from drod.settings.data import DataSettings
 from drod.settings.keys import flatten

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from drod._utils.errors import DrodError, listing, suggestion
+from drod._utils.seeds import generator
 from drod.data.names import in_natural_order, tidy
-from drod.errors import DrodError, listing, suggestion
-from drod.seeds import generator
 from drod.settings import Settings
 
 _NUMBER = re.compile(r"[0-9]+")

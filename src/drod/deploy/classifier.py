@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from drod._utils.errors import DrodError
 from drod.data.dataset import Images, Integers
-from drod.engine import TorchKernels, inference_pass
-from drod.errors import DrodError
-from drod.model import TierModel
-from drod.pixels import MEAN, STD
+from drod.nn.engine import TorchKernels, inference_pass
+from drod.nn.model import TierModel
+from drod.nn.preprocessing import MEAN, STD
 from drod.runs.model_file import TrainedModel
 
 Floats = NDArray[np.float32]

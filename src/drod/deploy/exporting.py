@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
+from drod._utils.files import replacing
 from drod.deploy.classifier import Classifier, Floats, classifier, input_batches
 from drod.deploy.pt2_file import open_pt2, trace, write_pt2
 from drod.deploy.records import Export
 from drod.deploy.samples import Sample, labelled_sample, noise_sample
-from drod.display import Display
-from drod.errors import DrodError, listing
-from drod.files import replacing
-from drod.metrics import percent
+from drod.results.metrics import percent
 from drod.runs.held_out import has_held_out
 from drod.runs.model_file import read_model
 

@@ -6,9 +6,9 @@ from statistics import median
 import numpy as np
 import torch
 
-from drod.backbones import Layout
 from drod.deploy.classifier import Classifier
-from drod.model import TierModel
+from drod.nn.backbones import Layout
+from drod.nn.model import TierModel
 
 _WARM_UP, _REPEATS = 3, 21
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
+from drod._utils.display import Display
 from drod.data import find_images
 from drod.data.decoding import decode_all
 from drod.deploy.classifier import classifier, input_batches
 from drod.deploy.records import Prediction
-from drod.display import Display
 from drod.runs.model_file import read_model
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
 from drod.data import load_labelled
 from drod.data.dataset import Images, Integers
 from drod.data.names import known_spellings
-from drod.display import Display
-from drod.errors import DrodError, listing
 from drod.runs.held_out import has_held_out, read_held_out
 from drod.runs.model_file import TrainedModel
 from drod.settings.data import DataSettings

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from drod._utils.display import Display
 from drod.deploy.classifier import classifier, input_batches
 from drod.deploy.records import Evaluation, TierEvaluation
 from drod.deploy.samples import labelled_sample
-from drod.display import Display
 from drod.runs.model_file import read_model
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
+from drod._utils.files import Source, as_path
 from drod.api import default_folder, settle
-from drod.display import Display
-from drod.errors import DrodError
-from drod.files import Source, as_path
 from drod.fleet.coordinator.patience import Patience
 from drod.fleet.folders.address import Address
-from drod.results import Results
+from drod.results.schema import Results
 from drod.settings import Config
 
 _FLOWER = "1.42"
@@ -107,12 +107,12 @@ def client(
 ) -> None:
     """Take part with the images in `data` until the run ends. `folder` then holds the client's final tier."""
     _require_flower()
-    from drod.engine import choose_runtime
-    from drod.experiment import assemble
     from drod.fleet.device.holdings import OwnImages
     from drod.fleet.device.joining import join
     from drod.fleet.flower.client_end import FlowerNode
     from drod.fleet.folders.reading import ClientFolder
+    from drod.methods.experiment import assemble
+    from drod.nn.engine import choose_runtime
 
     home, display = ClientFolder.find(as_path(folder)), display or Display()
     settings = home.settings({**(overrides or {}), "data.source": data})
@@ -138,7 +138,7 @@ def local(
     if out is None:  # or a finished simulation of the same settings would be taken for this run
         folder = folder.with_name(f"{folder.name}-fleet")
 
-    from drod.fleet.rehearsal.run import rehearse
+    from drod.fleet.loopback.run import rehearse
 
     results = rehearse(settings, folder, display)
     display.note(f"The model, the results and report.html are in {folder}.")

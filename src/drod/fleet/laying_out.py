@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from drod._utils.errors import listing
 from drod.data import Dataset, Split, Stream, cache
 from drod.data.dataset import Integers
 from drod.data.names import known_spellings
 from drod.data.stream import HeldOut, scored_rows, validation_mask
-from drod.errors import listing
-from drod.extension.stream import following
 from drod.fleet.wire import Plan
+from drod.runs.extension.stream import following
 
 
 def lay_out(dataset: Dataset, plan: Plan, validation: float, earlier: HeldOut | None) -> Stream:

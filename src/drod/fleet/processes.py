@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from drod.errors import DrodError
-from drod.files import cannot_write
+from drod._utils.errors import DrodError
+from drod._utils.files import cannot_write
 from drod.fleet.folders.address import LOOPBACK, Address
 
 _TETHER = Path(__file__).with_name("tether.py")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from drod.errors import DrodError, listing
-from drod.experiment import Experiment
+from drod._utils.errors import DrodError, listing
 from drod.fleet.wire import Greeting
+from drod.methods.experiment import Experiment
 from drod.settings import Settings, load_settings
 from drod.settings.keys import defining, derived
 

@@ -9,11 +9,11 @@ import safetensors.torch
 import torch
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from drod.clock import Clock
-from drod.messages import Kind
-from drod.model import Ladder
+from drod.federated.messages import Kind
+from drod.methods.clock import Clock
+from drod.nn.model import Ladder
+from drod.nn.tensors import Tensors
 from drod.runs.tensor_file import snapshot
-from drod.tensors import Tensors
 
 WIRE_FORMAT = 1
 MAX_HEADER_BYTES = 4 * 2**20

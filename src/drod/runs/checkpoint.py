@@ -8,13 +8,13 @@ from typing import Any, Self
 import torch
 from pydantic import TypeAdapter
 
-from drod.client import ClientState
-from drod.model import Ladder
+from drod.federated.client import ClientState
+from drod.federated.server import ServerState
+from drod.nn.model import Ladder
+from drod.nn.tensors import Tensors, by_prefix, prefixed, under
 from drod.runs.ledger import Ledger
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
-from drod.server import ServerState
 from drod.settings import Settings
-from drod.tensors import Tensors, by_prefix, prefixed, under
 
 CHECKPOINT_FILE = Path("checkpoint", "state.safetensors")
 CHECKPOINT_FORMAT = 1
@@ -58,8 +58,8 @@ class RunState:
 def read_checkpoint(folder: Path) -> RunState | None:
     if not (path := folder / CHECKPOINT_FILE).exists():
         return None
-    mend = "Restore it from a copy, or start again in another folder."
-    return RunState.from_stored(*read_tensors(path, CHECKPOINT_FORMAT, mend))
+    hint = "Restore it from a copy, or start again in another folder."
+    return RunState.from_stored(*read_tensors(path, CHECKPOINT_FORMAT, hint))
 
 
 class CheckpointWriter:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from drod.errors import DrodError, listing
-from drod.experiment import assemble
-from drod.files import PARTIAL_SUFFIX, locked, write_text
-from drod.results import REPORT_FILE, RESULTS_FILE
+from drod._utils.errors import DrodError, listing
+from drod._utils.files import PARTIAL_SUFFIX, locked, write_text
+from drod.methods.experiment import assemble
+from drod.results.schema import REPORT_FILE, RESULTS_FILE
 from drod.runs.checkpoint import CHECKPOINT_FILE
 from drod.runs.model_file import MODEL_FILE
 from drod.runs.round_log import ROUNDS_FILE

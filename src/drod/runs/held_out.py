@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from drod._utils.errors import DrodError
+from drod._utils.files import replacing
 from drod.data import Stream
 from drod.data.dataset import Images
 from drod.data.stream import HeldOut
-from drod.errors import DrodError
-from drod.files import replacing
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
 
 # The pixels have a file of their own, which can be mapped, because they need not fit in memory.
@@ -18,7 +18,7 @@ PIXELS_FILE = Path("checkpoint", "held_out.npy")
 LABELS_FILE = Path("checkpoint", "held_out.safetensors")
 HELD_OUT_FORMAT = 1
 
-_MEND = "Delete the run's report.html, and repeat its command to write it again."
+_HINT = "Delete the run's report.html, and repeat its command to write it again."
 
 
 def write_held_out(folder: Path, stream: Stream) -> None:
@@ -38,14 +38,14 @@ def has_held_out(folder: Path) -> bool:
 
 def read_held_out(folder: Path) -> HeldOut:
     if not has_held_out(folder):
-        raise DrodError(f"{folder} has lost its held-out images, {PIXELS_FILE}. {_MEND}")
-    header, tensors = read_tensors(folder / LABELS_FILE, HELD_OUT_FORMAT, _MEND)
+        raise DrodError(f"{folder} has lost its held-out images, {PIXELS_FILE}. {_HINT}")
+    header, tensors = read_tensors(folder / LABELS_FILE, HELD_OUT_FORMAT, _HINT)
     try:
         images = np.asarray(np.lib.format.open_memmap(folder / PIXELS_FILE, "r"))
         if _checksum(images) != header["pixels_crc32"]:
             raise ValueError("wrong checksum")
     except (OSError, ValueError) as error:
-        raise DrodError(f"{folder / PIXELS_FILE} is damaged. {_MEND}") from error
+        raise DrodError(f"{folder / PIXELS_FILE} is damaged. {_HINT}") from error
     by_task = tuple(tensors[f"task{task}"].numpy() for task in range(header["tasks"]))
     return HeldOut(images, tensors["labels"].numpy(), by_task)
 

@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from drod import metrics
-from drod.evaluation import Score
-from drod.results import Extension, OldAndNew, Results, Scores, Seconds, TierPlan, TierResult
-from drod.server import RoundRecord
+from drod.federated.evaluation import Score
+from drod.federated.server import RoundRecord
+from drod.results import metrics
+from drod.results.schema import Extension, OldAndNew, Results, Scores, Seconds, TierPlan, TierResult
 from drod.settings import Settings
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from drod.errors import DrodError
-from drod.model import GlobalModel, Ladder
+from drod._utils.errors import DrodError
+from drod.nn.model import GlobalModel, Ladder
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
 
 MODEL_FILE = "model.safetensors"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from drod.errors import DrodError
-from drod.files import cannot_write, replacing
-from drod.server import RoundRecord
+from drod._utils.errors import DrodError
+from drod._utils.files import cannot_write, replacing
+from drod.federated.server import RoundRecord
 
 ROUNDS_FILE = "rounds.jsonl"
 ROUNDS_FORMAT = 1

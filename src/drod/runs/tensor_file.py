@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from drod.errors import DrodError
-from drod.files import replacing, require_format
-from drod.tensors import Tensors
+from drod._utils.errors import DrodError
+from drod._utils.files import replacing, require_format
+from drod.nn.tensors import Tensors
 
 # One key, because safetensors writes several in no fixed order, and equal runs should give equal files.
 _KEY = "drod"
@@ -33,8 +33,8 @@ def write_tensors(path: Path, version: int, header: dict[str, Any], tensors: Ten
         partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def read_tensors(path: Path, version: int, mend: str) -> tuple[dict[str, Any], Tensors]:
-    """`mend` tells the user what to do about a damaged file."""
+def read_tensors(path: Path, version: int, hint: str) -> tuple[dict[str, Any], Tensors]:
+    """`hint` tells the user what to do about a damaged file."""
     try:
         with safe_open(path, framework="pt") as file:
             header = json.loads((file.metadata() or {})[_KEY])
@@ -46,7 +46,7 @@ def read_tensors(path: Path, version: int, mend: str) -> tuple[dict[str, Any], T
     except OSError as error:
         raise DrodError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DrodError(f"{path} is damaged, or is not drod's. {mend}") from error
+        raise DrodError(f"{path} is damaged, or is not drod's. {hint}") from error
     return header, tensors
 
 

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 from drod.settings.schema import Settings
 
 MAX_NESTING = 8

@@ -8,8 +8,8 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from drod.errors import DrodError, suggestion
-from drod.files import Source, as_path, read_toml, require_format
+from drod._utils.errors import DrodError, suggestion
+from drod._utils.files import Source, as_path, read_toml, require_format
 from drod.settings.keys import as_flat, flatten, nest
 from drod.settings.messages import invalid_setting, unknown_setting
 from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe

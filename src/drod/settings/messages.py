@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from drod.errors import DrodError, suggestion
+from drod._utils.errors import DrodError, suggestion
 
 
 def unknown_setting(key: str, valid: Collection[str]) -> DrodError:

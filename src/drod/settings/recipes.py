@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from drod.errors import DrodError, listing
+from drod._utils.errors import DrodError, listing
 from drod.settings.keys import as_flat
 from drod.settings.schema import Settings
 

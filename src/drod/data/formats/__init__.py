@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing, suggestion
+from drod._utils.files import as_path
 from drod.data.catalog import Catalog
 from drod.data.finding import Folder, scan
 from drod.data.formats import cifar, folders, idx, manifest, named, npz, parquet
-from drod.display import Display
-from drod.errors import DrodError, listing, suggestion
-from drod.files import as_path
 from drod.settings.data import DataSettings
 
 
@@ -47,14 +47,14 @@ def _read_file(path: Path, label_column: str) -> Catalog:
     if name.endswith(cifar.ARCHIVE_SUFFIXES):
         return cifar.read_archive(path, label_column)
     if idx.is_idx(path):
-        mend = f"Name its folder, {path.parent}, which has the labels too."
+        hint = f"Name its folder, {path.parent}, which has the labels too."
     elif name.endswith((".xlsx", ".xls", ".ods", ".numbers")):
-        mend = "Save the sheet as CSV UTF-8."
+        hint = "Save the sheet as CSV UTF-8."
     elif name.endswith((".zip", ".7z", ".rar")):
-        mend = "Unpack it, and name the folder."
+        hint = "Unpack it, and name the folder."
     else:
-        mend = "Give a folder of images, a CSV manifest, an .npz or Parquet file, or a CIFAR archive."
-    raise DrodError(f"{path} is not a dataset that drod reads. {mend}")
+        hint = "Give a folder of images, a CSV manifest, an .npz or Parquet file, or a CIFAR archive."
+    raise DrodError(f"{path} is not a dataset that drod reads. {hint}")
 
 
 def _read_folder(tree: Folder, label_column: str) -> Catalog:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from drod._utils.errors import DrodError
 from drod.data.catalog import MAX_PIXELS, Picture
 from drod.data.names import tidy
-from drod.errors import DrodError
 
 _MAX_CHANNELS = 4
 _SAMPLE = 64

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from drod._utils.errors import DrodError, listing, suggestion
 from drod.data.catalog import Catalog, Part, make_catalog
 from drod.data.formats import pickles
 from drod.data.names import Role, tidy
-from drod.errors import DrodError, listing, suggestion
 
 ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 MAX_BYTES = 2**29

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, image_files, make_catalog
 from drod.data.finding import Folder
 from drod.data.formats.text import read_text
 from drod.data.names import ROLES, Role, from_file_name, role_in
-from drod.errors import DrodError, listing
 
 _TINY_IMAGENET_LABELS = "val_annotations.txt"
 # Loaders that insist on class folders lead people to put unlabelled images in a folder like these.

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from drod._utils.errors import DrodError
 from drod.data.catalog import MAX_PIXELS, Catalog, Part, Picture, make_catalog, require_few_enough
 from drod.data.names import Role, role_in, words
-from drod.errors import DrodError
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 

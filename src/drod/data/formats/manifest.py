@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, image_files, make_catalog, require_few_enough
 from drod.data.formats.locating import Locator
 from drod.data.formats.table import MAX_ROWS_ABOVE_HEADER, Table, column_values, find_table
 from drod.data.formats.text import read_text
 from drod.data.names import ROLES, Role, in_natural_order, letters
 from drod.data.tasks import have_plain_order, task_order
-from drod.errors import DrodError, listing
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 
@@ -151,10 +151,10 @@ def _part(entries: list[_Entry], role: Role, path: Path, locator: Locator, is_un
     files = [locator.find(written) for written in column("path", complete=True) or ()]
     if missing := [entry for entry, file in zip(entries, files, strict=True) if file is None]:
         named = listing(f"{entry.path} (line {entry.line})" for entry in missing)
-        mend = "A path starts from the manifest's own folder, unless it is absolute."
+        hint = "A path starts from the manifest's own folder, unless it is absolute."
         if not (is_unicode or all(entry.path.isascii() for entry in missing)):
-            mend += " If these names look wrong, save the manifest as CSV UTF-8."
-        raise DrodError(f"{path} lists files that do not exist: {named}.\n{mend}")
+            hint += " If these names look wrong, save the manifest as CSV UTF-8."
+        raise DrodError(f"{path} lists files that do not exist: {named}.\n{hint}")
     return replace(
         image_files([file for file in files if file], column("label", complete=True) or ()),
         clients=column("client", complete=role == "train"),

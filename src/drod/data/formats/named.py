@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from drod._utils.display import Display
+from drod._utils.hub import hub_file
 from drod.data.catalog import Catalog, Part, make_catalog
 from drod.data.formats import parquet
-from drod.display import Display
-from drod.hub import hub_file
 from drod.settings.data import DataSettings
 
 CLASS_COUNTS = {"cifar100": 100, "cifar10": 10, "digits": 10}
@@ -37,5 +37,5 @@ def _digits() -> Catalog:
 
 def _fetch(name: str, split: str, display: Display) -> Path:
     file = f"{_HUB_FOLDERS[name]}/{split}-00000-of-00001.parquet"
-    mend = "Pass a local copy with --data PATH: a folder of its Parquet files, or the official archive."
-    return hub_file(f"uoft-cs/{name}", file, "dataset", display, mend)
+    hint = "Pass a local copy with --data PATH: a folder of its Parquet files, or the official archive."
+    return hub_file(f"uoft-cs/{name}", file, "dataset", display, hint)

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from drod import machine
+from drod._utils import machine
+from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, Picture, make_catalog, require_few_enough
 from drod.data.formats import arrays
 from drod.data.names import ROLES, Role, letters
-from drod.errors import DrodError, listing
 
 _KINDS = {
     "images": ("x", "images", "image", "imgs", "data"),

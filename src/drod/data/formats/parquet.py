@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Encoded, Part, Picture, make_catalog, require_few_enough
 from drod.data.formats.locating import Locator
 from drod.data.formats.parquet_columns import class_names, find_image_column, find_label_column, is_text
 from drod.data.names import Role, letters, role_in, tidy
-from drod.errors import DrodError, listing
 
 SUFFIXES = (".parquet", ".pq")
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from drod._utils.errors import DrodError, listing, suggestion
 from drod.data.names import letters, tidy
-from drod.errors import DrodError, listing, suggestion
 
 _IMAGE_COLUMNS = ("image", "img")
 _PATH_COLUMNS = (*_IMAGE_COLUMNS, "path", "filepath", "imagepath", "filename", "file")

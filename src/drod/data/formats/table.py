@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from drod._utils.errors import DrodError
 from drod.data.names import tidy
-from drod.errors import DrodError
 
 MAX_ROWS_ABOVE_HEADER = 50
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 
 MAX_TEXT_BYTES = 2**29
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from drod._utils.errors import DrodError
 from drod.data.catalog import MAX_CLASSES
 from drod.data.names import distinct_spellings, tidy
 from drod.data.stream import Tasks
 from drod.data.tasks import divide_classes, order_classes, task_order
-from drod.errors import DrodError
 from drod.fleet.wire import Census
 from drod.settings import Settings
 

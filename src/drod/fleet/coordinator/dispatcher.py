@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from drod.display import Display
-from drod.errors import DrodError, listing
-from drod.experiment import Experiment
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
 from drod.fleet.coordinator.members import Arrival, Members, Stage
 from drod.fleet.coordinator.patience import Patience
 from drod.fleet.link import Link
 from drod.fleet.wire import BadParcel, Census, Done, Letter, Plan, to_body
-from drod.tensors import Tensors
+from drod.methods.experiment import Experiment
+from drod.nn.tensors import Tensors
 
 _SECONDS_BEFORE_SAYING_WHO = 15
 

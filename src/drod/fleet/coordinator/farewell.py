@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from functools import cache
 
-from drod.experiment import Experiment
 from drod.fleet.coordinator.dispatcher import Dispatcher, Order
 from drod.fleet.wire import Farewell
-from drod.model import GlobalModel
+from drod.methods.experiment import Experiment
+from drod.nn.model import GlobalModel
 
 
 def deliver_tiers(

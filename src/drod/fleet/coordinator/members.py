@@ -4,8 +4,7 @@ import secrets
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from drod.display import Display
-from drod.experiment import Experiment
+from drod._utils.display import Display
 from drod.fleet.link import Link
 from drod.fleet.terms import greeting
 from drod.fleet.wire import (
@@ -22,7 +21,8 @@ from drod.fleet.wire import (
     pack,
     unpack,
 )
-from drod.tensors import Tensors
+from drod.methods.experiment import Experiment
+from drod.nn.tensors import Tensors
 
 # A reply may have float64 where its request had float32, and a few tensors more.
 _REPLY_FACTOR, _REPLY_ALLOWANCE = 2, 2**20

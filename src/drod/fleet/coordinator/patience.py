@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from drod.display import Display
+from drod._utils.display import Display
 from drod.fleet.flower.proxy import require_free, running_proxy
 from drod.fleet.flower.server_end import flower_link
 from drod.fleet.flower.superlink import running_superlink

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from drod.files import read_json, write_text
+from drod._utils.files import read_json, write_text
 from drod.fleet.wire import Plan
 from drod.runs.folder import FLEET_FILE
 

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from drod.display import Display
-from drod.evaluation import Counts, Score
-from drod.experiment import Experiment
+from drod._utils.display import Display
+from drod.federated.evaluation import Counts, Score
+from drod.federated.messages import Reply, Request
+from drod.federated.server import RoundRecord, Schedule
+from drod.federated.server.checks import reply_fault
 from drod.fleet.coordinator.dispatcher import Answer, Check, Dispatcher, Order
 from drod.fleet.wire import CURRENT_CLASSES, Scoring, Work
-from drod.messages import Reply, Request
+from drod.methods.experiment import Experiment
+from drod.nn.tensors import Tensors, byte_count
 from drod.runs.checkpoint import RunState
-from drod.server import RoundRecord, Schedule
-from drod.server.checks import reply_fault
-from drod.simulate.training import warn_once
-from drod.tensors import Tensors, byte_count
+from drod.runs.simulate.training import warn_once
 
 _LARGEST_COUNT = 10**9
 

@@ -5,13 +5,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
+from drod._utils.machine import require_memory
 from drod.data import Stream, load_labelled
-from drod.display import Display
-from drod.engine import Runtime, Workers
-from drod.errors import DrodError, listing
-from drod.experiment import Experiment, assemble
-from drod.extension.growth import grown_ladder
-from drod.extension.parent import read_final_state
+from drod.federated.footprint import check_memory, round_bytes
+from drod.federated.server import Schedule
 from drod.fleet.coordinator.agreement import Agreement, agree
 from drod.fleet.coordinator.dispatcher import Dispatcher
 from drod.fleet.coordinator.farewell import deliver_tiers
@@ -22,19 +21,20 @@ from drod.fleet.coordinator.settings import NO_SOURCE
 from drod.fleet.coordinator.stream import server_stream
 from drod.fleet.link import Link
 from drod.fleet.wire import Census, Plan
-from drod.footprint import check_memory, round_bytes
-from drod.limits import meet_limits
-from drod.machine import require_memory
-from drod.pretrained.start import read_pretrained
-from drod.results import Results
+from drod.methods.experiment import Experiment, assemble
+from drod.nn.engine import Runtime, Workers
+from drod.results.schema import Results
 from drod.runs.checkpoint import CHECKPOINT_FILE, RunState
+from drod.runs.extension.growth import grown_ladder
+from drod.runs.extension.parent import read_final_state
+from drod.runs.limits import meet_limits
 from drod.runs.model_file import read_model
-from drod.server import Schedule
+from drod.runs.pretrained_start import read_pretrained
+from drod.runs.simulate.in_folder import prepare, run_in_folder
+from drod.runs.simulate.start import extended_state, first_state
+from drod.runs.simulate.training import Stopwatch
+from drod.runs.simulate.transport import Clients
 from drod.settings import Settings
-from drod.simulate.in_folder import prepare, run_in_folder
-from drod.simulate.start import extended_state, first_state
-from drod.simulate.training import Stopwatch
-from drod.simulate.transport import Clients
 
 OpenLink = Callable[[], AbstractContextManager[Link]]
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from drod.errors import DrodError
-from drod.extension.settings import NOT_INHERITED
+from drod._utils.errors import DrodError
 from drod.fleet.folders.reading import ServerFolder
-from drod.results import read_results
+from drod.results.schema import read_results
+from drod.runs.extension.settings import NOT_INHERITED
 from drod.runs.folder import CONFIG_FILE, FLEET_FILE
 from drod.settings import Settings, load_settings
 from drod.settings.keys import flatten

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from drod._utils.errors import DrodError, listing
 from drod.data import Dataset, Labelled, Split, Stream
 from drod.data.dataset import Images, Integers
-from drod.errors import DrodError, listing
 from drod.fleet.coordinator.record import FleetRecord, digest
 from drod.fleet.laying_out import lay_out
 from drod.runs.held_out import has_held_out, read_held_out

@@ -3,10 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from drod.display import Display
-from drod.engine import Runtime, Workers
-from drod.errors import DrodError
-from drod.experiment import Experiment
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.fleet.device.holdings import Holdings
 from drod.fleet.device.part import Part
 from drod.fleet.terms import agreed_settings
@@ -25,8 +23,10 @@ from drod.fleet.wire import (
     pack,
     unpack,
 )
+from drod.methods.experiment import Experiment
+from drod.nn.engine import Runtime, Workers
+from drod.nn.tensors import Tensors
 from drod.settings import load_settings
-from drod.tensors import Tensors
 
 
 class Device:

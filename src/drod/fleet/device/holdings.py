@@ -4,10 +4,10 @@ from typing import Protocol
 
 import numpy as np
 
+from drod._utils.display import Display
 from drod.data import Stream, load_dataset
 from drod.data.formats import open_source
 from drod.data.stream import HeldOut
-from drod.display import Display
 from drod.fleet.laying_out import lay_out
 from drod.fleet.wire import Census, Plan
 from drod.settings.data import DataSettings

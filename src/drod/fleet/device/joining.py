@@ -1,12 +1,12 @@
 """A client's process, from its folder to its final tier."""
 
-from drod.display import Display
-from drod.engine import Runtime, Workers
-from drod.experiment import Experiment
+from drod._utils.display import Display
 from drod.fleet.device.device import Device
 from drod.fleet.device.holdings import Holdings
 from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders.reading import ClientFolder
+from drod.methods.experiment import Experiment
+from drod.nn.engine import Runtime, Workers
 
 
 def join(

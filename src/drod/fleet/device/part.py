@@ -5,25 +5,25 @@ from pathlib import Path
 
 import torch
 
-from drod.client import Client, ClientState, Shard
-from drod.continual import Classes
-from drod.display import Display
-from drod.engine import Runtime, Workers
-from drod.evaluation import ScoredSet, count
-from drod.experiment import Experiment
-from drod.extension.growth import grown_client
+from drod._utils.display import Display
+from drod._utils.machine import require_memory
+from drod.federated.client import Client, ClientState, Shard
+from drod.federated.evaluation import ScoredSet, count
+from drod.federated.footprint import training_bytes
+from drod.federated.messages import Request
 from drod.fleet.device.holdings import Holdings
 from drod.fleet.device.store import START, Moment, StateStore, same_state
 from drod.fleet.wire import CURRENT_CLASSES, Done, Plan, Scoring, Work
-from drod.footprint import training_bytes
-from drod.machine import require_memory
-from drod.messages import Request
-from drod.model import GlobalModel, Ladder, Tier, TierModel
-from drod.pixels import resident
+from drod.methods.continual import Classes
+from drod.methods.experiment import Experiment
+from drod.nn.engine import Runtime, Workers
+from drod.nn.model import GlobalModel, Ladder, Tier, TierModel
+from drod.nn.preprocessing import resident
+from drod.nn.slicing import Selection
+from drod.nn.tensors import Tensors
+from drod.runs.extension.growth import grown_client
 from drod.runs.held_out import LABELS_FILE, PIXELS_FILE, has_held_out, read_held_out, write_held_out
 from drod.runs.model_file import TrainedModel, write_model
-from drod.slicing import Selection
-from drod.tensors import Tensors
 
 
 class Part:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from drod.client import ClientState
-from drod.files import PARTIAL_SUFFIX
+from drod._utils.files import PARTIAL_SUFFIX
+from drod.federated.client import ClientState
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
 
 STATE_FORMAT = 1
@@ -65,8 +65,8 @@ class StateStore:
         return self.folder / f"state-{moment.round}-{moment.step}.safetensors"
 
     def _read(self, moment: Moment) -> ClientState:
-        mend = "Delete it, and the client goes on from an earlier replay buffer, or an empty one."
-        return ClientState.from_tensors(read_tensors(self._path(moment), STATE_FORMAT, mend)[1])
+        hint = "Delete it, and the client goes on from an earlier replay buffer, or an empty one."
+        return ClientState.from_tensors(read_tensors(self._path(moment), STATE_FORMAT, hint)[1])
 
 
 def same_state(first: ClientState, second: ClientState) -> bool:

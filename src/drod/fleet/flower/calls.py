@@ -10,7 +10,7 @@ from typing import TypeVar
 import httpx
 from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 from drod.fleet.folders.address import Address
 
 Client = TypeVar("Client", bound=ProtobufClient)

@@ -21,8 +21,8 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from drod.display import Display
-from drod.errors import DrodError
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.fleet.flower.calls import HEARTBEAT_SECONDS, beating, open_client, pause
 from drod.fleet.flower.messages import Download, Upload
 from drod.fleet.folders.keys import read_private_key

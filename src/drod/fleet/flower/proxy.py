@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 from drod.fleet.flower.calls import IDLE_SECONDS
 from drod.fleet.flower.messages import PIECE_BYTES
 from drod.fleet.flower.superlink import SuperLink

@@ -6,8 +6,8 @@ from flwr.proto.control_pb2 import RegisterNodeRequest, UnregisterNodeRequest
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
-from drod.display import Display
-from drod.errors import DrodError
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.fleet.folders.keys import read_public_key
 from drod.fleet.folders.reading import LISTING_FILE, ServerFolder
 

@@ -26,8 +26,8 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
-from drod.display import Display
-from drod.errors import DrodError
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.fleet.flower.calls import beating, open_client, pause
 from drod.fleet.flower.messages import Download, Upload
 from drod.fleet.flower.register import Register

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 from drod.fleet.flower import QUIET
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from typing import NamedTuple, Self
 
-from drod.errors import DrodError
+from drod._utils.errors import DrodError
 
 LOOPBACK = "127.0.0.1"
 

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from drod.files import cannot_write, locked, replacing
+from drod._utils.files import cannot_write, locked, replacing
 
 
 def make_private_folder(folder: Path) -> None:

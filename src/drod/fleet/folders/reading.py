@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from drod.errors import DrodError
-from drod.files import read_toml, require_format
+from drod._utils.errors import DrodError
+from drod._utils.files import read_toml, require_format
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.private import held

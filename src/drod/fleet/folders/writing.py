@@ -9,9 +9,8 @@ from pathlib import Path
 
 import tomli_w
 
+from drod._utils.errors import DrodError, suggestion
 from drod.data.names import tidy
-from drod.errors import DrodError, suggestion
-from drod.experiment import assemble
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.private import held, make_private_folder, write_private
@@ -29,6 +28,7 @@ from drod.fleet.folders.reading import (
     Listing,
     ServerFolder,
 )
+from drod.methods.experiment import assemble
 from drod.runs.folder import CONFIG_FILE
 from drod.settings import Settings, to_toml
 

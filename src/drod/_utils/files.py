@@ -1,0 +1,115 @@
+"""Reading TOML and versioned files, and writing so that a crash or a second process never spoils one."""
+
+import json
+import os
+import tomllib
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from drod._utils.errors import DrodError
+
+MAX_TOML_BYTES = 4 * 2**20
+PARTIAL_SUFFIX = ".partial"
+
+Source = str | os.PathLike[str]
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def as_path(typed: Source) -> Path:
+    """A path as the user typed it, with `~` for a home folder."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111 (Path's own raises for unknown users)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_TOML_BYTES + 1)
+        if len(content) > MAX_TOML_BYTES:
+            raise DrodError(f"{path} is over {MAX_TOML_BYTES >> 20} MB, the limit for a TOML file.")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise DrodError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise DrodError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from error
+    except ValueError as error:
+        raise DrodError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, decimals take a point, "
+            "and paths take forward slashes."
+        ) from error
+    except RecursionError as error:
+        raise DrodError(f"{path} nests lists or tables too deeply.") from error
+
+
+def require_format(path: Path, found: object, known: int) -> None:
+    if str(found) != str(known):  # in a file that people edit, the number may be in quotes
+        raise DrodError(f"{path} has format {found}, and this drod reads {known}. Upgrade drod.")
+
+
+def read_json(path: Path, version: int, record: type[Record], hint: str) -> Record:
+    """A JSON file that drod wrote. `hint` tells the user what to do about a damaged one."""
+    try:
+        stored = json.loads(path.read_bytes())
+        require_format(path, stored["format"], version)
+        return record.model_validate(stored)
+    except OSError as error:
+        raise DrodError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        raise DrodError(
+            f"{path} is damaged, or from a newer drod: {field}: {fault['msg']}. {hint}"
+        ) from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DrodError(f"{path} is damaged: it is not the JSON that drod writes. {hint}") from error
+
+
+@contextmanager
+def locked(lock_file: Path, hint: str, seconds: float = 0, **options: Any) -> Iterator[None]:
+    """The operating system drops the lock when its process dies, so a crash never leaves a folder stuck."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(lock_file, timeout=seconds, **options)
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise DrodError(f"Another process is using {lock_file.parent}. {hint}") from error
+    except OSError as error:
+        raise cannot_write(lock_file.parent, error) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write, which then takes the place of `path` whole or not at all."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def cannot_write(path: Path, error: OSError) -> DrodError:
+    return DrodError(
+        f"Cannot write {path}: {error.strerror or error}. Mend that and run the same command again."
+    )

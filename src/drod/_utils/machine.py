@@ -1,0 +1,41 @@
+"""What this machine has, within the limits of a container."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+import psutil
+
+from drod._utils.errors import DrodError
+
+_CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def usable_cores() -> int:
+    """Physical cores that this process may use, heeding its affinity and a container's CPU quota."""
+    import joblib
+
+    return int(joblib.cpu_count(only_physical_cores=True))
+
+
+def memory_bytes() -> int:
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def require_memory(needed: int, what: str, hint: str, available: int | None = None) -> None:
+    """Refuse work that cannot fit, before the operating system would kill it."""
+    available = memory_bytes() if available is None else available
+    if needed > available:
+        raise DrodError(
+            f"{what} needs about {needed / 1e9:,.1f} GB of memory, "
+            f"and there is {available / 1e9:,.1f} GB. {hint}"
+        )
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("DROD_CACHE") or platformdirs.user_cache_dir("drod"))

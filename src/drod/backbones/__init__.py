@@ -1,6 +1,0 @@
-"""Networks as data: which layers a shape has, and how their channels are tied."""
-
-from drod.backbones.layout import CLASSES, Layout, Unit
-from drod.backbones.resnet import ResNet
-
-__all__ = ["CLASSES", "Layout", "ResNet", "Unit"]

@@ -1,0 +1,47 @@
+"""A client's images under one numbering: its buffer's slots first, then the current task's images."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drod.federated.client.state import ClientState
+from drod.methods.continual import Examples
+from drod.nn.preprocessing import normalise
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One client's images of one task, as rows of a larger store that is not copied."""
+
+    store: Tensor
+    """uint8 [any number, S, S, 3]."""
+    rows: np.ndarray
+    labels: np.ndarray
+    """One for each of `rows`."""
+
+
+class Pool:
+    def __init__(self, state: ClientState, shard: Shard) -> None:
+        self._buffer, self._shard = state.images, shard
+        self.device = state.images.device
+        self.buffered = len(state.labels)
+        self.labels = np.concatenate([state.labels.cpu().numpy(), shard.labels])
+
+    def pixels(self, rows: np.ndarray) -> Tensor:
+        """uint8 [len(rows), S, S, 3]."""
+        store, is_fresh = self._shard.store, rows >= self.buffered
+        fresh = store[torch.from_numpy(self._shard.rows[rows[is_fresh] - self.buffered])]
+        pixels = self._buffer.new_empty(len(rows), *store.shape[1:])
+        pixels[self.upload(np.flatnonzero(is_fresh))] = fresh.to(self.device)
+        pixels[self.upload(np.flatnonzero(~is_fresh))] = self._buffer[self.upload(rows[~is_fresh])]
+        return pixels
+
+    def examples(self, rows: np.ndarray) -> Examples:
+        return Examples(
+            self.upload(self.labels[rows]), lambda positions: normalise(self.pixels(rows[positions]))
+        )
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)

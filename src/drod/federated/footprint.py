@@ -1,0 +1,54 @@
+"""How many bytes a tier takes: in a file, on the wire and in training. A run that cannot fit is refused."""
+
+from collections.abc import Sequence
+
+from drod._utils.machine import require_memory
+from drod.methods.experiment import Experiment
+from drod.nn.backbones import CLASSES, Layout
+from drod.nn.engine import Runtime
+from drod.nn.model import Ladder
+
+_FLOAT = 4
+# The global weights, the merge's copy, sums and result, and a checkpoint on its way to the disk.
+_SERVER_COPIES = 6
+# A client's weights, their gradients, and a finished update that waits for its turn.
+_CLIENT_COPIES = 3
+# Each convolution's output is kept before and after its BatchNorm.
+_ACTIVATION_COPIES = 2
+# An upper bound on what an ONNX file holds besides weights: its header, each layer's nodes, and class names.
+_FILE_HEADER, _BYTES_PER_UNIT, _BYTES_PER_CLASS = 2048, 512, 32
+
+
+def file_bytes(layout: Layout) -> int:
+    """The size of a tier's float32 ONNX file, erring a little on the large side."""
+    graph = _BYTES_PER_UNIT * len(layout.wiring.units) + _BYTES_PER_CLASS * layout.widths[CLASSES]
+    return _FLOAT * layout.cost().params + graph + _FILE_HEADER
+
+
+def round_bytes(layouts: Sequence[Layout]) -> int:
+    """Down and up for a client that runs `layouts`, its own first: its weights, and each one's statistics."""
+    statistics = sum(2 * layout.widths[unit.outputs] for layout in layouts for unit in layout.wiring.units)
+    return 2 * _FLOAT * (layouts[0].cost().params + statistics)
+
+
+def training_bytes(layout: Layout, images: int) -> int:
+    """What one client holds during a step on so many images, in float32."""
+    return _FLOAT * (
+        _CLIENT_COPIES * layout.cost().params + _ACTIVATION_COPIES * images * layout.activations()
+    )
+
+
+def check_memory(
+    experiment: Experiment, ladder: Ladder, runtime: Runtime, largest_shard: int, images: int
+) -> None:
+    """`largest_shard` and `images` cap the batch and the buffers, which cannot outgrow the data."""
+    settings, largest = experiment.settings, ladder.layouts[0]
+    step = training_bytes(largest, experiment.step_images(largest_shard))
+    clients = min(runtime.workers, settings.fleet.participants()) * step
+    buffers = min(sum(experiment.buffer_slots), images) * 3 * settings.data.image_size**2
+    require_memory(
+        _FLOAT * _SERVER_COPIES * largest.cost().params + clients + 3 * buffers,
+        f"Training a model of {largest.cost().params:,} parameters",
+        "Lower model.width, data.image_size, train.batch, continual.buffer or runtime.workers.",
+        available=runtime.memory_bytes(),
+    )

@@ -1,0 +1,44 @@
+"""All that the server needs to go on from the end of a round."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+
+from drod.nn.model import GlobalModel, Ladder
+from drod.nn.tensors import Tensors, by_prefix, prefixed, under
+
+
+@dataclass
+class ServerState:
+    model: GlobalModel
+    previous: GlobalModel | None = None
+    """The previous task's final model, for methods that distil."""
+    companions: dict[str, Tensors] = field(default_factory=dict)
+    """The continual method's tensors, in global coordinates."""
+    memory: Tensors = field(default_factory=dict)
+    """The server rule's tensors."""
+    task: int = 0
+    round: int = 0
+    """The next round to run is this one of that task."""
+    elapsed: int = 0
+
+    def to_tensors(self) -> Tensors:
+        tensors = prefixed("model", self.model.to_tensors()) | prefixed("memory", self.memory)
+        tensors["position"] = torch.tensor([self.task, self.round, self.elapsed])
+        if self.previous:
+            tensors |= prefixed("previous", self.previous.to_tensors())
+        for name, companion in self.companions.items():
+            tensors |= prefixed(f"companions/{name}", companion)
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, ladder: Ladder, tensors: Tensors) -> Self:
+        previous = under("previous", tensors)
+        return cls(
+            GlobalModel.from_tensors(ladder, under("model", tensors)),
+            GlobalModel.from_tensors(ladder, previous) if previous else None,
+            by_prefix(under("companions", tensors)),
+            under("memory", tensors),
+            *tensors["position"].tolist(),
+        )

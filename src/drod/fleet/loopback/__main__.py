@@ -1,0 +1,33 @@
+"""One client of a local fleet: `python -m drod.fleet.loopback CLIENT_FOLDER RUN_CONFIG`."""
+
+import logging
+import sys
+from pathlib import Path
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
+from drod.fleet.device.joining import join
+from drod.fleet.flower.client_end import FlowerNode
+from drod.fleet.folders.reading import ClientFolder
+from drod.fleet.loopback.share import Share
+from drod.methods.experiment import assemble
+from drod.nn.engine import choose_runtime
+from drod.settings import load_settings
+
+
+def main(path: str, config: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("drod").setLevel(logging.INFO)
+    folder, display = ClientFolder.find(Path(path)), Display()
+    # With the whole roster, a client gets as many threads as in the simulator, and so the same rounding.
+    settings = load_settings(Path(config))
+    with folder.claimed():
+        node = FlowerNode(folder, display)
+        join(folder, node, assemble(settings), Share(folder.path), choose_runtime(settings), display)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except DrodError as error:
+        sys.exit(" ".join(str(error).splitlines()))

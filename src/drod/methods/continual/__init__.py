@@ -1,0 +1,29 @@
+"""Continual methods: the objective that keeps old classes while new ones arrive."""
+
+from drod.methods.continual.base import Continual
+from drod.methods.continual.bic import BiC
+from drod.methods.continual.bounds import Finetune, Joint
+from drod.methods.continual.derpp import DerPP
+from drod.methods.continual.er import ER
+from drod.methods.continual.er_ace import ErAce
+from drod.methods.continual.ewc import EWC
+from drod.methods.continual.lwf import LwF
+from drod.methods.continual.views import Batch, Classes, Examples, TaskEnd, Visit
+from drod.methods.registry import Registry
+
+CONTINUAL_METHODS = Registry(
+    "continual.method",
+    Continual,
+    {
+        "er": ER,
+        "derpp": DerPP,
+        "bic": BiC,
+        "ewc": EWC,
+        "er_ace": ErAce,
+        "lwf": LwF,
+        "finetune": Finetune,
+        "joint": Joint,
+    },
+)
+
+__all__ = ["CONTINUAL_METHODS", "Batch", "Classes", "Continual", "Examples", "TaskEnd", "Visit"]

@@ -1,0 +1,52 @@
+"""What a continual method is. It words a loss; the step loop and the optimiser are not its concern."""
+
+from typing import ClassVar, Literal
+
+import numpy as np
+from torch import Tensor
+
+from drod.methods.continual.views import Batch, Classes, TaskEnd, Visit
+from drod.methods.registry import Method
+from drod.nn.tensors import Tensors
+
+
+class Continual(Method):
+    buffer: ClassVar[Literal["none", "reservoir", "balanced"]] = "none"
+    """A reservoir admits images as they are first trained on; a balanced buffer at each task's end."""
+    needs_buffer: ClassVar[bool] = False
+    """Whether the method is meaningless with no slots."""
+    replay_draws: ClassVar[int] = 0
+    """Batches drawn from the buffer for each step."""
+    separate_passes: ClassVar[bool] = False
+    """Whether each part of a batch goes through BatchNorm alone."""
+    stores_logits: ClassVar[bool] = False
+    """Whether a reservoir keeps what the client's own tier made of an image when it was admitted."""
+    distils: ClassVar[bool] = False
+    """Whether clients get their tier of the previous task's final model as a teacher."""
+    pools_tasks: ClassVar[bool] = False
+    """Whether all tasks are taught at once, in as many rounds and steps as they would take in turn."""
+    replayable: ClassVar[bool] = False
+    """A promise that `loss` is the same in every task, so that a CUDA graph can stand in for it."""
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """A scalar from `logits` [N, classes]."""
+        return batch.cross_entropy(logits)
+
+    def penalty(self, weights: Tensors, companions: dict[str, Tensors], lr: float) -> Tensor | None:
+        """A term on the step's slice of the weights. `companions` are sliced to match."""
+        return None
+
+    def hold_out(self, buffered: np.ndarray, fresh: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Images to keep from training in this task, as positions in the two arrays of labels joined."""
+        return np.empty(0, dtype=np.int64)
+
+    def end_task(self, task: TaskEnd) -> None:
+        """Runs on the server."""
+
+    def answer(self, visit: Visit) -> Tensors:
+        """Runs on a client when `end_task` asks. What it returns leaves the client."""
+        raise NotImplementedError
+
+    def accepts(self, answer: Tensors, question: Tensors, weights: Tensors, classes: Classes) -> bool:
+        """Whether a real client's `answer` has the form that `end_task` needs. `weights` are those it got."""
+        return True

@@ -1,0 +1,146 @@
+"""From the names in the settings to the objects that a run is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from drod._utils.errors import DrodError, suggestion
+from drod.methods.continual import CONTINUAL_METHODS, Continual
+from drod.methods.geometry import GEOMETRIES, Geometry, solve_tiers
+from drod.methods.plugins import load_plugin
+from drod.methods.registry import M, Method, Registry
+from drod.methods.schemes import SCHEMES, Scheme
+from drod.methods.server_rules import SERVER_RULES, ServerRule
+from drod.nn.backbones import ResNet
+from drod.nn.model import Ladder
+from drod.settings import Settings
+from drod.settings.messages import invalid_setting, unknown_setting
+
+_REGISTRIES: tuple[Registry[Any], ...] = (GEOMETRIES, SCHEMES, SERVER_RULES, CONTINUAL_METHODS)
+# A client's share of the buffer follows this power of its budget.
+_BUFFER_POWERS = {"equal": 0, "gentle": 0.25, "capacity": 1}
+
+MethodClass = TypeVar("MethodClass", bound=type[Method])
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    """With every option of the methods in use written out, and no others."""
+    geometry: Geometry
+    scheme: Scheme
+    server_rule: ServerRule
+    continual: Continual
+    plugin_digests: dict[str, str]
+
+    @cached_property
+    def client_tiers(self) -> tuple[int, ...]:
+        return tuple(self.settings.fleet.members().values())
+
+    @cached_property
+    def client_names(self) -> tuple[str, ...]:
+        return tuple(self.settings.fleet.members())
+
+    @cached_property
+    def buffer_slots(self) -> tuple[int, ...]:
+        """Each client's share of the buffer."""
+        buffer, tiers = self.settings.continual.buffer, self.client_tiers
+        if self.continual.buffer == "none":
+            return (0,) * len(tiers)
+        if isinstance(buffer, tuple):
+            return tuple(buffer[tier] for tier in tiers)
+        power = _BUFFER_POWERS[self.settings.continual.buffer_split]
+        return _apportion(buffer, [self.settings.fleet.budgets[tier] ** power for tier in tiers])
+
+    @property
+    def is_one_way(self) -> bool:
+        """Only Ordered Dropout runs a smaller tier inside a larger one."""
+        return self.settings.train.one_way and self.scheme.trains_smaller_tiers
+
+    def step_images(self, largest_shard: int) -> int:
+        """The most images in one step, new and replayed."""
+        batch = self.settings.train.batch
+        return min(batch, largest_shard) + self.continual.replay_draws * min(batch, max(self.buffer_slots))
+
+    def ladder(self, classes: int) -> Ladder:
+        model = self.settings.model
+        network = ResNet(model.backbone, model.width, model.stem, self.settings.data.image_size, classes)
+        return Ladder(network, solve_tiers(self.geometry, network, self.settings))
+
+
+def register(name: str) -> Callable[[MethodClass], MethodClass]:
+    """A class decorator that makes a geometry, scheme, server rule or continual method known by `name`."""
+
+    def add(method: MethodClass) -> MethodClass:
+        home = next((registry for registry in _REGISTRIES if issubclass(method, registry.base)), None)
+        if home is None:
+            raise DrodError(f"{method.__name__} must derive from Geometry, Scheme, ServerRule or Continual.")
+        if not name.replace("-", "_").isidentifier():
+            raise DrodError(f"{name!r} cannot name a method. Use letters, digits, hyphens and underscores.")
+        for registry in _REGISTRIES:
+            if name in registry.shipped or (name in registry and registry is not home):
+                raise DrodError(f"{name} is already a value of {registry.setting}. Register another name.")
+        home.add(name, method)
+        return method
+
+    return add
+
+
+def assemble(settings: Settings) -> Experiment:
+    """Load the plugins, and check every name, option and pairing. No data is read."""
+    digests = {plugin: load_plugin(plugin) for plugin in settings.plugins}
+    known = {name: registry for registry in _REGISTRIES for name in registry}
+    for name, options in settings.options.items():
+        if name not in known:
+            raise DrodError(f"options.{name} names no method. {suggestion(name, known)}")
+        _build(known[name], name, options)
+
+    used: dict[str, dict[str, Any]] = {}
+
+    def build(registry: Registry[M], name: str) -> M:
+        method = _build(registry, name, settings.options.get(name, {}))
+        if options := method.model_dump(mode="json", exclude_none=True):
+            used[name] = options
+        return method
+
+    scheme = build(SCHEMES, settings.method.scheme)
+    geometry = scheme.geometry(build(GEOMETRIES, settings.method.geometry))
+    server_rule = scheme.server_rule(build(SERVER_RULES, settings.method.server))
+    continual = build(CONTINUAL_METHODS, settings.continual.method)
+    scheme.check(settings)
+    experiment = Experiment(
+        settings.model_copy(update={"options": used}), geometry, scheme, server_rule, continual, digests
+    )
+    if continual.needs_buffer and not any(experiment.buffer_slots):
+        raise DrodError(
+            f"{settings.continual.method} works through its replay buffer, and continual.buffer gives it no "
+            "slots. Raise that, or choose lwf, ewc or finetune, which need none."
+        )
+    return experiment
+
+
+def _build(registry: Registry[M], name: str, options: dict[str, Any]) -> M:
+    method = registry.find(name)
+    prefix = f"options.{name}."
+    valid = [prefix + field for field in method.model_fields]
+    for key in options:
+        if key not in method.model_fields:
+            raise unknown_setting(prefix + key, valid) if valid else DrodError(f"{name} takes no options.")
+    try:
+        return method.model_validate(options)
+    except ValidationError as error:
+        raise invalid_setting(error, valid, prefix) from error
+
+
+def _apportion(total: int, weights: list[float]) -> tuple[int, ...]:
+    """Whole shares of `total` by largest remainder, with ties going to the earlier."""
+    scale = total / sum(weights)
+    exact = [scale * weight for weight in weights]
+    shares = [int(share) for share in exact]
+    by_remainder = sorted(range(len(shares)), key=lambda index: shares[index] - exact[index])
+    for index in by_remainder[: total - sum(shares)]:
+        shares[index] += 1
+    return tuple(shares)

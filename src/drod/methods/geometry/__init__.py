@@ -1,0 +1,24 @@
+"""From budgets to nested shapes."""
+
+from drod.methods.geometry.allowance import TOLERANCE, Allowance
+from drod.methods.geometry.base import Geometry
+from drod.methods.geometry.depth import Depth
+from drod.methods.geometry.dual_ratio import DualRatio
+from drod.methods.geometry.shortcut import Shortcut
+from drod.methods.geometry.tiers import solve_tiers
+from drod.methods.geometry.width import Width
+from drod.methods.registry import Registry
+from drod.nn.shape import Shape
+
+GEOMETRIES = Registry(
+    "method.geometry",
+    Geometry,
+    {
+        "drod": DualRatio,
+        "width": Width,
+        "shortcut": Shortcut,
+        "depth": Depth,
+    },
+)
+
+__all__ = ["GEOMETRIES", "TOLERANCE", "Allowance", "Geometry", "Shape", "solve_tiers"]

@@ -1,0 +1,18 @@
+"""What a geometry is."""
+
+from typing import ClassVar
+
+from drod.methods.geometry.allowance import Allowance
+from drod.methods.registry import Method
+from drod.nn.shape import Shape
+
+
+class Geometry(Method):
+    """Decides what a smaller model gives up."""
+
+    counts_inner_exits: ClassVar[bool] = True
+    """Whether a tier's budget also pays for the smaller tiers' classifiers, which it holds."""
+
+    def cut(self, allowance: Allowance) -> Shape:
+        """The shape for one budget, within `allowance.limit`. Name only its last exit."""
+        raise NotImplementedError

@@ -1,0 +1,50 @@
+"""Solves a whole ladder of budgets, so that each tier contains the next."""
+
+from dataclasses import replace
+
+from drod._utils.errors import DrodError
+from drod.methods.geometry.allowance import Allowance
+from drod.methods.geometry.base import Geometry
+from drod.nn.backbones import ResNet
+from drod.nn.shape import Shape
+from drod.settings import Settings
+
+
+def solve_tiers(geometry: Geometry, network: ResNet, settings: Settings) -> tuple[Shape, ...]:
+    """Each tier's shape, largest first. A tier also holds the exits of all smaller ones."""
+    shapes = _cut_each(geometry, network, settings, exits=[])
+    exits = [shape.exits[-1] for shape in shapes]
+    if geometry.counts_inner_exits and len(set(exits)) > 1:
+        shapes = _cut_each(geometry, network, settings, exits)  # now that it is known which there are
+        exits = [shape.exits[-1] for shape in shapes]
+    return tuple(replace(shape, exits=tuple(sorted(set(exits[tier:])))) for tier, shape in enumerate(shapes))
+
+
+def _cut_each(geometry: Geometry, network: ResNet, settings: Settings, exits: list[int]) -> list[Shape]:
+    shapes = [network.full]
+    for tier, budget in enumerate(settings.fleet.budgets):
+        method = settings.method
+        allowance = Allowance(
+            network, budget, method.theta, method.match, shapes[-1], tuple(exits[tier + 1 :])
+        )
+        shape = geometry.cut(allowance)
+        if not _is_within(shape, allowance):
+            raise DrodError(
+                f"The geometry {type(geometry).__name__} gave tier {tier} {shape}. A tier needs whole "
+                f"channel counts, a stream in every stage that it runs, and must fit in {allowance.limit}."
+            )
+        shapes.append(shape)
+    return shapes[1:]
+
+
+def _is_within(shape: Shape, allowance: Allowance) -> bool:
+    limit = allowance.limit
+    return (
+        isinstance(shape, Shape)
+        and (len(shape.stream), len(shape.hidden)) == (len(limit.stream), len(limit.hidden))
+        and all(type(width) is int and width >= 0 for width in shape.stream + shape.hidden)
+        and bool(shape.exits)
+        and 1 <= (depth := shape.exits[-1]) <= limit.exits[-1]
+        and all(shape.stream[stage] for stage in allowance.network.stages[:depth])
+        and allowance.widest(depth).contains(replace(shape, exits=()))
+    )

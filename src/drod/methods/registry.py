@@ -1,0 +1,52 @@
+"""Names for the interchangeable parts of a run."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Generic, TypeVar
+
+from drod._utils.errors import DrodError, suggestion
+from drod.methods.plugins import note_registered
+from drod.settings.section import Section
+
+
+class Method(Section):
+    """A geometry, scheme, server rule or continual method. Its fields are the settings `options.NAME.*`.
+
+    Instances are frozen and shared between threads. What changes during a run is handed in as tensors,
+    which is how every method resumes exactly without saving anything itself.
+    """
+
+
+M = TypeVar("M", bound=Method)
+
+
+class Registry(Mapping[str, type[M]], Generic[M]):
+    def __init__(self, setting: str, base: type[M], shipped: Mapping[str, type[M]]) -> None:
+        self.setting = setting
+        self.base = base
+        self.shipped = frozenset(shipped)
+        self._classes = dict(shipped)
+
+    def add(self, name: str, method: type[M]) -> None:
+        for option, field in method.model_fields.items():
+            if isinstance(field.default, float) and not math.isfinite(field.default):
+                raise DrodError(
+                    f"options.{name}.{option} defaults to {field.default}, which a run's files cannot hold. "
+                    "Make its default a finite number, or None."
+                )
+        note_registered(name)
+        self._classes[name] = method
+
+    def find(self, name: str) -> type[M]:
+        if name not in self:
+            raise DrodError(f"{self.setting} cannot be {name!r}. {suggestion(name, self)}")
+        return self[name]
+
+    def __getitem__(self, name: str) -> type[M]:
+        return self._classes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._classes)
+
+    def __len__(self) -> int:
+        return len(self._classes)

@@ -1,0 +1,93 @@
+"""A server step after Muon (Jordan et al., 2024): each convolution moves as far in its weak directions as
+in its strong ones.
+
+Averaging over clients removes most of the noise in a round's change, which leaves it safe to lengthen.
+Each convolution feeds a BatchNorm, which ignores its length, so a step is measured as a share of that length.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from drod.methods.clock import Clock
+from drod.methods.server_rules.base import ServerRule
+from drod.nn.slicing import Merge, Update
+from drod.nn.tensors import Tensors
+from drod.settings.section import BelowOne, CountOrZero, Positive, Share
+
+# Muon's quintic. It trades convergence for speed: singular values end between about 0.7 and 1.2.
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_TINY = 1e-12
+
+
+class Orthogonal(ServerRule):
+    step: Share = 0.175
+    """How far a convolution moves in a task's first rounds, as a share of its own length."""
+    stretch: Positive = 50
+    """The most times that the merged change is lengthened, so that a model which has converged stays put."""
+    shared_stretch: Positive | None = None
+    """A `stretch` for the weights that every client holds, where they are at most half of a convolution.
+
+    They then take a step of their own, so that small tiers can relearn while a pretrained rest moves little.
+    """
+    hold: BelowOne = 0.3
+    """The share of a task's rounds before the step starts to fall, in a straight line."""
+    final: Share = 0.12
+    """What share of the step is left in a task's last round."""
+    momentum: BelowOne = 0.5
+    iterations: CountOrZero = 5
+    """With none, the change keeps its direction."""
+
+    def aggregate(
+        self, weights: Tensors, updates: Iterable[Update], clock: Clock, memory: Tensors
+    ) -> Tensors:
+        merging = Merge(weights, updates)
+        merged = merging.result()
+        for name, weight in weights.items():
+            if weight.dim() == 4:
+                change = merged[name] - weight
+                memory[name] = change + self.momentum * memory.get(name, 0.0)
+                ahead = change + self.momentum * memory[name]  # Nesterov's form
+                merged[name] = self._turned(weight, change, ahead, merging.totals(name), clock)
+        return merged
+
+    def _turned(self, weight: Tensor, change: Tensor, ahead: Tensor, totals: Tensor, clock: Clock) -> Tensor:
+        """All are [outputs, inputs, k, k]. `totals` is the weight of the clients that hold each entry."""
+        moved = weight + self._step(weight, change, ahead, self.stretch, clock)
+        if self.shared_stretch and (shared := totals == totals.max()).float().mean() <= 0.5:
+            step = self._step(weight * shared, change * shared, ahead * shared, self.shared_stretch, clock)
+            moved = _as_long_as(weight, weight + step, shared).where(shared, moved)
+        # Growth would go on task after task, until the clients' steps were lost in rounding.
+        return _as_long_as(weight, moved, totals > 0)
+
+    def _step(self, weight: Tensor, change: Tensor, ahead: Tensor, stretch: float, clock: Clock) -> Tensor:
+        # The mask keeps out the weights that no client moved.
+        direction = orthogonalise(ahead.flatten(1), self.iterations).view_as(change) * (change != 0)
+        length = torch.minimum(self.step * weight.norm(), stretch * change.norm())
+        return _resized(direction, self._schedule(clock) * length)
+
+    def _schedule(self, clock: Clock) -> float:
+        progress = clock.round / (clock.rounds - 1) if clock.rounds > 1 else 0.5
+        return 1 - (1 - self.final) * max(0.0, progress - self.hold) / (1 - self.hold)
+
+
+def _as_long_as(old: Tensor, new: Tensor, part: Tensor) -> Tensor:
+    """`new`, at the length of `old`, where `part` is true; and `old` elsewhere."""
+    return _resized(new * part, (old * part).norm()).where(part, old)
+
+
+def _resized(tensor: Tensor, length: Tensor) -> Tensor:
+    return tensor.mul(length / tensor.norm().clamp(min=_TINY))
+
+
+def orthogonalise(matrix: Tensor, iterations: int) -> Tensor:
+    """Newton–Schulz steps towards the matrix with the same singular vectors and all singular values 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T, iterations).T.contiguous()
+    linear, cubic, quintic = _QUINTIC
+    matrix = matrix / (matrix.norm() + _TINY)
+    for _ in range(iterations):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+    return matrix

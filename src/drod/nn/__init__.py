@@ -1,0 +1,1 @@
+"""Networks: backbones, their slices and the merge, pretrained weights, and the kernels that run them."""

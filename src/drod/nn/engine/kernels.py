@@ -1,0 +1,101 @@
+"""How a unit is computed. `TorchKernels` with its defaults is the reference that all others are held to."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from drod.nn.backbones import Unit
+
+Activations = TypeVar("Activations")
+
+
+class Norm(NamedTuple):
+    """A BatchNorm in training mode."""
+
+    scale: Tensor
+    shift: Tensor
+    running: Tensor
+    """Mean and variance [2, channels], moved in place towards the batch's."""
+    momentum: float
+    eps: float
+
+
+@dataclass(frozen=True)
+class Kernels(Generic[Activations]):
+    dtype: torch.dtype = torch.float32
+    """Of activations and of the convolutions' copies of the weights. Master weights stay float32."""
+
+    def prepare(self) -> None:
+        """Do any slow set-up now, so that it is not booked to training."""
+
+    def activations(self, images: Tensor) -> Activations:
+        """Normalised images [N, 3, H, W] in the precision and layout that the units work in."""
+        raise NotImplementedError
+
+    def working_copy(self, tensor: Tensor) -> Tensor:
+        """A client's own copy of a weight, in the layout that its steps read fastest."""
+        raise NotImplementedError
+
+    def train(
+        self, unit: Unit, x: Activations, residual: Activations | None, weight: Tensor, norm: Norm
+    ) -> Activations:
+        raise NotImplementedError
+
+    def infer(
+        self, unit: Unit, x: Activations, residual: Activations | None, weight: Tensor, bias: Tensor
+    ) -> Activations:
+        """Run a unit with its BatchNorm folded into `weight` and `bias`. It need not have gradients."""
+        raise NotImplementedError
+
+    def max_pool(self, x: Activations) -> Activations:
+        raise NotImplementedError
+
+    def average(self, x: Activations) -> Tensor:
+        """The mean over pixels, as float32 [N, channels]."""
+        raise NotImplementedError
+
+
+AnyKernels = Kernels[Any]
+
+
+@dataclass(frozen=True)
+class TorchKernels(Kernels[Tensor]):
+    memory_format: torch.memory_format = torch.contiguous_format
+
+    def activations(self, images: Tensor) -> Tensor:
+        return images.to(self.dtype).contiguous(memory_format=self.memory_format)
+
+    def working_copy(self, tensor: Tensor) -> Tensor:
+        return tensor.clone(
+            memory_format=self.memory_format if tensor.dim() == 4 else torch.contiguous_format
+        )
+
+    def train(self, unit: Unit, x: Tensor, residual: Tensor | None, weight: Tensor, norm: Norm) -> Tensor:
+        (mean, variance), y = norm.running, self._convolve(unit, x, weight)
+        y = F.batch_norm(y, mean, variance, norm.scale, norm.shift, True, norm.momentum, norm.eps)
+        return _finish(unit, y, residual)
+
+    def infer(self, unit: Unit, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor) -> Tensor:
+        return _finish(unit, self._convolve(unit, x, weight, bias.to(self.dtype)), residual)
+
+    def max_pool(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
+
+    def average(self, x: Tensor) -> Tensor:
+        return x.float().mean(dim=(2, 3))
+
+    def _convolve(self, unit: Unit, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        weight = weight.to(self.dtype).contiguous(memory_format=self.memory_format)
+        if unit.kernel == 1 and self.memory_format == torch.channels_last:
+            # On AVX2, PyTorch 2.13 corrupts the heap in the gradient of a narrow, strided 1×1 convolution.
+            return F.conv2d(x[:, :, :: unit.stride, :: unit.stride], weight, bias)
+        return F.conv2d(x, weight, bias, unit.stride, unit.kernel // 2)
+
+
+def _finish(unit: Unit, y: Tensor, residual: Tensor | None) -> Tensor:
+    if residual is not None:
+        y = y.add_(residual)
+    return y.relu_() if unit.relu else y

@@ -1,0 +1,9 @@
+"""Compiled float32 kernels for the CPU, in which each SIMD lane carries one image.
+
+Library convolutions vectorise over channels, so they slow down at the odd, narrow widths of sub-models.
+Vectorising over the batch makes every width equally efficient, and makes Winograd's transforms cheap.
+"""
+
+from drod.nn.engine.lanes.kernels import LaneKernels
+
+__all__ = ["LaneKernels"]

@@ -1,0 +1,181 @@
+"""BatchNorm, the residual sum and the ReLU in as few passes over memory as they allow.
+
+Arrays are [pixels, blocks, channels, LANES] and contiguous. The lanes past the last image hold zeros,
+on the way in and on the way out, so they add nothing to any sum. An empty array stands for "none".
+"""
+
+import numpy as np
+
+from drod.nn.engine.lanes.vectors import LANES, compiled
+
+# Sums run in float32, which is fast, for this many rows, and are then carried into float64.
+_ROWS_PER_SUM = 32
+_ZERO = np.float32(0)
+
+
+@compiled()
+def normalise(
+    out: np.ndarray,
+    y: np.ndarray,
+    residual: np.ndarray,
+    scale: np.ndarray,
+    shift: np.ndarray,
+    running: np.ndarray,
+    momentum: float,
+    eps: float,
+    relu: bool,
+    images: int,
+) -> np.ndarray:
+    """Moves `running`, and returns the batch's mean, inverse deviation, gain and offset, [4, channels]."""
+    channels, count = y.shape[2], y.shape[0] * images
+    sums, moments = _moments(y), np.empty((4, channels), np.float32)
+    gain, offset = moments[2], moments[3]
+    for channel in range(channels):
+        mean = sums[0, channel] / count
+        variance = sums[1, channel] / count - mean * mean
+        variance = 0.0 if variance < 0 else variance
+        moments[0, channel], moments[1, channel] = mean, 1 / np.sqrt(variance + eps)
+        gain[channel] = scale[channel] * moments[1, channel]
+        offset[channel] = shift[channel] - mean * gain[channel]
+        running[0, channel] += momentum * (mean - running[0, channel])
+        running[1, channel] += momentum * (variance * count / (count - 1) - running[1, channel])
+    finish(out, y, residual, gain, offset, relu, images)
+    return moments
+
+
+@compiled()
+def finish(
+    out: np.ndarray,
+    y: np.ndarray,
+    residual: np.ndarray,
+    gain: np.ndarray,
+    offset: np.ndarray,
+    relu: bool,
+    images: int,
+) -> None:
+    """out = relu(gain·y + offset + residual)."""
+    gains, offsets, zeros = _by_lane(gain), _by_lane(offset), np.zeros(len(gain) * LANES, np.float32)
+    outs, ys, residuals = _rows(out), _rows(y), _rows(residual)
+    floor = _ZERO if relu else np.float32(-np.inf)
+    for row in range(len(ys)):
+        target, source, added = outs[row], ys[row], residuals[row] if len(residuals) else zeros
+        for index in range(len(gains)):
+            value = gains[index] * source[index] + offsets[index] + added[index]
+            target[index] = floor if value < floor else value  # this way round, NaN gets through
+    _clear_spare_lanes(out, images)
+
+
+@compiled()
+def gradients(
+    gradient: np.ndarray, y: np.ndarray, gate: np.ndarray, moments: np.ndarray, relu: bool, images: int
+) -> np.ndarray:
+    """Returns the gradients of the scale and the shift, [2, channels].
+
+    Memory traffic is the cost here, so `y` is overwritten with its gradient, and `gradient` with the
+    residual's. `gate` is the unit's output, and is needed only if a residual was added.
+    """
+    channels, count = y.shape[2], y.shape[0] * images
+    switch = np.zeros((2, channels), np.float32)
+    for channel in range(channels):
+        if relu and not len(gate):
+            switch[0, channel], switch[1, channel] = moments[2, channel], moments[3, channel]
+        else:
+            switch[0 if relu else 1, channel] = 1
+    sums = _gated_sums(gradient, y, gate if len(gate) else y, switch, moments[0])
+    found, terms = np.empty((2, channels), np.float32), np.empty((2, channels), np.float32)
+    for channel in range(channels):
+        inverse, gain = moments[1, channel], moments[2, channel]
+        found[0, channel], found[1, channel] = sums[1, channel] * inverse, sums[0, channel]
+        terms[0, channel] = -gain * inverse * inverse * sums[1, channel] / count
+        terms[1, channel] = -gain * sums[0, channel] / count
+
+    means, gains = _by_lane(moments[0]), _by_lane(moments[2])
+    slopes, offsets = _by_lane(terms[0]), _by_lane(terms[1])
+    incoming, ys = _rows(gradient), _rows(y)
+    for row in range(len(ys)):
+        passed, value = incoming[row], ys[row]
+        for index in range(len(gains)):
+            value[index] = (
+                gains[index] * passed[index] + slopes[index] * (value[index] - means[index]) + offsets[index]
+            )
+    _clear_spare_lanes(y, images)
+    return found
+
+
+@compiled()
+def _moments(y: np.ndarray) -> np.ndarray:
+    """For each channel, Σ y and Σ y²."""
+    ys = _rows(y)
+    partial, totals = np.zeros((2, ys.shape[1]), np.float32), np.zeros((2, ys.shape[1]), np.float64)
+    plain, squared = partial[0], partial[1]
+    for row in range(len(ys)):
+        value = ys[row]
+        for index in range(len(value)):
+            plain[index] += value[index]
+            squared[index] += value[index] * value[index]
+        if (row + 1) % _ROWS_PER_SUM == 0:
+            _carry(totals, partial)
+    return _by_channel(totals, partial)
+
+
+@compiled()
+def _gated_sums(
+    gradient: np.ndarray, y: np.ndarray, gate: np.ndarray, switch: np.ndarray, centre: np.ndarray
+) -> np.ndarray:
+    """Clears `gradient` where switch[0]·gate + switch[1] ≤ 0. Returns Σ gradient, Σ gradient·(y − centre)."""
+    centres, gains, offsets = _by_lane(centre), _by_lane(switch[0]), _by_lane(switch[1])
+    incoming, ys, gates = _rows(gradient), _rows(y), _rows(gate)
+    partial, totals = np.zeros((2, len(centres)), np.float32), np.zeros((2, len(centres)), np.float64)
+    plain, crossed = partial[0], partial[1]
+    for row in range(len(ys)):
+        passed, value, level = incoming[row], ys[row], gates[row]
+        for index in range(len(centres)):
+            passed[index] *= np.float32(gains[index] * level[index] + offsets[index] > _ZERO)
+        for index in range(len(centres)):
+            plain[index] += passed[index]
+            crossed[index] += passed[index] * (value[index] - centres[index])
+        if (row + 1) % _ROWS_PER_SUM == 0:
+            _carry(totals, partial)
+    return _by_channel(totals, partial)
+
+
+@compiled()
+def _carry(totals: np.ndarray, partial: np.ndarray) -> None:
+    for kind in range(2):
+        for index in range(partial.shape[1]):
+            totals[kind, index] += partial[kind, index]
+            partial[kind, index] = 0
+
+
+@compiled()
+def _by_channel(totals: np.ndarray, partial: np.ndarray) -> np.ndarray:
+    _carry(totals, partial)
+    sums = np.zeros((2, totals.shape[1] // LANES), np.float64)
+    for kind in range(2):
+        for index in range(totals.shape[1]):
+            sums[kind, index // LANES] += totals[kind, index]
+    return sums
+
+
+@compiled()
+def _rows(array: np.ndarray) -> np.ndarray:
+    pixels, blocks, channels, _ = array.shape
+    return array.reshape(pixels * blocks, channels * LANES)
+
+
+@compiled()
+def _by_lane(values: np.ndarray) -> np.ndarray:
+    repeated = np.empty(len(values) * LANES, np.float32)
+    for index in range(len(repeated)):
+        repeated[index] = values[index // LANES]
+    return repeated
+
+
+@compiled()
+def _clear_spare_lanes(array: np.ndarray, images: int) -> None:
+    used = images % LANES
+    if used > 0:
+        for pixel in range(array.shape[0]):
+            for channel in range(array.shape[2]):
+                for lane in range(used, LANES):
+                    array[pixel, -1, channel, lane] = 0

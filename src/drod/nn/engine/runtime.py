@@ -1,0 +1,105 @@
+"""Resolves the `runtime.*` settings on this machine."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from drod._utils.errors import DrodError
+from drod._utils.machine import memory_bytes, usable_cores
+from drod.nn.engine.graphs import GraphRecorder, Recorder
+from drod.nn.engine.kernels import AnyKernels, TorchKernels
+from drod.settings import Settings
+
+_CUDA_WORKERS = 4
+# The compiled kernels run a client on one thread. With more than this to spare, PyTorch's use them better.
+_MOST_IDLE_THREADS = 3
+# They also pay for 16 images at the least. Measured: in a network this wide, bf16 wins up to so many.
+_WIDE_NETWORK, _FEW_IMAGES = 64, 12
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    reference: bool
+    """Whether to use the plain kernels that the fast ones are tested against."""
+    workers: int
+    threads: int
+    """For each worker."""
+    new_recorder: Callable[[], Recorder] | None = None
+
+    @cached_property
+    def kernels(self) -> AnyKernels:
+        return self._kernels(self.dtype)
+
+    @cached_property
+    def exact_kernels(self) -> AnyKernels:
+        """The same in float32, for figures that must agree with an exported model."""
+        return self._kernels(torch.float32)
+
+    def _kernels(self, dtype: torch.dtype) -> AnyKernels:
+        if self.reference:
+            return TorchKernels(dtype)
+        if self.device.type == "cpu" and self.dtype == torch.float32 and self.threads <= _MOST_IDLE_THREADS:
+            from drod.nn.engine.lanes import LaneKernels
+
+            return LaneKernels()
+        return TorchKernels(dtype, torch.channels_last)
+
+    def memory_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else memory_bytes()
+
+    def describe(self) -> dict[str, str]:
+        on_gpu = self.device.type == "cuda"
+        return {
+            "device": torch.cuda.get_device_name(self.device) if on_gpu else "cpu",
+            "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
+            "workers": str(self.workers),
+            "threads_per_worker": str(self.threads),
+        }
+
+
+def choose_runtime(settings: Settings, step_images: int | None = None) -> Runtime:
+    """`step_images` is the most that a step will hold, if the data is known yet."""
+    asked = settings.runtime
+    device = _choose_device(asked.device)
+    cores = usable_cores() if asked.cores == "auto" else asked.cores
+    side_by_side = min(settings.fleet.participants(), _CUDA_WORKERS if device.type == "cuda" else cores)
+    # The thread count sets the order of sums, so it must not follow the number of workers asked for.
+    threads = max(1, cores // side_by_side)
+    few_images = step_images is not None and step_images <= _FEW_IMAGES
+    leaves_lanes_idle = few_images and settings.model.width >= _WIDE_NETWORK
+    # Otherwise even AVX-512's bf16 is slower than the compiled fp32 kernels.
+    bf16_pays = device.type == "cuda" or threads > _MOST_IDLE_THREADS or leaves_lanes_idle
+    bf16 = bf16_pays and has_bf16(device) if asked.precision == "auto" else asked.precision == "bf16"
+    return Runtime(
+        device,
+        dtype=torch.bfloat16 if bf16 else torch.float32,
+        reference=asked.kernels == "reference",
+        workers=side_by_side if asked.workers == "auto" else asked.workers,
+        threads=threads,
+        new_recorder=GraphRecorder if asked.cuda_graphs and device.type == "cuda" else None,
+    )
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise DrodError(
+            f"runtime.device is {name}, but PyTorch finds {torch.cuda.device_count()} CUDA devices here. "
+            "Set runtime.device=auto."
+        )
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware, since emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,86 @@
+"""Threads that work side by side and hand their results back in order."""
+
+import ctypes
+import platform
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self, TypeVar
+
+import torch
+
+from drod.nn.engine.runtime import Runtime
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+# Enough to keep every worker busy behind a slow job, while memory stays flat in the number of jobs.
+_JOBS_AHEAD_PER_WORKER = 2
+
+
+class Workers:
+    """Threads suffice, because the kernels release the interpreter's lock, and they share the data for free.
+
+    On a GPU each has a stream of its own, so that the small kernels of several clients overlap.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._main_stream = (
+            torch.cuda.current_stream(runtime.device) if runtime.device.type == "cuda" else None
+        )
+        self._pool = ThreadPoolExecutor(runtime.workers, "drod", self._start_thread)
+        self.stopping = threading.Event()
+        """Set when the results are no longer wanted. Long jobs look at it, so that Ctrl-C acts at once."""
+
+    def __enter__(self) -> Self:
+        _keep_freed_memory()
+        self._threads_before = torch.get_num_threads()
+        torch.set_num_threads(self._runtime.threads)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stopping.set()
+        self._pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._threads_before)
+
+    def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+        started: deque[Future[Result]] = deque()
+        for job in jobs:
+            started.append(self._pool.submit(self._run, work, job))
+            if len(started) > _JOBS_AHEAD_PER_WORKER * self._runtime.workers:
+                yield from self._hand_back(started.popleft())
+        while started:
+            yield from self._hand_back(started.popleft())
+
+    def _start_thread(self) -> None:
+        torch.set_num_threads(self._runtime.threads)
+        if self._main_stream:
+            torch.cuda.set_stream(torch.cuda.Stream(self._runtime.device))
+
+    def _run(self, work: Callable[[Job], Result], job: Job) -> Result:
+        if not self._main_stream:
+            return work(job)
+        stream = torch.cuda.current_stream(self._runtime.device)
+        stream.wait_stream(self._main_stream)
+        result = work(job)
+        stream.synchronize()
+        return result
+
+    def _hand_back(self, future: Future[Result]) -> Iterator[Result]:
+        yield future.result()
+        if self._main_stream:  # once the result is freed, its worker's stream may reuse the memory
+            self._main_stream.synchronize()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns a step's activations to the system, and the next step faults them back in.
+
+    With one arena, what a thread has freed serves the others too.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold, arenas = -1, -2, -3, -8
+        values = {trim_threshold: 2**30, top_pad: 2**26, mmap_threshold: 2**25, arenas: 1}
+        for parameter, value in values.items():
+            ctypes.CDLL(None).mallopt(parameter, value)

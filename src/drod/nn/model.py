@@ -1,0 +1,118 @@
+"""The global model, and the dense model that each tier takes from it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from drod.nn.backbones import Layout, ResNet
+from drod.nn.engine import NORM_EPS, AnyKernels, inference_pass
+from drod.nn.shape import Shape
+from drod.nn.slicing import Selection
+from drod.nn.tensors import Tensors, prefixed, under
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """A network at each tier's shape, largest first. The global model has the shape of tier 0."""
+
+    network: ResNet
+    shapes: tuple[Shape, ...]
+
+    @cached_property
+    def layouts(self) -> tuple[Layout, ...]:
+        return tuple(self.network.layout(shape) for shape in self.shapes)
+
+
+@dataclass(frozen=True)
+class TierModel:
+    """One tier as an ordinary small network in evaluation mode."""
+
+    layout: Layout
+    weights: Tensors
+    statistics: Tensors
+    """Each unit's running mean and variance, [2, channels]."""
+
+    @cached_property
+    def folded(self) -> Tensors:
+        """The weight and bias of each unit, with its BatchNorm folded in, and of each classifier."""
+        folded = {name: self.weights[name] for name in self.layout.prunable}
+        for name, (mean, variance) in self.statistics.items():
+            gain = self.weights[f"{name}.scale"] * torch.rsqrt(variance + NORM_EPS)
+            folded[f"{name}.weight"] = folded[f"{name}.weight"] * gain[:, None, None, None]
+            folded[f"{name}.bias"] = self.weights[f"{name}.shift"] - gain * mean
+        return folded
+
+    def logits(self, images: Tensor, kernels: AnyKernels) -> Tensor:
+        """Normalised images [N, 3, H, W] to logits [N, classes]."""
+        return inference_pass(self.layout, self.folded, images, kernels)
+
+    def to_tensors(self) -> Tensors:
+        return prefixed("weights", self.weights) | prefixed("statistics", self.statistics)
+
+    @classmethod
+    def from_tensors(cls, layout: Layout, tensors: Tensors) -> Self:
+        return cls(layout, under("weights", tensors), under("statistics", tensors))
+
+
+@dataclass(frozen=True)
+class Tier:
+    """What belongs to one tier alone."""
+
+    selection: Selection
+    statistics: Tensors
+    correction: Tensor | None = None
+    """A scale and a shift for each logit, [2, classes]. Tiers share the head, so it cannot go in there."""
+
+
+@dataclass(frozen=True)
+class GlobalModel:
+    ladder: Ladder
+    weights: Tensors
+    tiers: tuple[Tier, ...]
+
+    @classmethod
+    def initial(cls, ladder: Ladder, weights: Tensors) -> Self:
+        tiers = tuple(Tier(Selection(layout), layout.initial_statistics()) for layout in ladder.layouts)
+        return cls(ladder, weights, tiers)
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.weights.values())).device
+
+    def tier_model(self, index: int) -> TierModel:
+        tier = self.tiers[index]
+        layout, weights = tier.selection.layout, tier.selection.extract(self.weights)
+        if tier.correction is not None:
+            head, (scale, shift) = layout.wiring.exits[-1].name, tier.correction
+            weights[f"{head}.weight"] = weights[f"{head}.weight"] * scale[:, None]
+            weights[f"{head}.bias"] = weights[f"{head}.bias"] * scale + shift
+        return TierModel(layout, weights, tier.statistics)
+
+    def with_tier(self, index: int, tier: Tier) -> Self:
+        return replace(self, tiers=(*self.tiers[:index], tier, *self.tiers[index + 1 :]))
+
+    def to_tensors(self) -> Tensors:
+        tensors = prefixed("weights", self.weights)
+        for index, tier in enumerate(self.tiers):
+            own = prefixed("statistics", tier.statistics) | prefixed("channels", tier.selection.channels)
+            if tier.selection.threshold:
+                own["threshold"] = torch.tensor(tier.selection.threshold, dtype=torch.float64)
+            if tier.correction is not None:
+                own["correction"] = tier.correction
+            tensors |= prefixed(f"tier{index}", own)
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, ladder: Ladder, tensors: Tensors) -> Self:
+        tiers = []
+        for index, layout in enumerate(ladder.layouts):
+            own = under(f"tier{index}", tensors)
+            selection = Selection(layout, under("channels", own), float(own.get("threshold", 0.0)))
+            statistics = {unit.name: own[f"statistics/{unit.name}"] for unit in layout.wiring.units}
+            tiers.append(Tier(selection, statistics, own.get("correction")))
+        return cls(
+            ladder, {name: tensors[f"weights/{name}"] for name in ladder.layouts[0].axes}, tuple(tiers)
+        )

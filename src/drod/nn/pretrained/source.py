@@ -1,0 +1,97 @@
+"""Where pretrained weights are, and which network they belong to. Nothing here imports PyTorch."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
+from drod._utils.files import as_path
+from drod._utils.hub import hub_file
+from drod.settings.model import ModelSettings
+
+_HUB_FILE = "model.safetensors"
+_EXAMPLE = "timm/resnet18.a1_in1k"
+_PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+
+
+def network_settings(name: str) -> dict[str, Any]:
+    """The `model.*` settings that the weights need, as far as is known without downloading them."""
+    if path := _local_file(name):
+        return _network_in(path, name)
+    if not name.startswith("timm/"):
+        return {}
+    backbone = name.removeprefix("timm/").partition(".")[0]
+    if backbone not in ("resnet18", "resnet34", "resnet50"):
+        raise DrodError(
+            f"model.pretrained names a {backbone}, and drod has resnet18, resnet34 and resnet50. "
+            f"Choose weights of one of those, such as {_EXAMPLE}."
+        )
+    return {"model.backbone": backbone, "model.width": 64, "model.stem": "imagenet"}
+
+
+def check_network(model: ModelSettings) -> None:
+    if model.pretrained:
+        _require(network_settings(model.pretrained), model)
+
+
+def fetch(model: ModelSettings, display: Display) -> Path:
+    """The file of `model.pretrained`, downloaded if need be, and checked against the other settings."""
+    check_network(model)
+    hint = f"Check the name, or set model.pretrained to a local copy of its {_HUB_FILE}."
+    path = _local_file(model.pretrained) or hub_file(model.pretrained, _HUB_FILE, "model", display, hint)
+    _require(_network_in(path, model.pretrained), model)
+    return path
+
+
+def not_a_resnet(name: str, fault: str) -> DrodError:
+    return DrodError(
+        f"model.pretrained: {name} is not a plain ResNet in timm's layout: {fault}. "
+        f"Use weights such as {_EXAMPLE}."
+    )
+
+
+def _require(needed: dict[str, Any], model: ModelSettings) -> None:
+    actual = {f"model.{name}": value for name, value in model}
+    if wrong := [key for key, value in needed.items() if actual[key] != value]:
+        raise DrodError(
+            f"The weights {model.pretrained} do not fit {listing(f'{key}={actual[key]}' for key in wrong)}. "
+            f"Set {listing(f'{key}={needed[key]}' for key in wrong)}."
+        )
+
+
+def _local_file(name: str) -> Path | None:
+    """None for a name on the hub."""
+    path = as_path(name)
+    if name.endswith(_PICKLE_SUFFIXES):
+        raise DrodError(
+            f"model.pretrained: {name} is a pickle, and reading one can run code. "
+            "Save its state dict with safetensors.torch.save_file, and name that file."
+        )
+    for candidate in (path, path / _HUB_FILE):
+        if os.path.isfile(candidate):  # noqa: PTH113 (Path's own raises on a name that is too long)
+            return candidate
+    if name.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise DrodError(f"model.pretrained: {name} is neither a file nor a hub name such as {_EXAMPLE}.")
+    return None
+
+
+def _network_in(path: Path, name: str) -> dict[str, Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            sizes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise DrodError(
+            f"model.pretrained: {path} is not a readable safetensors file. Get it again."
+        ) from error
+    if len(stem := sizes.get("conv1.weight", ())) != 4:
+        raise not_a_resnet(name, "it has no convolution named conv1")
+    basic = "resnet34" if "layer1.2.conv1.weight" in sizes else "resnet18"
+    return {
+        "model.backbone": "resnet50" if "layer1.0.conv3.weight" in sizes else basic,
+        "model.width": stem[0],
+        "model.stem": "small" if stem[-1] == 3 else "imagenet",
+    }

@@ -1,6 +1,0 @@
-"""Users' own methods, in modules and files that register them."""
-
-from drod.plugins.loading import load_plugin, note_registered, stand_ins
-from drod.plugins.sources import plugin_sources
-
-__all__ = ["load_plugin", "note_registered", "plugin_sources", "stand_ins"]

@@ -1,0 +1,123 @@
+"""How methods, settings and costs are named for a reader."""
+
+import json
+import unicodedata
+from typing import Any
+
+from drod.results.schema import TierPlan
+from drod.settings import Settings
+
+_LONGEST_VALUE = 200
+_PROPER_NAMES = {
+    "drod": "DROD",
+    "width": "Width",
+    "shortcut": "Shortcut",
+    "depth": "Depth",
+    "fjord": "FjORD",
+    "fedavg": "FedAvg",
+    "fedrolex": "FedRolex",
+    "fiarse": "FIARSE",
+    "scalefl": "ScaleFL",
+    "heterofl": "HeteroFL",
+    "er": "ER",
+    "derpp": "DER++",
+    "bic": "BiC",
+    "ewc": "EWC",
+    "er_ace": "ER-ACE",
+    "lwf": "LwF",
+    "finetune": "Fine-tuning",
+    "joint": "Joint training",
+}
+
+
+def proper_name(name: str) -> str:
+    """A method's name as the literature spells it. A plugin's name stays as it was registered."""
+    return _PROPER_NAMES.get(name, name)
+
+
+def place_in_paper(name: str) -> int:
+    """Sorts methods as the paper lists them, with all others last."""
+    return list(_PROPER_NAMES).index(name) if name in _PROPER_NAMES else len(_PROPER_NAMES)
+
+
+def phrase(key: str, value: Any) -> str:
+    """One setting, in the few words that a row's label or a legend has room for."""
+    match key, value:
+        case "continual.method" | "method.geometry" | "method.scheme", str():
+            return proper_name(value)
+        case "continual.buffer", int():
+            return f"buffer {value:,}"
+        case "method.match", _:
+            return "matched on parameters" if value == "params" else "matched on FLOPs"
+        case "method.theta", _:
+            return f"θ = {value_text(value)}"
+        case "fleet.budgets", _:
+            return f"budgets {value_text(value)}"
+    name = key.split(".", 2)[-1] if key.startswith("options.") else key
+    return name if value is True else f"{name} = {value_text(value)}"
+
+
+def method_name(settings: Settings, *, theta: bool = True) -> str:
+    """The federated method, as in the rows of the paper's Table 1."""
+    method = settings.method
+    geometry, scheme = proper_name(method.geometry), proper_name(method.scheme)
+    if method.geometry == "drod" and theta:
+        geometry += f" (θ = {value_text(method.theta)})"
+    if method.scheme == "scalefl":
+        name = scheme
+    elif (method.geometry, method.scheme) == ("drod", "fjord"):
+        name = geometry
+    else:
+        name = f"{geometry} × {scheme}"
+    recipe: str = method.recipe
+    return name if recipe == "paper" else f"{name}, {recipe} recipe"
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, list):
+        text = f"[{', '.join(map(value_text, value))}]"
+    elif isinstance(value, float):
+        text = repr(value).removesuffix(".0")
+    else:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return shortened(text, _LONGEST_VALUE)
+
+
+def shortened(text: str, most: int) -> str:
+    """Cut the middle out, since paths and names tend to differ at their ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def decimal(value: float, style: str = ".1f") -> str:
+    return format(value, style).replace("-", "−")
+
+
+def counted(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def cost_name(settings: Settings) -> str:
+    return "parameters" if settings.method.match == "params" else "multiply-adds"
+
+
+def cost_and_target(tier: TierPlan, settings: Settings) -> tuple[int, int]:
+    """The cost on which the tier was matched, and what its budget allows."""
+    if settings.method.match == "params":
+        return tier.params, tier.target_params
+    return tier.macs, tier.target_macs
+
+
+def budget_miss(tier: TierPlan, settings: Settings) -> str:
+    cost, target = cost_and_target(tier, settings)
+    return f"{decimal(100 * (cost / target - 1), '+z.1f')}%"
+
+
+def one_line(text: str) -> str:
+    """Spell out the characters that no file format or font can show, line breaks among them."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs", "Cn", "Zl", "Zp") else char
+        for char in text
+    )

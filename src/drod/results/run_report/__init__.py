@@ -1,0 +1,47 @@
+"""The page that every run leaves in its folder."""
+
+from pathlib import Path
+
+from drod._utils.files import write_text
+from drod.results.document import Document
+from drod.results.formats.html import to_html
+from drod.results.labels import counted, method_name, proper_name
+from drod.results.run_report import charts, classes, extension, tables
+from drod.results.schema import REPORT_FILE, Results
+
+
+def write_run_report(folder: Path, results: Results) -> None:
+    write_text(folder / REPORT_FILE, to_html(describe_run(results)))
+
+
+def describe_run(results: Results) -> Document:
+    settings = results.config
+    return Document(
+        title=f"{method_name(settings)} with {proper_name(settings.continual.method)}",
+        summary=(
+            f"{settings.data.source}: {counted(len(results.classes), 'class')} in "
+            f"{counted(len(results.tasks), 'task')}, learnt by "
+            f"{counted(sum(tier.clients for tier in results.tiers), 'client')} in "
+            f"{counted(len(results.tiers), 'tier')}. Seed {settings.seed}. "
+            f"Scored on the {results.scored_on} images."
+        ),
+        warnings=_warnings(results),
+        parts=[
+            tables.scores(results),
+            *extension.old_and_new(results),
+            charts.accuracy_over_tasks(results),
+            *tables.matrices(results),
+            *classes.class_tables(results),
+            charts.budget_curves(results),
+            tables.costs(results),
+            tables.shapes(results),
+            tables.provenance(results),
+        ],
+    )
+
+
+def _warnings(results: Results) -> list[str]:
+    warnings = list(results.warnings)
+    if results.scored_on == "validation":
+        warnings.insert(0, "These are validation scores, for tuning. They are not test results.")
+    return warnings

@@ -1,0 +1,106 @@
+"""A run's scores, costs and origins, tier by tier."""
+
+from rich import filesize
+
+from drod.results.document import Block, Entry, Matrices, Table, number
+from drod.results.labels import budget_miss, cost_name, value_text
+from drod.results.metrics import mean
+from drod.results.schema import Results, Scores, TierPlan
+from drod.settings import Settings
+from drod.settings.keys import as_flat
+
+
+def tier_label(index: int, tier: TierPlan) -> str:
+    return f"Tier {index} (ρ = {tier.budget:.3g})"
+
+
+def scores(results: Results) -> Table:
+    def row(label: str, scored: Scores, transfer: float | None) -> list[Entry]:
+        return [label, *map(number, (scored.class_il, scored.task_il, scored.forgetting, transfer))]
+
+    rows = [row(tier_label(i, tier), tier, tier.backward_transfer) for i, tier in enumerate(results.tiers)]
+    fleet = row("Fleet mean", results.fleet, mean(tier.backward_transfer for tier in results.tiers))
+    return Table(
+        "scores",
+        "Results",
+        "Percentages after the last task, each a mean over the tasks. Class-IL chooses among all classes; "
+        "task-IL is told the task. Forgetting is the fall from a task's best accuracy, and backward transfer "
+        "the change since it was learnt. ρ is a tier's budget, as a share of the full network.",
+        ["Tier", "Class-IL ↑", "Task-IL ↑", "Forgetting ↓", "Backward transfer ↑"],
+        [Block(rows), Block([fleet])],
+    )
+
+
+def matrices(results: Results) -> list[Matrices]:
+    tiers = {tier_label(index, tier): tier for index, tier in enumerate(results.tiers)}
+    return [
+        Matrices(
+            "Class-IL accuracy matrices",
+            "Row t holds the accuracy on each task after task t was learnt. "
+            "Read down a column to see a task being forgotten.",
+            {label: tier.class_il_matrix for label, tier in tiers.items()},
+        ),
+        Matrices(
+            "Task-IL accuracy matrices",
+            "The same, choosing only among the classes of an image's own task.",
+            {label: tier.task_il_matrix for label, tier in tiers.items()},
+        ),
+    ]
+
+
+def costs(results: Results) -> Table:
+    rows: list[list[Entry]] = []
+    for index, tier in enumerate(results.tiers):
+        miss = f"{budget_miss(tier, results.config)}, {'met' if tier.matched else 'not met'}"
+        counts = [number(count, ",") for count in (tier.clients, tier.params, tier.macs)]
+        traffic = [filesize.decimal(tier.bytes_sent), filesize.decimal(tier.bytes_received)]
+        rows.append([tier_label(index, tier), *counts, miss, *traffic])
+    return Table(
+        "costs",
+        "Costs",
+        f"Multiply-adds are for one image. A budget is met when the {cost_name(results.config)} are within "
+        "0.5% of its target. Traffic is that of all the tier's clients, over the whole run.",
+        ["Tier", "Clients", "Parameters", "Multiply-adds", "Against budget", "Sent", "Received"],
+        [Block(rows)],
+    )
+
+
+def shapes(results: Results) -> Table:
+    rows: list[list[Entry]] = [
+        [
+            tier_label(index, tier),
+            *(", ".join(map(str, counts)) for counts in (tier.stream, tier.hidden, tier.exits)),
+            number(tier.shortcut_ratio, ".2f"),
+            number(tier.branch_ratio, ".2f"),
+        ]
+        for index, tier in enumerate(results.tiers)
+    ]
+    return Table(
+        "shapes",
+        "Shapes",
+        "Channels that each tier keeps. A 0 is a stage or a branch that it leaves out.",
+        ["Tier", "Stream, by stage", "Hidden, by block", "Exits after block", "s", "b"],
+        [Block(rows)],
+        text_columns=4,
+    )
+
+
+def provenance(results: Results) -> Table:
+    paper = as_flat(Settings())
+    changed = {key: value for key, value in as_flat(results.config).items() if value != paper.get(key)}
+    sections = {
+        "Settings that differ from the paper preset": {key: value_text(v) for key, v in changed.items()},
+        "Seconds": {phase: f"{seconds:,.1f}" for phase, seconds in results.seconds},
+        "Data": {"fingerprint": results.data_fingerprint},
+        "Plugins": results.plugin_digests,
+        "Hardware": results.hardware,
+        "Versions": results.versions,
+    }
+    return Table(
+        "provenance",
+        "How it was run",
+        "config.toml has every setting, and results.json every number unrounded.",
+        ["Item", "Value"],
+        [Block(list(items.items()), heading) for heading, items in sections.items() if items],
+        text_columns=2,
+    )

@@ -1,0 +1,132 @@
+"""What a plan and a finished run report: the schema of `drod plan --json` and `results.json`."""
+
+import math
+import os
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from drod._utils.errors import DrodError
+from drod._utils.files import Source, as_path, read_json
+from drod.settings import Settings
+
+RESULTS_FORMAT = 1
+RESULTS_FILE = "results.json"
+REPORT_FILE = "report.html"
+
+Accuracy = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
+"""NaN, which is stored as null, only for a tier that no client of a real fleet was there to score."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class TierPlan(_Record):
+    """One tier's shape and cost. Costs count everything that a client of the tier holds."""
+
+    budget: float
+    clients: int
+    params: int
+    macs: int
+    """Multiply-adds of the convolutions and linear layers for one image."""
+    target_params: int
+    target_macs: int
+    matched: bool
+    """Whether the cost that `method.match` names is within 0.5% of its target."""
+    stream: tuple[int, ...]
+    """Channels of each stage; 0 for a stage past the tier's last exit."""
+    hidden: tuple[int, ...]
+    """Channels inside each block; 0 for a dropped branch."""
+    exits: tuple[int, ...]
+    """How many blocks come before each classifier. The last one is the tier's output."""
+    shortcut_ratio: float
+    """s: the mean share of the full stream that the tier's stages keep."""
+    branch_ratio: float
+    """b: the mean, over the tier's blocks, of the share of hidden channels kept, divided by s."""
+    file_bytes: int | None = None
+    """An upper estimate of the exported float32 ONNX file."""
+    training_bytes: int | None = None
+    """An estimate of one client's tensors during a step, without its buffer."""
+    bytes_per_round: int | None = None
+    """The weights and statistics that one client receives and sends back."""
+    latency_ms: float | None = None
+    """For one image on one thread of this machine, if the plan was asked to measure it."""
+
+
+class Scores(_Record):
+    """Percentages after the last task, each a mean over the tasks."""
+
+    class_il: Accuracy
+    task_il: Accuracy
+    forgetting: float | None
+
+
+class TierResult(Scores, TierPlan):
+    backward_transfer: float | None
+    class_il_matrix: tuple[tuple[float | None, ...], ...]
+    """Row t has the accuracy on tasks 0…t after task t; None for a task with no image to score."""
+    task_il_matrix: tuple[tuple[float | None, ...], ...]
+    test_images: tuple[int, ...]
+    """Scored images of each class, in the order of `classes`."""
+    test_hits: tuple[int, ...]
+    accuracy_per_image: Accuracy
+    accuracy_per_class: Accuracy
+    bytes_sent: int
+    """Tensor bytes that the tier's clients sent to the server, over the whole run."""
+    bytes_received: int
+
+
+class Seconds(_Record):
+    """Summed over every process that worked on the run."""
+
+    setup: float
+    train: float
+    evaluate: float
+    total: float
+
+
+class OldAndNew(_Record):
+    """One tier's accuracy per image, choosing among all the classes that it knew at the time."""
+
+    old_before: float | None
+    """As the earlier run reported it, on the images held out then."""
+    old: float | None
+    new: float | None
+
+
+class Extension(_Record):
+    old_classes: int
+    """So many of the first classes were known to the earlier run."""
+    old_tasks: int
+    tiers: tuple[OldAndNew, ...]
+
+
+class Results(_Record):
+    format: int = RESULTS_FORMAT
+    config: Settings
+    classes: tuple[str, ...]
+    """Class names in the order of the head's outputs."""
+    tasks: tuple[tuple[str, ...], ...]
+    scored_on: Literal["test", "validation"]
+    fleet: Scores
+    tiers: tuple[TierResult, ...]
+    seconds: Seconds
+    data_fingerprint: str
+    plugin_digests: dict[str, str]
+    """A hash of each plugin's source when the run began."""
+    warnings: tuple[str, ...]
+    versions: dict[str, str]
+    hardware: dict[str, str]
+    extension: Extension | None = None
+    """Only for a run that `data.extends` another."""
+
+
+def read_results(folder: Source) -> Results:
+    """Read a finished run's results. This imports none of its plugins."""
+    path = as_path(folder) / RESULTS_FILE
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's own raises on a name that is too long)
+        raise DrodError(f"{folder} is not a finished run: it has no {RESULTS_FILE}.")
+    return read_json(
+        path, RESULTS_FORMAT, Results, "Delete it, and repeat the run's command to write it again."
+    )

@@ -1,0 +1,65 @@
+"""An extension's settings: the finished run's, with new data and whatever else may change."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
+from drod.data.formats import open_source
+from drod.results.schema import read_results
+from drod.settings import Settings, load_settings
+from drod.settings.keys import differences, flatten
+
+NOT_INHERITED: dict[str, Any] = {"data.tasks": 1, "data.class_order": "shuffled"}
+"""The finished run's values describe its own data."""
+
+# These shaped the weights, the buffers, a method's stored state, or the scores that the new ones continue.
+_FIXED = (
+    "model.",
+    "method.",
+    "continual.method",
+    "train.one_way",
+    "data.image_size",
+    "data.resize",
+    "data.validation",
+    "fleet.budgets",
+    "fleet.limits",
+    "fleet.clients",
+)
+
+
+def extension_settings(run: Path, source: str, overrides: Mapping[str, Any], display: Display) -> Settings:
+    finished, given = read_results(run).config, flatten(overrides)
+    if finished.plugins and "plugins" not in given:
+        raise DrodError(
+            f"{run} was trained with the plugins {listing(finished.plugins)}, and a stored run cannot make "
+            "drod run code. If you trust them, name them again with --set plugins=[...]."
+        )
+    own = {"data.source": source, "data.extends": str(run)}
+    settings = load_settings(finished, NOT_INHERITED | given | own)
+    check_unchanged(finished, settings)
+    if "data.tasks" not in given and (named := open_source(settings.data, display).tasks):
+        return load_settings(settings, {"data.tasks": len(named)})
+    return settings
+
+
+def check_unchanged(finished: Settings, settings: Settings) -> None:
+    fixed = (*_FIXED, *(f"options.{name}." for name in finished.options if name != finished.continual.method))
+    if bool(finished.fleet.roster) != bool(settings.fleet.roster):
+        fixed += ("fleet.roster",)
+    changes = [
+        f"{key} ({before} there, {after} here)"
+        for key, (before, after) in differences(finished, settings).items()
+        if key.startswith(fixed) and before is not None  # an option that is newer than the run has no value
+    ]
+    if changes:
+        raise DrodError(
+            f"Extending {settings.data.extends} cannot change {listing(changes)}. "
+            "Leave that as it was, or start a new run."
+        )
+
+
+def check_apart(run: Path, out: Path) -> None:
+    if out.resolve().is_relative_to(run.resolve()):
+        raise DrodError(f"Extending leaves {run} as it is, so --out must be a folder outside it.")

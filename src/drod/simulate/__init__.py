@@ -1,5 +1,0 @@
-"""A whole fleet in one process."""
-
-from drod.simulate.run import simulate
-
-__all__ = ["simulate"]

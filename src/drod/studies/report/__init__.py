@@ -1,0 +1,75 @@
+"""Any set of runs, as the tables and figures of a paper."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
+from drod._utils.files import Source, as_path
+from drod.results.document import Document
+from drod.results.labels import counted
+from drod.studies.report import charts, crossings, records, tables
+from drod.studies.report.collecting import collect
+from drod.studies.report.comparing import Study, arrange
+from drod.studies.report.output import PAGE_FILE, write_files
+from drod.studies.report.pooling import pool
+from drod.studies.report.published import published_table
+
+
+def report(
+    *runs: Source, out: Source | None = None, reference: str | None = None, display: Display | None = None
+) -> Path:
+    """Write tables and figures from runs, and return the path of the page that shows them all.
+
+    Each of `runs` is a run's folder, a folder that holds runs at any depth, or a sweep's manifest.
+    The files go into `out`, by default `report` in the first of them. `reference` names the arm
+    whose lead over the others is measured.
+    """
+    return write_study(runs, out, reference, display or Display())[0]
+
+
+def write_study(
+    places: Sequence[Source], out: Source | None, reference: str | None, display: Display
+) -> tuple[Path, Document]:
+    paths = [as_path(place) for place in places]
+    study, document = describe_study(paths, reference)
+    beside = paths[0] if paths[0].is_dir() else paths[0].parent
+    folder = beside / "report" if out is None else as_path(out)
+    write_files(folder, document, records.every_run(study))
+    for warning in document.warnings:
+        display.warn(warning)
+    return folder / PAGE_FILE, document
+
+
+def describe_study(paths: Sequence[Path], reference: str | None = None) -> tuple[Study, Document]:
+    if not paths:
+        raise DrodError("Name at least one run, or a folder of runs, to report on.")
+    warnings: list[str] = []
+    study = arrange(pool(collect(paths, warnings), warnings), reference)
+    parts = [
+        tables.results(study),
+        tables.leads(study),
+        *crossings.crossings(study),
+        *charts.theta_curves(study),
+        *charts.buffer_curves(study),
+        *tables.tiers(study),
+        *charts.accuracy_against_cost(study),
+        published_table(study),
+        tables.missed_budgets(study),
+        records.missing(study),
+        records.settings(study),
+    ]
+    title, summary = _overview(study)
+    said = [*records.cautions(study), *warnings]
+    return study, Document(title, summary, said, [part for part in parts if part is not None])
+
+
+def _overview(study: Study) -> tuple[str, str]:
+    sources = list(dict.fromkeys(arm.series.settings.data.source for arm in study.arms))
+    runs = sum(len(arm.series.runs) for arm in study.arms)
+    conditions = f" under {len(study.conditions)} conditions" if len(study.conditions) > 1 else ""
+    return (
+        f"Study on {sources[0] if len(sources) == 1 else counted(len(sources), 'dataset')}",
+        f"{counted(runs, 'finished run')} of {counted(len({arm.label for arm in study.arms}), 'arm')}"
+        f"{conditions}. Runs are averaged only if they differ in nothing but their seed.",
+    )

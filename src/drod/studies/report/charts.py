@@ -1,0 +1,158 @@
+"""A study's figures: the θ curve, the buffer curve, and accuracy against cost."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
+
+from drod.results.document import Chart, batches
+from drod.results.drawing import COLOURS, MARKERS, PAGE_INCHES
+from drod.results.labels import cost_and_target, cost_name
+from drod.studies.report.comparing import Condition, Study, grouped
+from drod.studies.report.curves import Line, buffer_lines, theta_lines
+from drod.studies.report.estimates import BySeed, mean_and_sd
+from drod.studies.report.legend import Legend, wrapped
+from drod.studies.report.tables import scored_on
+
+MOST_PANELS = 24
+MOST_ARMS_IN_A_PANEL = 24
+
+_COLUMN_INCHES = 3.3
+_PANELS_IN_A_FIGURE = 6
+_MOST_TICKS = 7
+_ACCURACY = "Class-IL accuracy (%)"
+_BARS = "Points are means over seeds, and bars one standard deviation."
+_DASHES = ("-", "--", ":", "-.")
+
+Styles = Mapping[str, dict[str, Any]]
+
+
+def theta_curves(study: Study) -> list[Chart]:
+    def set_axis(axes: Axes, values: Sequence[float]) -> None:
+        axes.set(xlabel="θ", xlim=(-0.06, 1.06))
+        axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "0.25", "0.5", "0.75", "1"])
+
+    caption = f"The fleet's accuracy from width slicing (θ = 0) to a full shortcut (θ = 1). {_BARS}"
+    return _curves(
+        "theta", "Along the budget curve", caption + scored_on(study), theta_lines(study), set_axis
+    )
+
+
+def buffer_curves(study: Study) -> list[Chart]:
+    def set_axis(axes: Axes, values: Sequence[float]) -> None:
+        if values[0] > 0:
+            axes.set_xscale("log")
+            axes.xaxis.set_minor_locator(NullLocator())
+        ticks = values[:: math.ceil(len(values) / _MOST_TICKS)]
+        axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
+        axes.set_xlabel("Images in the fleet's replay buffers")
+
+    caption = f"The fleet's accuracy against the total of its buffers. {_BARS}{scored_on(study)}"
+    return _curves("buffer", "Across buffer sizes", caption, buffer_lines(study), set_axis)
+
+
+def _curves(
+    name: str,
+    title: str,
+    caption: str,
+    lines: Sequence[Line],
+    set_axis: Callable[[Axes, Sequence[float]], None],
+) -> list[Chart]:
+    def draw(shown: Sequence[Line], legend: Legend, figure: Figure) -> None:
+        axes = figure.subplots()
+        for line, style in zip(shown, legend.styles, strict=True):
+            _plot(axes, list(line.points), [series.class_il() for series in line.points.values()], style)
+        set_axis(axes, sorted({value for line in shown for value in line.points}))
+        axes.set_ylabel(_ACCURACY)
+        legend.draw(figure)
+
+    charts = []
+    measured = [line for line in lines if any(series.runs for series in line.points.values())]
+    for part, shown in batches(measured[:MOST_PANELS], len(COLOURS), name):
+        legend = Legend(
+            [line.label for line in shown], [_style(i, i) for i in range(len(shown))], _COLUMN_INCHES
+        )
+        text = caption + _omitted(len(measured), MOST_PANELS, "lines")
+        charts.append(
+            Chart(part, title, text, (_COLUMN_INCHES, 2.3 + legend.inches), partial(draw, shown, legend))
+        )
+    return charts
+
+
+def accuracy_against_cost(study: Study) -> list[Chart]:
+    def draw(shown: Sequence[Condition], columns: int, legend: Legend, figure: Figure) -> None:
+        figure.set_layout_engine("constrained", hspace=0.07, wspace=0.04)
+        for place, condition in enumerate(shown):
+            axes = figure.add_subplot(math.ceil(len(shown) / columns), columns, place + 1)
+            _cost_panel(axes, condition, styles)
+            axes.set_title(wrapped(study.heading(condition), 84 // max(2, columns)))
+            axes.set_ylabel("" if place % columns else _ACCURACY)
+        legend.draw(figure)
+
+    styles = _arm_styles(study)
+    measured = [one for one in study.conditions if any(arm.series.runs for arm in one.arms)]
+    legible = [one for one in measured if len(one.arms) <= MOST_ARMS_IN_A_PANEL][:MOST_PANELS]
+    caption = f"One point for each tier, at its counted cost. {_BARS}{scored_on(study)}"
+    caption += " Each panel has its own scales." * (len(legible) > 1)
+    caption += _omitted(len(measured), len(legible), "conditions")
+    charts = []
+    for name, shown in batches(legible, _PANELS_IN_A_FIGURE, "cost"):
+        labels = list(dict.fromkeys(arm.label for one in shown for arm in one.arms if arm.series.runs))
+        columns = 2 if len(shown) == 4 else min(3, len(shown))
+        crowded = len(labels) > len(COLOURS)
+        width = PAGE_INCHES if columns > 1 or crowded else _COLUMN_INCHES
+        legend = Legend(labels, [styles[label] for label in labels], width)
+        height = (3.4 if crowded and columns == 1 else 2.3) * math.ceil(len(shown) / columns) + legend.inches
+        charts.append(
+            Chart(
+                name, "Accuracy against cost", caption, (width, height), partial(draw, shown, columns, legend)
+            )
+        )
+    return charts
+
+
+def _cost_panel(axes: Axes, condition: Condition, styles: Styles) -> None:
+    settings = condition.arms[0].series.settings
+    for arm in condition.arms:
+        if costs := [cost_and_target(tier, settings)[0] for tier in arm.series.tiers]:
+            _plot(axes, costs, [arm.series.class_il(tier) for tier in range(len(costs))], styles[arm.label])
+    axes.set(xscale="log", xlabel=cost_name(settings).capitalize())
+    low, high = axes.get_xlim()
+    steps = (1,) if high > 100 * low else (1, 2, 5)
+    axes.xaxis.set_major_locator(LogLocator(subs=steps) if high > 3 * low else MaxNLocator(3))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _plot(axes: Axes, xs: Sequence[float], scores: Sequence[BySeed], style: dict[str, Any]) -> None:
+    """A point without a finished run is NaN, which leaves a gap in the line."""
+    means, sds = zip(*map(mean_and_sd, scores), strict=True)
+    drawn = axes.errorbar(xs, means, yerr=[0 if math.isnan(sd) else sd for sd in sds], capsize=0, **style)
+    for bars in drawn.lines[2]:
+        bars.set(linewidth=0.9, alpha=0.55)
+
+
+def _style(colour: int, marker: int) -> dict[str, Any]:
+    return {"color": COLOURS[colour % len(COLOURS)], "marker": MARKERS[marker % len(MARKERS)]}
+
+
+def _arm_styles(study: Study) -> Styles:
+    """One look for each arm throughout. With more arms than colours, a geometry's arms share one."""
+    arms = list({arm.label: arm for arm in study.arms}.values())
+    if len(arms) <= len(COLOURS):
+        return {arm.label: _style(index, index) for index, arm in enumerate(arms)}
+    families = grouped(arms, lambda arm: arm.series.keys.get("method.geometry"))
+    return {
+        arm.label: _style(colour + len(families) * (place // len(MARKERS)), place)
+        | {"linestyle": _DASHES[place % len(_DASHES)]}
+        for colour, family in enumerate(families)
+        for place, arm in enumerate(family)
+    }
+
+
+def _omitted(total: int, shown: int, what: str) -> str:
+    return f" Only {shown} of the {total} {what} are drawn." if shown < total else ""

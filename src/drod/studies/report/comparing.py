@@ -1,0 +1,182 @@
+"""Decides which series may be set against each other, and what each is called.
+
+Every setting that varies in a study describes either the *condition*, within which arms are ranked and
+paired, or the *arm*. So no difference between two rows goes without saying.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from drod._utils.errors import DrodError, suggestion
+from drod.results.labels import method_name, phrase, place_in_paper
+from drod.settings import Settings
+from drod.settings.keys import as_flat
+from drod.settings.recipes import RECIPES
+from drod.studies.report.pooling import PLUGIN_SOURCE, Series, identity
+
+T = TypeVar("T")
+
+IN_METHOD_NAME = frozenset({"method.geometry", "method.theta", "method.scheme", "method.recipe"})
+# These set the problem or the effort allowed, so a lead across them would mean nothing.
+_ALWAYS_CONDITIONS = (
+    *("data.", "fleet.", "model.backbone", "model.width", "model.stem"),
+    *("method.match", "train.rounds", "train.epochs"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    label: str
+    series: Series
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    keys: dict[str, Any]
+    arms: tuple[Arm, ...]
+    reference: Arm | None
+    """The arm whose lead is measured, if it was run here."""
+
+    @property
+    def label(self) -> str:
+        return describe(self.keys)
+
+
+@dataclass(frozen=True)
+class Study:
+    conditions: tuple[Condition, ...]
+
+    @property
+    def arms(self) -> list[Arm]:
+        return [arm for condition in self.conditions for arm in condition.arms]
+
+    def heading(self, condition: Condition) -> str:
+        return "" if len(self.conditions) == 1 else condition.label or "Other runs"
+
+
+def arrange(pooled: Sequence[Series], reference: str | None) -> Study:
+    keys = _condition_keys(pooled)
+    labels = _labels(pooled, set(keys))
+    chosen = None if reference is None else _find_reference(reference, labels)
+    conditions = []
+    for members in grouped(pooled, lambda series: identity(only(series.keys, keys))):
+        arms = tuple(Arm(labels[series], series) for series in members)
+        leader = (
+            next((arm for arm in arms if arm.label == chosen), None) if chosen else _default_reference(arms)
+        )
+        conditions.append(Condition(only(members[0].keys, keys), arms, leader))
+    return Study(tuple(sorted(conditions, key=lambda one: [rank(one.keys.get(key)) for key in keys])))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def varying(tables: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Keys with two values or more. A table without a key ignores that setting, so it is no new value."""
+    first: dict[str, Any] = {}
+    differing = {
+        key for table in tables for key, value in table.items() if first.setdefault(key, value) != value
+    }
+    return [key for key in first if key in differing]
+
+
+def only(table: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: table[key] for key in keys if key in table}
+
+
+def describe(keys: Mapping[str, Any]) -> str:
+    return ", ".join(phrase(key, value) for key, value in keys.items())
+
+
+def rank(value: Any) -> tuple[int, float, str]:
+    """Orders any values of a setting: numbers by size, methods as the paper lists them."""
+    if isinstance(value, int | float):
+        return 0, value, ""
+    return 1, place_in_paper(value) if isinstance(value, str) else 0, identity(value)
+
+
+def _stem(series: Series) -> str:
+    return series.name or method_name(series.settings)
+
+
+def _varying_within(groups: Iterable[Sequence[Series]]) -> list[set[str]]:
+    return [set(varying(series.keys for series in group)) for group in groups]
+
+
+def _condition_keys(pooled: Sequence[Series]) -> list[str]:
+    continual_options = tuple(f"options.{series.settings.continual.method}." for series in pooled)
+    of_arms = ("method.", "options.", "plugins", PLUGIN_SOURCE)
+    candidates = [
+        key
+        for key in varying(series.keys for series in pooled)
+        if key.startswith(_ALWAYS_CONDITIONS + continual_options) or not key.startswith(of_arms)
+    ]
+    # A setting is crossed with the methods when two of them were each run at several of its values.
+    by_method = _varying_within(grouped(pooled, _stem))
+    certain = [
+        key
+        for key in candidates
+        if key.startswith(_ALWAYS_CONDITIONS) or sum(key in keys for keys in by_method) > 1
+    ]
+    # Any other setting tells arms apart, unless it only ever changes along with the condition.
+    by_condition = grouped(pooled, lambda series: identity(only(series.keys, certain)))
+    of_rivals = set().union(*_varying_within(by_condition))
+    keys = [key for key in candidates if key not in of_rivals]
+    return sorted(keys, key=lambda key: not key.startswith("continual."))
+
+
+def _labels(pooled: Sequence[Series], condition_keys: set[str]) -> dict[Series, str]:
+    shown: dict[Series, set[str]] = {series: set() for series in pooled}
+
+    def show(groups: Sequence[Sequence[Series]], wanted: Callable[[str], bool]) -> None:
+        for group, keys in zip(groups, _varying_within(groups), strict=True):
+            for series in group:
+                shown[series].update(filter(wanted, keys - condition_keys))
+
+    # A user's name for an arm stands for its settings, and so does the name of a recipe.
+    unnamed = [series for series in pooled if not series.name]
+    unsaid = IN_METHOD_NAME | {"plugins", PLUGIN_SOURCE}
+    show(grouped(pooled, _stem), lambda key: True)
+    show(grouped(unnamed, lambda series: series.settings.method.recipe), lambda key: key not in unsaid)
+    show([unnamed], lambda key: key in ("continual.method", "continual.buffer"))
+    labels, defaults = {}, as_flat(Settings())
+    for series in pooled:
+        # A switch is named only where it was turned, or an ablation would pass for the recipe itself.
+        usual = defaults | RECIPES[series.settings.method.recipe]
+        extras = {
+            key: value
+            for key, value in series.keys.items()
+            if key in shown[series] and not (isinstance(value, bool) and value is usual.get(key, False))
+        }
+        labels[series] = ", ".join(filter(None, [_stem(series), describe(extras)]))
+    return labels
+
+
+def _default_reference(arms: Sequence[Arm]) -> Arm:
+    """Never the best arm: choosing by the scores would make every lead look larger than it is."""
+    named = [arm for arm in arms if arm.series.name]
+    drod = [arm for arm in arms if _stem(arm.series) == method_name(Settings())]
+    return (named or drod or arms)[0]
+
+
+def _find_reference(typed: str, labels: Mapping[Series, str]) -> str:
+    """Match a whole label or a telling part of one, however its θ, × and spaces are typed."""
+
+    def plain(text: str) -> str:
+        return "".join(text.casefold().replace("θ", "theta").replace("×", "x").split())
+
+    known = list(dict.fromkeys(labels.values()))
+    matches = (
+        [label for label in known if label == typed]
+        or [label for label in known if plain(label) == plain(typed)]
+        or [label for label in known if plain(typed) in plain(label)]
+    )
+    if len(matches) != 1:
+        problem = f"{len(matches)} arms" if matches else "no arm"
+        raise DrodError(f"--reference {typed!r} names {problem}. {suggestion(typed, matches or known)}")
+    return matches[0]

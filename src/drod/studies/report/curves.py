@@ -1,0 +1,66 @@
+"""Finds the lines of a curve: series that differ in one numeric setting and in nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from drod.results.labels import method_name
+from drod.studies.report.comparing import IN_METHOD_NAME, Arm, Study, describe, grouped, only, varying
+from drod.studies.report.pooling import Series, identity
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    points: dict[float, Series]
+
+
+def theta_lines(study: Study) -> list[Line]:
+    """Width slicing is θ = 0, so it begins a line. It makes none with a single other θ."""
+    arms = [arm for arm in study.arms if arm.series.keys.get("method.geometry") in ("drod", "width")]
+    groups = [
+        group
+        for group in grouped(arms, lambda arm: identity(_without(arm, "method.geometry", "method.theta")))
+        if sum("method.theta" in arm.series.keys for arm in group) > 1
+    ]
+    firsts = [next(arm for arm in group if "method.theta" in arm.series.keys) for group in groups]
+    keys = [key for key in varying(arm.series.keys for arm in firsts) if key != "method.theta"]
+    lines = []
+    for first, group in zip(firsts, groups, strict=True):
+        name = method_name(first.series.settings, theta=False) if IN_METHOD_NAME & set(keys) else ""
+        rest = describe(only(first.series.keys, [key for key in keys if key not in IN_METHOD_NAME]))
+        points = {arm.series.keys.get("method.theta", 0.0): arm.series for arm in group}
+        lines.append(Line(_joined(name, rest), dict(sorted(points.items()))))
+    return lines
+
+
+def buffer_lines(study: Study) -> list[Line]:
+    key = "continual.buffer"
+    arms = [arm for arm in study.arms if isinstance(arm.series.keys.get(key), int)]
+    groups = [group for group in grouped(arms, lambda arm: identity(_without(arm, key))) if len(group) > 1]
+    return [
+        Line(label, dict(sorted((arm.series.keys[key], arm.series) for arm in group)))
+        for label, group in zip(_line_labels(study, groups, key), groups, strict=True)
+    ]
+
+
+def _line_labels(study: Study, groups: Sequence[Sequence[Arm]], key: str) -> list[str]:
+    differing = varying(_without(group[0], key, "plugins", *IN_METHOD_NAME) for group in groups)
+    of_conditions = {name for condition in study.conditions for name in condition.keys}
+
+    def label(first: Arm, last: Arm) -> str:
+        if first.label == last.label:
+            stem, keys = first.label, [name for name in differing if name in of_conditions]
+        else:  # the arms' own labels say at which point of the line they are
+            stem, keys = method_name(first.series.settings), differing
+        return _joined(stem, describe(only(first.series.keys, keys)))
+
+    return [label(group[0], group[-1]) for group in groups]
+
+
+def _without(arm: Arm, *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in arm.series.keys.items() if key not in keys}
+
+
+def _joined(*texts: str) -> str:
+    return ", ".join(filter(None, texts))

@@ -1,0 +1,98 @@
+"""From a grid to its cells: each checked, resolved, named after its settings, and listed once."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from drod._utils.errors import DrodError
+from drod.results.labels import value_text
+from drod.settings import Config, Settings, load_settings
+from drod.settings.keys import digest
+from drod.studies.ignored_settings import ignored_keys
+from drod.studies.manifest import MANIFEST_SUFFIX, ExpectedCell, Manifest
+from drod.studies.sweep.grid import Changes, Grid
+
+_LONGEST_SLUG = 60
+
+
+@dataclass(frozen=True)
+class Cell:
+    folder: Path
+    settings: Settings
+    arm: str
+    plugin_digests: dict[str, str]
+
+
+def expand(grid: Grid, base: Config, pins: Changes, out: Path) -> list[Cell]:
+    """The grid's cells, seed by seed, so that a sweep cut short has whole tables for its first seeds."""
+    cells: dict[Path, Cell] = {}
+    arms = grid.arms or {"": {}}
+    for values, (arm, own) in product(product(*grid.axes.values()), arms.items()):
+        swept = {key: value for changes in values for key, value in changes.items()}
+        name = arm if _keeps_name(grid, own, pins) else ""
+        try:
+            cell = _resolve(base, grid.settings, swept | own, pins, name, out)
+        except DrodError as error:
+            raise DrodError(f"{error}\nThat is in {grid.path.name}, {_place(arm, swept, pins)}.") from error
+        cells.setdefault(cell.folder, cell)
+    return list(cells.values())
+
+
+def shadowed_arms(grid: Grid, cells: Sequence[Cell], pins: Changes) -> list[str]:
+    """A user's arms whose every cell is an earlier arm's, such as one that sets an unused method's option."""
+    named = {cell.arm for cell in cells}
+    return [arm for arm, own in grid.arms.items() if _keeps_name(grid, own, pins) and arm not in named]
+
+
+def _keeps_name(grid: Grid, own: Changes, pins: Changes) -> bool:
+    """A pin that overrides an arm's own setting makes the arm's name untrue."""
+    return not grid.shipped and all(pins.get(key, value) == value for key, value in own.items())
+
+
+def _resolve(base: Config, fixed: Changes, varied: Changes, pins: Changes, arm: str, out: Path) -> Cell:
+    from drod.methods.experiment import assemble
+
+    experiment = assemble(load_settings(base, fixed | varied | pins))
+    # Varying a setting that this cell ignores would only run it again under another name.
+    if idle := ignored_keys(experiment.settings) & varied.keys():
+        varied = {key: value for key, value in varied.items() if key not in idle}
+        experiment = assemble(load_settings(base, fixed | varied | pins))
+    settings = experiment.settings
+    return Cell(out / folder_name(settings), settings, arm, dict(experiment.plugin_digests))
+
+
+def _place(arm: str, swept: Changes, pins: Changes) -> str:
+    parts = [f"arm {arm}"] if arm else []
+    parts += [f"{key} = {value_text(value)}" for key, value in swept.items() if key not in pins]
+    return f"at {', '.join(parts)}" if parts else "in every cell"
+
+
+def folder_name(settings: Settings) -> str:
+    """Depends on nothing but the settings, which is how two grids come to share a cell."""
+    ignored, method = ignored_keys(settings), settings.method
+    theta = f"{method.theta:g}" if method.geometry == "drod" else ""
+    geometry = "" if "method.geometry" in ignored else method.geometry + theta
+    methods = _slug(f"{geometry}-{method.scheme}-{settings.continual.method}")
+    return f"{methods}-seed{settings.seed}-{digest(settings)}"
+
+
+def manifest_name(grid: Grid, base: Config, pins: Changes) -> str:
+    """The same command replaces its own manifest, also after the grid was edited, and no other's."""
+    defining = {key: value for key, value in pins.items() if not key.startswith("runtime.")}
+    source = grid.path.stem if grid.shipped else grid.path.resolve()
+    command = json.dumps([source, base, defining], sort_keys=True, default=str)
+    return f"{_slug(grid.path.stem)}-{hashlib.sha256(command.encode()).hexdigest()[:8]}{MANIFEST_SUFFIX}"
+
+
+def manifest_of(cells: Sequence[Cell]) -> Manifest:
+    return Manifest(
+        cells=tuple(ExpectedCell(folder=one.folder.name, settings=one.settings, arm=one.arm) for one in cells)
+    )
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9_.]+", "-", text.lower())[:_LONGEST_SLUG].strip("-.") or "unnamed"

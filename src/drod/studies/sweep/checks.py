@@ -1,0 +1,63 @@
+"""What a sweep finds out before it trains: whether each cell can run, and which are done already."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
+from drod._utils.machine import usable_cores
+from drod.data import Dataset, load_dataset, make_stream
+from drod.results.schema import Results, read_results
+from drod.settings import load_settings
+from drod.settings.data import DataSettings
+from drod.settings.keys import as_flat, derived, differences
+from drod.studies.sweep.cells import Cell
+from drod.studies.sweep.local import divide_machine
+
+
+def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
+    """Lay out each cell's data, and give its fingerprint. This also fills the cache before workers start."""
+    by_data: dict[DataSettings, list[Cell]] = {}
+    for cell in cells:
+        by_data.setdefault(cell.settings.data, []).append(cell)
+    fingerprints: dict[Path, str] = {}
+    for data, sharing in by_data.items():
+        dataset = load_dataset(data, display)
+        _check_layouts(dataset, sharing)
+        fingerprints |= {cell.folder: dataset.fingerprint for cell in sharing}
+    return fingerprints
+
+
+def _check_layouts(dataset: Dataset, cells: Sequence[Cell]) -> None:
+    for cell in {one.settings.fleet.model_dump_json(): one for one in cells}.values():
+        make_stream(dataset, cell.settings)
+
+
+def check_machine(cells: Sequence[Cell], jobs: int) -> None:
+    """Refuse now what a run would refuse as it starts, such as a model too large or an absent GPU."""
+    import torch
+
+    from drod.runs.simulate.in_folder import prepare
+
+    share = divide_machine(jobs, usable_cores(), gpus=0)[-1]
+    # Asking a GPU for its memory would tie this process to it for the whole sweep.
+    on_cpu = {"runtime.device": "cpu"} if torch.cuda.device_count() else {}
+    distinct = {json.dumps(as_flat(cell.settings) | {"seed": None}): cell for cell in cells}
+    with tempfile.TemporaryDirectory() as empty:  # a fault in one cell's own folder must not stop the others
+        for cell in distinct.values():
+            try:
+                prepare(load_settings(share.applied_to(cell.settings), on_cpu), Path(empty))
+            except DrodError as error:
+                raise DrodError(f"{error}\nThat is in the cell {cell.folder.name}.") from error
+
+
+def finished_results(cell: Cell, fingerprint: str | None) -> Results | None:
+    """The cell's results, if they are beyond doubt. Any other folder is for the run to resume or refuse."""
+    try:
+        results = read_results(cell.folder)
+    except DrodError:
+        return None
+    differing = differences(results.config, cell.settings).keys() - derived(cell.settings)
+    return results if not differing and fingerprint in (None, results.data_fingerprint) else None

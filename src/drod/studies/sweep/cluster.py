@@ -1,0 +1,135 @@
+"""Runs cells as tasks on a Ray cluster that is up already."""
+
+import importlib.util
+import logging
+import socket
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from drod._utils.errors import DrodError
+from drod.settings import Settings
+from drod.studies.sweep.cells import Cell
+from drod.studies.sweep.node import pack, run_parcel, unpack
+from drod.studies.sweep.worker import Failure
+
+RETRIES = 3
+"""For a cell whose worker or node dies. An error in the cell itself would only recur."""
+
+_CONNECT_SECONDS = 10
+
+
+def require_cluster(address: str) -> None:
+    """Fail now on what Ray would keep trying for many minutes."""
+    try:
+        place = urlsplit(address if address.startswith("ray://") else f"//{address}")
+        host, port = place.hostname, place.port
+    except ValueError:
+        host = port = None
+    if address != "auto" and not (host and port):
+        raise DrodError(f"--ray takes HOST:PORT, ray://HOST:PORT or auto, not {address!r}.")
+    if importlib.util.find_spec("ray") is None:
+        raise DrodError("--ray needs Ray, here and on every node. Install it with: pip install 'drod[ray]'")
+    if host and port:
+        try:
+            socket.create_connection((host, port), _CONNECT_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            raise _unreachable(address) from error
+
+
+def run_on_ray(
+    cells: Sequence[Cell], address: str, jobs: int | None
+) -> Generator[tuple[Cell, Failure | None], None, None]:
+    """Yield each cell once its files are back, or it has failed."""
+    import ray
+
+    with _connected(address):
+        # A fresh process for each cell, as `run_parcel` requires.
+        task = ray.remote(max_calls=1, max_retries=RETRIES)(run_parcel)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        requests = {cell.folder: request_for(cell.settings, nodes) for cell in cells}
+        waiting = deque(cells)
+        running: dict[Any, Cell] = {}
+        try:
+            while waiting or running:
+                while waiting and len(running) < (jobs or len(cells)):
+                    cell = waiting.popleft()
+                    settings, resources = requests[cell.folder]
+                    running[task.options(name=cell.folder.name, **resources).remote(pack(cell, settings))] = (
+                        cell
+                    )
+                # With a timeout, so that Ctrl-C is heard.
+                for reply in ray.wait(list(running), timeout=1)[0]:
+                    cell = running.pop(reply)
+                    yield cell, _bring_back(reply, cell)
+        finally:
+            for reply in running:
+                ray.cancel(reply, force=True)
+
+
+def request_for(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> tuple[Settings, dict[str, int]]:
+    """What a cell asks Ray for, and its settings confined to that: a core, and a GPU if there are any."""
+    runtime = settings.runtime
+    cores = 1 if runtime.cores == "auto" else runtime.cores
+    any_gpu = any(node.get("GPU", 0) for node in nodes)
+    gpus = int(runtime.device.startswith("cuda") or (runtime.device == "auto" and any_gpu))
+    # A cluster with no cores at all may be one that starts its workers on demand.
+    fits = any(node.get("CPU", 0) >= cores and node.get("GPU", 0) >= gpus for node in nodes)
+    if not fits and any(node.get("CPU", 0) for node in nodes):
+        raise DrodError(
+            f"No node of the Ray cluster has {cores} CPU and {gpus} GPU for one cell. "
+            "Lower runtime.cores, or change runtime.device."
+        )
+    # Ray shows a task only the GPU that it was given, whatever its number on the node.
+    confined = runtime.model_copy(update={"cores": cores, "device": "cuda" if gpus else "cpu"})
+    return settings.model_copy(update={"runtime": confined}), {"num_cpus": cores, "num_gpus": gpus}
+
+
+def _bring_back(reply: Any, cell: Cell) -> Failure | None:
+    import ray
+
+    try:
+        outcome = ray.get(reply)
+        if isinstance(outcome, Failure):
+            return outcome
+        unpack(outcome, cell.folder)
+    except DrodError as error:
+        return Failure(str(error))
+    except ray.exceptions.RayTaskError as error:
+        return Failure(f"A node could not run it: {error.cause!r}. Is drod installed there?", str(error))
+    except ray.exceptions.RayError as error:
+        return Failure(f"Ray gave up on it: {type(error).__name__}.", str(error))
+    return None
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
+    import ray
+
+    if ray.is_initialized():  # the caller's own connection, which is theirs to close
+        yield
+        return
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError as error:
+        if type(error).__name__ == "AuthenticationError":  # by name, since older versions of Ray lack it
+            raise DrodError(
+                f"The Ray cluster at {address} wants its token. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
+            ) from error
+        raise _unreachable(address) from error
+    except RuntimeError as error:  # such as another version of Ray or Python on the cluster
+        raise DrodError(
+            f"Cannot join the Ray cluster at {address}: {' '.join(str(error).split())}"
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _unreachable(address: str) -> DrodError:
+    return DrodError(
+        f"No Ray cluster answers at {address}. Check the address that `ray start --head` printed."
+    )

@@ -1,0 +1,145 @@
+"""One sweep from start to end: check every cell, run those that are not finished, and account for all."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
+from drod._utils.files import Source, as_path, write_text
+from drod.results.labels import counted
+from drod.results.schema import Results, read_results
+from drod.settings import load_settings
+from drod.settings.keys import flatten
+from drod.settings.loading import require_known
+from drod.studies.manifest import failure_file
+from drod.studies.sweep.cells import Cell, expand, manifest_name, manifest_of, shadowed_arms
+from drod.studies.sweep.checks import check_data, check_machine, finished_results
+from drod.studies.sweep.cluster import require_cluster, run_on_ray
+from drod.studies.sweep.grid import read_grid
+from drod.studies.sweep.local import run_locally
+from drod.studies.sweep.worker import Failure
+
+DEFAULT_OUT = Path("runs", "sweeps")
+MAX_JOBS = 1024
+
+
+@dataclass(frozen=True)
+class SweepOutcome:
+    """What became of the cells, each named by its folder. With a shard, of that shard's cells."""
+
+    manifest: Path
+    """Lists all the grid's cells. `drod.report` takes it in place of a folder."""
+    finished: dict[Path, Results]
+    failed: dict[Path, str]
+    """The reason for each failure."""
+    outdated: tuple[Path, ...]
+    """Finished cells that began before the source of one of their plugins changed."""
+
+
+def sweep(
+    grid: Source,
+    *,
+    preset: Source | None = None,
+    data: Source | None = None,
+    out: Source | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    shard: tuple[int, int] | None = None,
+    ray: str | None = None,
+    display: Display | None = None,
+) -> SweepOutcome:
+    """Run every cell of a shipped grid or a grid file that is not finished in `out` (`runs/sweeps`).
+
+    `preset` replaces the grid's base, and `overrides` pin settings in every cell: `{"train.rounds": 5}`.
+    `jobs` cells run at once: by default one, or as many as fit on the Ray cluster at the address `ray`.
+    `shard=(i, n)` takes every nth cell. A bad setting raises `DrodError` before any cell runs, whereas
+    a cell that fails later is listed in the outcome.
+    """
+    display = display or Display()
+    _check_arguments(jobs, shard)
+    parsed = read_grid(grid)
+    pins = flatten(overrides or {}) | ({} if data is None else {"data.source": os.fspath(data)})
+    # Checked apart, so that a mistyped name is not blamed on the grid.
+    if preset is not None:
+        load_settings(preset)
+    require_known(pins)
+    if ray is not None:
+        require_cluster(ray)
+    base = parsed.base if preset is None else preset
+    folder = as_path(DEFAULT_OUT if out is None else out)
+    everything = expand(parsed, base, pins, folder)
+    for arm in shadowed_arms(parsed, everything, pins):
+        display.warn(
+            f"The arm {arm} is left out: in the settings that take effect, it repeats an earlier arm."
+        )
+    cells = everything if shard is None else everything[(shard[0] - 1) % shard[1] :: shard[1]]
+    # A cluster's data need not be on this machine.
+    fingerprints = check_data(cells, display) if ray is None else {}
+    finished = {
+        cell.folder: results
+        for cell in cells
+        if (results := finished_results(cell, fingerprints.get(cell.folder)))
+    }
+    waiting = [cell for cell in cells if cell.folder not in finished]
+    if ray is None:
+        check_machine(waiting, jobs or 1)
+    manifest = folder / manifest_name(parsed, base, pins)
+    write_text(manifest, manifest_of(everything).model_dump_json())
+
+    whole = f" of the grid's {len(everything):,}" if shard else ""
+    display.note(
+        f"{counted(len(cells), 'cell')}{whole} in {folder}: "
+        f"{len(finished):,} finished already, {len(waiting):,} to run."
+    )
+    failed: dict[Path, str] = {}
+    if waiting:
+        endings = run_on_ray(waiting, ray, jobs) if ray else run_locally(waiting, jobs or 1, display)
+        with closing(endings), display.progress("Cells", len(cells), len(finished)) as advance:
+            for cell, failure in endings:
+                _record(cell, failure)
+                if failure:
+                    failed[cell.folder] = failure.line
+                    display.warn(f"{cell.folder.name} failed: {failure.line}")
+                    advance("")
+                else:
+                    finished[cell.folder] = results = read_results(cell.folder)
+                    advance(f"{cell.folder.name}: class-IL {results.fleet.class_il:.1f}")
+    return SweepOutcome(manifest, finished, failed, _outdated(cells, finished, display))
+
+
+def _check_arguments(jobs: int | None, shard: tuple[int, int] | None) -> None:
+    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
+        raise DrodError(f"--jobs takes 1 to {MAX_JOBS}, not {jobs}.")
+    if shard is not None and not (shard[1] >= 1 and 0 <= shard[0] <= shard[1]):
+        raise DrodError(
+            f"There is no shard {shard[0]}/{shard[1]}. In --shard I/N, I runs from 1 to N, or from 0 to N−1."
+        )
+
+
+def _record(cell: Cell, failure: Failure | None) -> None:
+    with suppress(DrodError, OSError):  # a full disk may be the very reason for the failure
+        if failure:
+            text = f"{failure.line}\n{failure.traceback}"
+            write_text(failure_file(cell.folder), text.encode(errors="backslashreplace").decode())
+        else:
+            failure_file(cell.folder).unlink()
+
+
+def _outdated(cells: Sequence[Cell], finished: Mapping[Path, Results], display: Display) -> tuple[Path, ...]:
+    outdated = [
+        cell
+        for cell in cells
+        if cell.folder in finished and finished[cell.folder].plugin_digests != cell.plugin_digests
+    ]
+    for cell in outdated:
+        then = finished[cell.folder].plugin_digests
+        changed = [name for name, digest in cell.plugin_digests.items() if then.get(name) != digest]
+        display.warn(
+            f"{cell.folder} was run before the source of {listing(changed or then)} changed. "
+            "Delete that folder to run it again."
+        )
+    return tuple(cell.folder for cell in outdated)

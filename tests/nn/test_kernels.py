@@ -1,0 +1,142 @@
+"""Each fast kernel against the reference in float64."""
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from tiny import Bench, random_batch
+
+from drod.nn.backbones import Unit
+from drod.nn.engine import TorchKernels, training_pass
+from drod.nn.engine.kernels import Norm
+from drod.nn.engine.lanes import LaneKernels, vectors
+
+
+def as_images(x):
+    """Lanes back to [N, channels, H, W]."""
+    if isinstance(x, torch.Tensor):
+        return x
+    return x.values.permute(1, 3, 2, 0).flatten(0, 1)[: x.images].unflatten(2, (x.side, x.side))
+
+
+def run_unit(kernels, unit, tensors, with_residual):
+    x, residual, weight, scale, shift, running, seed = (
+        tensor.to(kernels.dtype).clone() for tensor in tensors
+    )
+    leaves = [leaf.requires_grad_() for leaf in (x, weight, scale, shift, *[residual][:with_residual])]
+    added = kernels.activations(residual) if with_residual else None
+    out = as_images(
+        kernels.train(unit, kernels.activations(x), added, weight, Norm(scale, shift, running, 0.1, 1e-5))
+    )
+    with torch.no_grad():
+        added = kernels.activations(residual.detach()) if with_residual else None
+        inferred = kernels.infer(
+            unit, kernels.activations(x.detach()), added, weight.detach(), shift.detach()
+        )
+    return [out, running, as_images(inferred), *torch.autograd.grad(out, leaves, seed)]
+
+
+@settings(max_examples=60)
+@given(
+    images=st.integers(3, 40),
+    inputs=st.integers(1, 20),
+    outputs=st.integers(1, 20),
+    side=st.integers(1, 11),
+    kernel_and_stride=st.sampled_from([(3, 1), (3, 1), (3, 2), (1, 1), (1, 2), (7, 2)]),
+    relu=st.booleans(),
+    with_residual=st.booleans(),
+)
+@example(images=7, inputs=19, outputs=21, side=6, kernel_and_stride=(3, 2), relu=False, with_residual=False)
+@example(images=64, inputs=64, outputs=45, side=12, kernel_and_stride=(3, 1), relu=False, with_residual=True)
+@example(images=32, inputs=37, outputs=101, side=4, kernel_and_stride=(3, 1), relu=False, with_residual=True)
+@example(images=32, inputs=101, outputs=37, side=4, kernel_and_stride=(3, 1), relu=False, with_residual=True)
+@example(images=20, inputs=70, outputs=128, side=4, kernel_and_stride=(3, 1), relu=False, with_residual=False)
+def test_a_compiled_unit_equals_the_reference(
+    images, inputs, outputs, side, kernel_and_stride, relu, with_residual
+):
+    kernel, stride = kernel_and_stride
+    unit = Unit("unit", "in", "out", kernel, stride, -(-side // stride), relu)
+    out = (images, outputs, unit.side, unit.side)
+    sizes = [
+        (images, inputs, side, side),
+        out,
+        (outputs, inputs, kernel, kernel),
+        (outputs,),
+        (outputs,),
+        (2, outputs),
+        out,
+    ]
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(size, generator=generator) for size in sizes]
+    found = run_unit(LaneKernels(), unit, tensors, with_residual)
+    expected = run_unit(TorchKernels(torch.float64), unit, tensors, with_residual)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-3
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {},
+        {"method.geometry": "shortcut"},
+        {"method.scheme": "scalefl"},
+        {"model.backbone": "resnet50", "model.stem": "imagenet", "data.image_size": 36},
+    ],
+)
+@pytest.mark.parametrize("kernels", [LaneKernels(), TorchKernels(torch.float32, torch.channels_last)])
+def test_whole_networks_have_the_reference_gradients(overrides, kernels):
+    bench = Bench({"model.width": 8} | overrides)
+    layout, batch = bench.ladder.layouts[1], random_batch(21, size=bench.settings.data.image_size)
+
+    def gradient(kernels):
+        weights = {
+            # At full scale, sixteen untrained bottlenecks blow rounding errors up to several percent.
+            name: kernels.working_copy(weight / 10 if "conv3.scale" in name else weight).requires_grad_()
+            for name, weight in layout.initial_weights(0).items()
+        }
+        exits = training_pass(
+            layout, weights, layout.initial_statistics(), batch.images, kernels, all_exits=True
+        )
+        loss = sum(batch.cross_entropy(logits) for logits in exits)
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(weights.values()))])
+
+    found, expected = gradient(kernels), gradient(TorchKernels())
+    # Rounding tips a few ReLUs that sit at zero, and each tip changes a gradient by a finite amount.
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+def test_bf16_keeps_master_weights_and_statistics_in_float32():
+    layout, images = Bench({"model.width": 8}).ladder.layouts[0], random_batch(32).images
+    weights = {name: weight.requires_grad_() for name, weight in layout.initial_weights(0).items()}
+    statistics = layout.initial_statistics()
+    [rough] = training_pass(
+        layout, weights, statistics, images, TorchKernels(torch.bfloat16, torch.channels_last)
+    )
+    [exact] = training_pass(layout, weights, layout.initial_statistics(), images, TorchKernels())
+    assert 0 < (rough - exact).norm() < 0.1 * exact.norm()
+    gradients = torch.autograd.grad(rough.sum(), list(weights.values()))
+    assert {tensor.dtype for tensor in (rough, *gradients, *statistics.values())} == {torch.float32}
+
+
+def test_nan_is_not_lost_in_the_relu():
+    kernels, images = LaneKernels(), torch.full((2, 1, 2, 2), torch.nan)
+    out = kernels.infer(
+        Unit("unit", "in", "out", 1, 1, 2),
+        kernels.activations(images),
+        None,
+        torch.ones(1, 1, 1, 1),
+        torch.zeros(1),
+    )
+    assert as_images(out).isnan().all()
+
+
+def lanes_when_compiled():
+    return vectors.LANES
+
+
+def test_code_that_was_cached_for_other_lanes_is_not_used(monkeypatch, tmp_path):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    for lanes in (16, 8):
+        monkeypatch.setattr(vectors, "LANES", lanes)
+        assert vectors.compiled()(lanes_when_compiled)() == lanes
+    assert list(tmp_path.rglob("*.nbc"))

@@ -1,9 +1,0 @@
-import pytest
-
-from drod.server_rules import SERVER_RULES
-
-
-@pytest.fixture(autouse=True)
-def _own_registry(monkeypatch):
-    """Keep the plugins of these tests from the tests that run over everything registered."""
-    monkeypatch.setattr(SERVER_RULES, "_classes", dict(SERVER_RULES))
