@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from docs.rebuild import FIGURES, PAGES, TABLES, rebuilt
-from drod.results.drawing import render
+from drod.results.figures import render
 
 ROOT = Path(__file__).parents[1]
 ALL_PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -1,5 +1,5 @@
 from docs.rebuild import FIGURES, PAGES, rebuilt
-from drod.results.drawing import render
+from drod.results.figures import render
 
 for page in PAGES:
     page.write_text(rebuilt(page.read_text(encoding="utf-8")), encoding="utf-8")

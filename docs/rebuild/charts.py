@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from docs.rebuild.evidence import published, ranked_arms
 from docs.rebuild.runs import DROD, PLUS, SHORTCUT, TIERS, WIDTH, Changes, by_seed, name_of, seeds_of
 from drod.results.document import Chart
-from drod.results.drawing import COLOURS
+from drod.results.figures import COLOURS
 
 BLUE, _, GREEN, *_ = COLOURS
 LIGHT_GREY = "#bdbdbd"

@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 
 from docs.rebuild.runs import DROD, RIVALS, Changes, Score, by_seed, class_il, seeds_of
 from drod.results.labels import decimal
-from drod.studies.report.estimates import CONFIDENCE, paired_lead
+from drod.studies.report.seed_statistics import CONFIDENCE, paired_lead
 
 CONFIRMED, NOT_CONFIRMED, UNDECIDED = "confirmed", "not confirmed", "too few seeds to tell"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from docs.rebuild.runs import FLEET_AND_TIERS, SEEDS, Changes, Score, Seeds, by_seed, class_il, seeds_of
-from drod.studies.report.estimates import mean_and_sd
+from drod.studies.report.seed_statistics import mean_and_sd
 
 NOT_RUN = "not run"
 

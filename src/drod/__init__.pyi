@@ -1,7 +1,7 @@
 from ._utils.display import Display
 from ._utils.errors import DrodError
 from .api import evaluate, export, extend, plan, predict, run
-from .deploy.records import Evaluation, Export, Prediction
+from .deploy.return_types import Evaluation, Export, Prediction
 from .results.schema import Results, TierPlan, read_results
 from .settings import Settings, load_settings
 from .studies.report import report

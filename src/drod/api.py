@@ -8,7 +8,7 @@ from typing import Any
 
 from drod._utils.display import Display
 from drod._utils.files import Source, as_path
-from drod.deploy.records import Evaluation, Export, Prediction
+from drod.deploy.return_types import Evaluation, Export, Prediction
 from drod.results.schema import Results, TierPlan
 from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest
@@ -48,7 +48,7 @@ def plan(
     display = display or Display()
     settings = settle(config, data, overrides, display)
 
-    from drod.deploy.planning import plan_tiers
+    from drod.deploy.tier_plan import plan_tiers
 
     return plan_tiers(settings, display, latency)
 
@@ -74,7 +74,7 @@ def predict(
     run: Source, images: Source | Iterable[Source], *, tier: int = 0, display: Display | None = None
 ) -> list[Prediction]:
     """The likeliest class of each of `images`, which are files or folders of them."""
-    from drod.deploy.predicting import predict_files
+    from drod.deploy.prediction import predict_files
 
     paths = [images] if isinstance(images, str | os.PathLike) else images
     return predict_files(as_path(run), [as_path(path) for path in paths], tier, display or Display())
@@ -84,7 +84,7 @@ def evaluate(
     run: Source, *, data: Source | None = None, label_column: str = "", display: Display | None = None
 ) -> Evaluation:
     """Score each tier on the labelled images in `data`, or else on the run's held-out images."""
-    from drod.deploy.scoring import evaluate_run
+    from drod.deploy.evaluation import evaluate_run
 
     return evaluate_run(as_path(run), _text(data), label_column, display or Display())
 
@@ -104,7 +104,7 @@ def export(
 
     The check, and the calibration of `int8`, use the images in `data`, or else the run's held-out images.
     """
-    from drod.deploy.exporting import export_tier
+    from drod.deploy.tier_export import export_tier
 
     return export_tier(
         as_path(run), as_path(out), tier, format, int8, _text(data), label_column, display or Display()

@@ -12,7 +12,7 @@ from drod.results.schema import Scores
 from drod.settings import load_settings
 from drod.studies.manifest import ExpectedCell, Manifest, failure_file
 from drod.studies.report import describe_study
-from drod.studies.report.estimates import paired_lead
+from drod.studies.report.seed_statistics import paired_lead
 
 DROD = "DROD (θ = 0.5)"
 WIDTH = {"method.geometry": "width"}

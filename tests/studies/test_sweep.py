@@ -21,7 +21,7 @@ from drod.cli import app
 from drod.runs.limits import meet_limits
 from drod.studies.manifest import failure_file, read_manifest
 from drod.studies.report import describe_study
-from drod.studies.sweep import running
+from drod.studies.sweep import runner
 from drod.studies.sweep.cells import expand
 from drod.studies.sweep.checks import finished_results
 from drod.studies.sweep.grid import read_grid
@@ -55,7 +55,7 @@ def handed_out(monkeypatch):
         cells.extend(waiting)
         yield from ((cell, Failure("Not run.")) for cell in waiting)
 
-    monkeypatch.setattr(running, "run_locally", refuse)
+    monkeypatch.setattr(runner, "run_locally", refuse)
     return cells
 
 

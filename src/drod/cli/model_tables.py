@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from drod.cli.tables import size_text
 from drod.cli.terminal import print_line, print_table, printable
-from drod.deploy.records import Evaluation, Export, Prediction
+from drod.deploy.return_types import Evaluation, Export, Prediction
 
 _WEAKEST_SHOWN = 10
 

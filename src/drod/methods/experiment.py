@@ -17,7 +17,7 @@ from drod.methods.server_rules import SERVER_RULES, ServerRule
 from drod.nn.backbones import ResNet
 from drod.nn.model import Ladder
 from drod.settings import Settings
-from drod.settings.messages import invalid_setting, unknown_setting
+from drod.settings.error_messages import invalid_setting, unknown_setting
 
 _REGISTRIES: tuple[Registry[Any], ...] = (GEOMETRIES, SCHEMES, SERVER_RULES, CONTINUAL_METHODS)
 # A client's share of the buffer follows this power of its budget.

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from drod.results.document import REPORT_FORMAT, UNDEFINED, Chart, Document, Matrices, Table, text_of
-from drod.results.drawing import render
+from drod.results.figures import render
 from drod.results.labels import one_line
 
 MOST_NUMBERED_TASKS = 20

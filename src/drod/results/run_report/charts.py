@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from drod.results.document import Chart
-from drod.results.drawing import COLOURS, MARKERS, PAGE_INCHES
+from drod.results.figures import COLOURS, MARKERS, PAGE_INCHES
 from drod.results.run_report.tables import tier_label
 from drod.results.schema import Results
 

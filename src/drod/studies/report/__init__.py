@@ -8,12 +8,12 @@ from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path
 from drod.results.document import Document
 from drod.results.labels import counted
-from drod.studies.report import charts, crossings, records, tables
-from drod.studies.report.collecting import collect
-from drod.studies.report.comparing import Study, arrange
+from drod.studies.report import appendix, charts, setting_tables, tables
+from drod.studies.report.conditions import Study, arrange
+from drod.studies.report.find_runs import collect
 from drod.studies.report.output import PAGE_FILE, write_files
-from drod.studies.report.pooling import pool
 from drod.studies.report.published import published_table
+from drod.studies.report.series import pool
 
 
 def report(
@@ -35,7 +35,7 @@ def write_study(
     study, document = describe_study(paths, reference)
     beside = paths[0] if paths[0].is_dir() else paths[0].parent
     folder = beside / "report" if out is None else as_path(out)
-    write_files(folder, document, records.every_run(study))
+    write_files(folder, document, appendix.every_run(study))
     for warning in document.warnings:
         display.warn(warning)
     return folder / PAGE_FILE, document
@@ -49,18 +49,18 @@ def describe_study(paths: Sequence[Path], reference: str | None = None) -> tuple
     parts = [
         tables.results(study),
         tables.leads(study),
-        *crossings.crossings(study),
+        *setting_tables.by_setting(study),
         *charts.theta_curves(study),
         *charts.buffer_curves(study),
         *tables.tiers(study),
         *charts.accuracy_against_cost(study),
         published_table(study),
         tables.missed_budgets(study),
-        records.missing(study),
-        records.settings(study),
+        appendix.missing(study),
+        appendix.settings(study),
     ]
     title, summary = _overview(study)
-    said = [*records.cautions(study), *warnings]
+    said = [*appendix.study_warnings(study), *warnings]
     return study, Document(title, summary, said, [part for part in parts if part is not None])
 
 

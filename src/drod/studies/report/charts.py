@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from drod.results.document import Chart, batches
-from drod.results.drawing import COLOURS, MARKERS, PAGE_INCHES
+from drod.results.figures import COLOURS, MARKERS, PAGE_INCHES
 from drod.results.labels import cost_and_target, cost_name
-from drod.studies.report.comparing import Condition, Study, grouped
+from drod.studies.report.conditions import Condition, Study, grouped
 from drod.studies.report.curves import Line, buffer_lines, theta_lines
-from drod.studies.report.estimates import BySeed, mean_and_sd
 from drod.studies.report.legend import Legend, wrapped
+from drod.studies.report.seed_statistics import BySeed, mean_and_sd
 from drod.studies.report.tables import scored_on
 
 MOST_PANELS = 24

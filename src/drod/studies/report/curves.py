@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from drod.results.labels import method_name
-from drod.studies.report.comparing import IN_METHOD_NAME, Arm, Study, describe, grouped, only, varying
-from drod.studies.report.pooling import Series, identity
+from drod.studies.report.conditions import IN_METHOD_NAME, Arm, Study, describe, grouped, only, varying
+from drod.studies.report.series import Series, identity
 
 
 @dataclass(frozen=True)

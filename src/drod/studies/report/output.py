@@ -8,7 +8,7 @@ from pathlib import Path
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import cannot_write, replacing, write_text
 from drod.results.document import REPORT_FORMAT, Chart, Document, Table
-from drod.results.drawing import render
+from drod.results.figures import render
 from drod.results.formats.csv import to_csv
 from drod.results.formats.html import to_html
 from drod.results.formats.latex import table_to_latex, to_latex

@@ -4,9 +4,9 @@ from drod.results.document import Entry, Quantity, Table
 from drod.results.labels import method_name
 from drod.settings import Settings
 from drod.studies.ignored_settings import shared_by_seeds
-from drod.studies.report.comparing import Condition, Study
-from drod.studies.report.estimates import NOT_RUN, spread
-from drod.studies.report.pooling import Series
+from drod.studies.report.conditions import Condition, Study
+from drod.studies.report.seed_statistics import NOT_RUN, spread
+from drod.studies.report.series import Series
 from drod.studies.report.tables import SCORES, Rows, blocks, ranked
 
 PUBLISHED: dict[tuple[str, str], tuple[tuple[float, float], ...]] = {

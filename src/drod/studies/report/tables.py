@@ -7,8 +7,8 @@ from functools import partial
 from drod.results.document import Block, Entry, Quantity, Table, batches, number
 from drod.results.labels import budget_miss, cost_and_target, cost_name
 from drod.results.schema import Results
-from drod.studies.report.comparing import Arm, Condition, Study
-from drod.studies.report.estimates import (
+from drod.studies.report.conditions import Arm, Condition, Study
+from drod.studies.report.seed_statistics import (
     NOT_RUN,
     lead_entries,
     mean_and_sd,
@@ -19,7 +19,7 @@ from drod.studies.report.estimates import (
     spread_and_count,
     with_best,
 )
-from drod.studies.report.pooling import Series
+from drod.studies.report.series import Series
 
 SCORES: dict[str, Callable[[Results], float | None]] = {
     "Class-IL ↑": lambda run: run.fleet.class_il,

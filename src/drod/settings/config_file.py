@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from drod._utils.errors import DrodError, suggestion
 from drod._utils.files import Source, as_path, read_toml, require_format
+from drod.settings.error_messages import invalid_setting, unknown_setting
 from drod.settings.keys import as_flat, flatten, nest
-from drod.settings.messages import invalid_setting, unknown_setting
 from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe
 from drod.settings.schema import Settings
 

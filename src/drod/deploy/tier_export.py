@@ -13,7 +13,7 @@ from drod._utils.errors import DrodError, listing
 from drod._utils.files import replacing
 from drod.deploy.classifier import Classifier, Floats, classifier, input_batches
 from drod.deploy.pt2_file import open_pt2, trace, write_pt2
-from drod.deploy.records import Export
+from drod.deploy.return_types import Export
 from drod.deploy.samples import Sample, labelled_sample, noise_sample
 from drod.results.metrics import percent
 from drod.runs.held_out import has_held_out

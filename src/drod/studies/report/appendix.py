@@ -7,8 +7,8 @@ from drod.results.document import Block, Entry, Table, number
 from drod.results.labels import counted, value_text
 from drod.settings import Settings
 from drod.studies.ignored_settings import shared_by_seeds
-from drod.studies.report.comparing import Condition, Study, grouped, rank, varying
-from drod.studies.report.pooling import FINGERPRINT, PLUGIN_SOURCE, identity
+from drod.studies.report.conditions import Condition, Study, grouped, rank, varying
+from drod.studies.report.series import FINGERPRINT, PLUGIN_SOURCE, identity
 from drod.studies.report.tables import Rows, blocks
 
 _MOST_RUN_WARNINGS = 5
@@ -19,7 +19,7 @@ _TIER_FIELDS = (
 )
 
 
-def cautions(study: Study) -> list[str]:
+def study_warnings(study: Study) -> list[str]:
     every = [arm.series for arm in study.arms]
     runs = [run for series in every for run in series.runs.values()]
     said = []

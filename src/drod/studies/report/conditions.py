@@ -13,7 +13,7 @@ from drod.results.labels import method_name, phrase, place_in_paper
 from drod.settings import Settings
 from drod.settings.keys import as_flat
 from drod.settings.recipes import RECIPES
-from drod.studies.report.pooling import PLUGIN_SOURCE, Series, identity
+from drod.studies.report.series import PLUGIN_SOURCE, Series, identity
 
 T = TypeVar("T")
 

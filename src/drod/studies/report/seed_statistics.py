@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 
 from drod.results.document import UNDEFINED, Entry, Quantity
 from drod.results.labels import decimal
-from drod.studies.report.pooling import Series
+from drod.studies.report.series import Series
 
 CONFIDENCE = 0.95
 MISSING = Quantity("missing")

@@ -13,8 +13,8 @@ from drod._utils.files import Source, as_path, write_text
 from drod.results.labels import counted
 from drod.results.schema import Results, read_results
 from drod.settings import load_settings
+from drod.settings.config_file import require_known
 from drod.settings.keys import flatten
-from drod.settings.loading import require_known
 from drod.studies.manifest import failure_file
 from drod.studies.sweep.cells import Cell, expand, manifest_name, manifest_of, shadowed_arms
 from drod.studies.sweep.checks import check_data, check_machine, finished_results

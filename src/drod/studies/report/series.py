@@ -11,7 +11,7 @@ from drod._utils.errors import listing
 from drod.results.schema import Results, TierResult
 from drod.settings import Settings
 from drod.studies.ignored_settings import shared_by_seeds
-from drod.studies.report.collecting import Run
+from drod.studies.report.find_runs import Run
 
 FINGERPRINT = "data.fingerprint"
 PLUGIN_SOURCE = "plugin source"

@@ -6,7 +6,7 @@ import numpy as np
 
 from drod._utils.display import Display
 from drod.deploy.classifier import classifier, input_batches
-from drod.deploy.records import Evaluation, TierEvaluation
+from drod.deploy.return_types import Evaluation, TierEvaluation
 from drod.deploy.samples import labelled_sample
 from drod.runs.model_file import read_model
 

@@ -6,9 +6,15 @@ from collections.abc import Sequence
 
 from drod.results.document import Block, Entry, Quantity, Table
 from drod.results.labels import phrase, value_text
-from drod.studies.report.comparing import Condition, Study, describe, grouped, only, varying
-from drod.studies.report.estimates import NOT_RUN, lead_entries, paired_lead, spread_and_count, with_best
-from drod.studies.report.pooling import identity
+from drod.studies.report.conditions import Condition, Study, describe, grouped, only, varying
+from drod.studies.report.seed_statistics import (
+    NOT_RUN,
+    lead_entries,
+    paired_lead,
+    spread_and_count,
+    with_best,
+)
+from drod.studies.report.series import identity
 from drod.studies.report.tables import mean_class_il, on_short_means, scored_on
 
 MOST_ARMS_ACROSS = 5
@@ -21,12 +27,12 @@ _TITLES = {
 }
 
 
-def crossings(study: Study) -> list[Table]:
-    tables = [_crossing(study, key) for key in varying(condition.keys for condition in study.conditions)]
+def by_setting(study: Study) -> list[Table]:
+    tables = [_table_by(study, key) for key in varying(condition.keys for condition in study.conditions)]
     return [table for table in tables if table]
 
 
-def _crossing(study: Study, key: str) -> Table | None:
+def _table_by(study: Study, key: str) -> Table | None:
     families = _families([condition for condition in study.conditions if key in condition.keys], key)
     seen = [Counter(arm.label for condition in family for arm in condition.arms) for family in families]
     labels = _seen_at_least(2, seen)
