@@ -23,14 +23,14 @@ from drod.runs.checkpoint import read_checkpoint
 
 _PARTS = {
     "Data": [
-        "federated.client.pool.Pool.pixels",
-        "federated.client.draws.crop_and_flip",
-        "federated.client.draws.normalise",
+        "federated.client.local_data.Pool.pixels",
+        "federated.client.batches.crop_and_flip",
+        "federated.client.batches.normalise",
     ],
     "Merging": [
         "nn.slicing.Merge.add",
         "nn.slicing.Merge.result",
-        "federated.server.fleet.check_reply",
+        "federated.server.exchange.check_reply",
         "federated.server.rounds.checked_weights",
     ],
     "Checkpoints": ["runs.checkpoint.snapshot", "runs.checkpoint.write_tensors"],

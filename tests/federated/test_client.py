@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import Bench, same_tensors, shard
 
+from drod.federated.client.batches import draw_steps
 from drod.federated.client.buffers import Reservoir, balanced
-from drod.federated.client.draws import draw_steps
 from drod.nn.preprocessing import MEAN, STD, crop_and_flip, normalise
 from drod.nn.tensors import all_finite, under
 from drod.settings.schema import TrainSettings

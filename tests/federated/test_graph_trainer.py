@@ -8,7 +8,7 @@ import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from drod.federated.client.graph_trainer import is_replayable
+from drod.federated.client.graph_trainer import can_use_graphs
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 REPLAYABLE = [
@@ -88,7 +88,7 @@ def test_replayed_steps_equal_fresh_ones_across_clients_and_tasks(overrides):
     "overrides", [{"method.scheme": "scalefl"}, {"method.scheme": "fiarse"}, {"continual.method": "bic"}]
 )
 def test_a_step_that_changes_with_the_round_or_task_is_never_replayed(overrides):
-    assert not is_replayable(tiny.Bench(overrides).experiment)
+    assert not can_use_graphs(tiny.Bench(overrides).experiment)
 
 
 @needs_cuda

@@ -11,7 +11,7 @@ from plain import PlainResNet
 from tiny import CLASSES, Bench, shard
 
 import drod
-from drod.federated.client.draws import own_tier_share
+from drod.federated.client.batches import own_tier_share
 from drod.methods.clock import Clock
 from drod.methods.one_way import closed_blocks
 from drod.methods.server_rules import SERVER_RULES

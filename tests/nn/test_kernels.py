@@ -9,7 +9,7 @@ from tiny import Bench, random_batch
 from drod.nn.backbones import Unit
 from drod.nn.engine import TorchKernels, training_pass
 from drod.nn.engine.kernels import Norm
-from drod.nn.engine.lanes import LaneKernels, vectors
+from drod.nn.engine.simd import SimdKernels, vectors
 
 
 def as_images(x):
@@ -68,7 +68,7 @@ def test_a_compiled_unit_equals_the_reference(
     ]
     generator = torch.Generator().manual_seed(0)
     tensors = [torch.randn(size, generator=generator) for size in sizes]
-    found = run_unit(LaneKernels(), unit, tensors, with_residual)
+    found = run_unit(SimdKernels(), unit, tensors, with_residual)
     expected = run_unit(TorchKernels(torch.float64), unit, tensors, with_residual)
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-3
@@ -83,7 +83,7 @@ def test_a_compiled_unit_equals_the_reference(
         {"model.backbone": "resnet50", "model.stem": "imagenet", "data.image_size": 36},
     ],
 )
-@pytest.mark.parametrize("kernels", [LaneKernels(), TorchKernels(torch.float32, torch.channels_last)])
+@pytest.mark.parametrize("kernels", [SimdKernels(), TorchKernels(torch.float32, torch.channels_last)])
 def test_whole_networks_have_the_reference_gradients(overrides, kernels):
     bench = Bench({"model.width": 8} | overrides)
     layout, batch = bench.ladder.layouts[1], random_batch(21, size=bench.settings.data.image_size)
@@ -119,7 +119,7 @@ def test_bf16_keeps_master_weights_and_statistics_in_float32():
 
 
 def test_nan_is_not_lost_in_the_relu():
-    kernels, images = LaneKernels(), torch.full((2, 1, 2, 2), torch.nan)
+    kernels, images = SimdKernels(), torch.full((2, 1, 2, 2), torch.nan)
     out = kernels.infer(
         Unit("unit", "in", "out", 1, 1, 2),
         kernels.activations(images),

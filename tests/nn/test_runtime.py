@@ -6,7 +6,7 @@ import torch
 import drod
 from drod.methods.experiment import assemble
 from drod.nn.engine import TorchKernels, Workers, choose_runtime
-from drod.nn.engine.lanes import LaneKernels
+from drod.nn.engine.simd import SimdKernels
 
 
 def runtime(overrides):
@@ -30,9 +30,9 @@ def test_cores_go_to_clients_first(monkeypatch, cores, overrides, workers, threa
 @pytest.mark.parametrize(
     ("has_bf16", "cores", "kernels"),
     [
-        (False, 2, LaneKernels()),
+        (False, 2, SimdKernels()),
         (False, 64, TorchKernels(torch.float32, torch.channels_last)),
-        (True, 2, LaneKernels()),
+        (True, 2, SimdKernels()),
         (True, 64, TorchKernels(torch.bfloat16, torch.channels_last)),
     ],
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from drod._utils.errors import DrodError
-from drod.federated.footprint import file_bytes
+from drod.federated.memory import file_bytes
 from drod.methods.experiment import assemble
 from drod.nn.backbones import Layout
 from drod.nn.model import Ladder

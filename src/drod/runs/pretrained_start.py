@@ -9,10 +9,10 @@ from drod._utils.display import Display
 from drod.methods.server_rules.orthogonal import Orthogonal
 from drod.nn.backbones import CLASSES, ResNet
 from drod.nn.model import GlobalModel, TierModel
-from drod.nn.pretrained.reordering import reordered
-from drod.nn.pretrained.rescaling import rescaled
+from drod.nn.pretrained.channel_order import reordered
 from drod.nn.pretrained.source import fetch
-from drod.nn.pretrained.timm_layout import read_backbone
+from drod.nn.pretrained.timm_resnet import read_backbone
+from drod.nn.pretrained.weight_scale import rescaled
 from drod.nn.tensors import Tensors, corner
 from drod.settings import Settings
 
@@ -24,7 +24,7 @@ FINE_TUNING = {
     "options.orthogonal.shared_stretch": 25,
     "train.one_way": False,
 }
-"""Chosen on validation images, for weights as `rescaling` leaves them."""
+"""Chosen on validation images, for weights as `weight_scale` leaves them."""
 
 
 def read_pretrained(settings: Settings, display: Display) -> TierModel:

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from drod.federated.footprint import file_bytes, round_bytes, training_bytes
+from drod.federated.memory import file_bytes, round_bytes, training_bytes
 from drod.methods.experiment import Experiment
 from drod.methods.geometry import TOLERANCE, Allowance
 from drod.nn.model import Ladder

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from drod._utils.seeds import generator
+from drod.federated.client.batches import draw_steps, load_steps, own_tier_share
 from drod.federated.client.buffers import Reservoir, balanced
-from drod.federated.client.draws import draw_steps, load_steps, own_tier_share
-from drod.federated.client.graph_trainer import ReplayingTrainer, is_replayable
-from drod.federated.client.pool import Pool, Shard
+from drod.federated.client.graph_trainer import GraphTrainer, can_use_graphs
+from drod.federated.client.local_data import Pool, Shard
 from drod.federated.client.state import ClientState
 from drod.federated.client.trainer import Trainer
 from drod.federated.messages import Reply, Request
@@ -37,7 +37,7 @@ class Client:
     ) -> None:
         self._experiment, self._ladder, self._runtime, self._stopping = experiment, ladder, runtime, stopping
         self._settings, self._continual = experiment.settings, experiment.continual
-        self._replaying: dict[tuple[int, int], ReplayingTrainer] = {}
+        self._replaying: dict[tuple[int, int], GraphTrainer] = {}
         runtime.kernels.prepare()
 
     def handle(self, request: Request, shard: Shard, state: ClientState) -> tuple[Reply, ClientState]:
@@ -100,11 +100,11 @@ class Client:
 
     def _trainer(self, request: Request, owned: Tensor) -> Trainer:
         arguments = (self._experiment, self._ladder, self._runtime.kernels, request, owned)
-        if not (self._runtime.new_recorder and is_replayable(self._experiment)):
+        if not (self._runtime.new_recorder and can_use_graphs(self._experiment)):
             return Trainer(*arguments)
         key = (threading.get_ident(), request.tier)
         if key not in self._replaying:
-            self._replaying[key] = ReplayingTrainer(*arguments, self._runtime.new_recorder())
+            self._replaying[key] = GraphTrainer(*arguments, self._runtime.new_recorder())
         self._replaying[key].load(request, owned)
         return self._replaying[key]
 

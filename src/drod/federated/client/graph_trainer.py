@@ -29,12 +29,12 @@ class _Recording(NamedTuple):
     tiers_run: set[int]
 
 
-def is_replayable(experiment: Experiment) -> bool:
+def can_use_graphs(experiment: Experiment) -> bool:
     """The promise is not inherited, since a subclass may well look at the clock."""
     return all(vars(type(method)).get("replayable") for method in (experiment.scheme, experiment.continual))
 
 
-class ReplayingTrainer(Trainer):
+class GraphTrainer(Trainer):
     """Serves the clients of one tier in turn. A recording is tied to addresses, so its tensors stay put."""
 
     def __init__(

@@ -9,7 +9,7 @@ from drod._utils.errors import DrodError
 from drod._utils.seeds import generator
 from drod.federated.messages import Reply, Request, Transport
 from drod.federated.server.checks import checked_weights
-from drod.federated.server.fleet import Fleet
+from drod.federated.server.exchange import Fleet
 from drod.federated.server.record import RoundRecord
 from drod.federated.server.state import ServerState
 from drod.federated.server.task_end import end_task, recalibrate

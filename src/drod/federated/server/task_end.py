@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from drod.federated.server.fleet import Fleet
+from drod.federated.server.exchange import Fleet
 from drod.federated.server.state import ServerState
 from drod.methods.continual import TaskEnd
 from drod.methods.experiment import Experiment

@@ -9,7 +9,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.machine import require_memory
 from drod.data import Stream, load_labelled
-from drod.federated.footprint import check_memory, round_bytes
+from drod.federated.memory import check_memory, round_bytes
 from drod.federated.server import Schedule
 from drod.fleet.coordinator.agreement import Agreement, agree
 from drod.fleet.coordinator.dispatcher import Dispatcher

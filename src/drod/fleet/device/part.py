@@ -9,7 +9,7 @@ from drod._utils.display import Display
 from drod._utils.machine import require_memory
 from drod.federated.client import Client, ClientState, Shard
 from drod.federated.evaluation import ScoredSet, count
-from drod.federated.footprint import training_bytes
+from drod.federated.memory import training_bytes
 from drod.federated.messages import Request
 from drod.fleet.device.holdings import Holdings
 from drod.fleet.device.store import START, Moment, StateStore, same_state

@@ -1,5 +1,6 @@
 """Continual methods: the objective that keeps old classes while new ones arrive."""
 
+from drod.methods.continual.arguments import Batch, Classes, Examples, TaskEnd, Visit
 from drod.methods.continual.base import Continual
 from drod.methods.continual.bic import BiC
 from drod.methods.continual.bounds import Finetune, Joint
@@ -8,7 +9,6 @@ from drod.methods.continual.er import ER
 from drod.methods.continual.er_ace import ErAce
 from drod.methods.continual.ewc import EWC
 from drod.methods.continual.lwf import LwF
-from drod.methods.continual.views import Batch, Classes, Examples, TaskEnd, Visit
 from drod.methods.registry import Registry
 
 CONTINUAL_METHODS = Registry(

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from torch import Tensor
 
-from drod.methods.continual.views import Batch, Classes, TaskEnd, Visit
+from drod.methods.continual.arguments import Batch, Classes, TaskEnd, Visit
 from drod.methods.registry import Method
 from drod.nn.tensors import Tensors
 

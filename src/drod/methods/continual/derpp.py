@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from drod.methods.continual.arguments import Batch
 from drod.methods.continual.base import Continual
-from drod.methods.continual.views import Batch
 from drod.settings.section import NonNegative
 
 

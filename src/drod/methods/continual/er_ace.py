@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from drod.methods.continual.arguments import Batch
 from drod.methods.continual.base import Continual
-from drod.methods.continual.views import Batch
 
 
 class ErAce(Continual):

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drod.methods.continual.arguments import Classes, TaskEnd, Visit
 from drod.methods.continual.base import Continual
-from drod.methods.continual.views import Classes, TaskEnd, Visit
 from drod.nn.engine import TorchKernels
 from drod.nn.slicing import merge
 from drod.nn.tensors import Tensors

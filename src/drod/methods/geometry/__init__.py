@@ -3,7 +3,7 @@
 from drod.methods.geometry.allowance import TOLERANCE, Allowance
 from drod.methods.geometry.base import Geometry
 from drod.methods.geometry.depth import Depth
-from drod.methods.geometry.dual_ratio import DualRatio
+from drod.methods.geometry.drod import DualRatio
 from drod.methods.geometry.shortcut import Shortcut
 from drod.methods.geometry.tiers import solve_tiers
 from drod.methods.geometry.width import Width

@@ -44,9 +44,9 @@ class Runtime:
         if self.reference:
             return TorchKernels(dtype)
         if self.device.type == "cpu" and self.dtype == torch.float32 and self.threads <= _MOST_IDLE_THREADS:
-            from drod.nn.engine.lanes import LaneKernels
+            from drod.nn.engine.simd import SimdKernels
 
-            return LaneKernels()
+            return SimdKernels()
         return TorchKernels(dtype, torch.channels_last)
 
     def memory_bytes(self) -> int:

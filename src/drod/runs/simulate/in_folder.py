@@ -7,7 +7,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import write_text
 from drod.data import Stream
-from drod.federated.footprint import check_memory
+from drod.federated.memory import check_memory
 from drod.federated.server import Schedule
 from drod.methods.experiment import Experiment, assemble
 from drod.nn.engine import Runtime, choose_runtime

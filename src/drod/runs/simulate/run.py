@@ -5,7 +5,7 @@ from pathlib import Path
 from drod._utils.display import Display
 from drod._utils.files import as_path
 from drod.data import Stream, class_count, load_dataset, make_stream
-from drod.federated.footprint import check_memory
+from drod.federated.memory import check_memory
 from drod.federated.server import Schedule
 from drod.methods.experiment import Experiment
 from drod.nn.engine import choose_runtime

@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from drod.nn.engine.lanes.vectors import FLOAT_BYTES, LANES, Emitter, Value, emitted
+from drod.nn.engine.simd.vectors import FLOAT_BYTES, LANES, Emitter, Value, emitted
 
 _INPUT = np.array(
     [

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from drod.nn.backbones import Unit
 from drod.nn.engine.kernels import Kernels, Norm
-from drod.nn.engine.lanes import convolution, norm
-from drod.nn.engine.lanes.vectors import LANES, empty
+from drod.nn.engine.simd import convolution, norm
+from drod.nn.engine.simd.vectors import LANES, empty
 
 _NONE = np.empty((0, 1, 1, LANES), np.float32)
 
@@ -29,7 +29,7 @@ class Lanes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LaneKernels(Kernels[Lanes]):
+class SimdKernels(Kernels[Lanes]):
     def prepare(self) -> None:
         """Run each kernel once, which compiles it or loads it from the cache."""
         unit, x = Unit("", "", "", kernel=3, stride=1, side=4), self.activations(torch.zeros(64, 1, 4, 4))

@@ -6,7 +6,7 @@ on the way in and on the way out, so they add nothing to any sum. An empty array
 
 import numpy as np
 
-from drod.nn.engine.lanes.vectors import LANES, compiled
+from drod.nn.engine.simd.vectors import LANES, compiled
 
 # Sums run in float32, which is fast, for this many rows, and are then carried into float64.
 _ROWS_PER_SUM = 32

@@ -8,10 +8,10 @@ from enum import Enum, auto
 import numba
 import numpy as np
 
-from drod.nn.engine.lanes import transforms
-from drod.nn.engine.lanes.products import SUM_ROWS, correlate, multiply
-from drod.nn.engine.lanes.transforms import RUN
-from drod.nn.engine.lanes.vectors import FLOAT_BYTES, LANES, address, compiled, copy_floats, empty
+from drod.nn.engine.simd import transforms
+from drod.nn.engine.simd.products import SUM_ROWS, correlate, multiply
+from drod.nn.engine.simd.transforms import RUN
+from drod.nn.engine.simd.vectors import FLOAT_BYTES, LANES, address, compiled, copy_floats, empty
 
 TILE = 4
 _POINTS = 36

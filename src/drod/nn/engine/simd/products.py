@@ -7,7 +7,7 @@ Activations are [pixels, blocks, channels, LANES], where a block is LANES images
 import numba
 import numpy as np
 
-from drod.nn.engine.lanes.vectors import FLOAT_BYTES, LANES, Emitter, Value, address, compiled, emitted
+from drod.nn.engine.simd.vectors import FLOAT_BYTES, LANES, Emitter, Value, address, compiled, emitted
 
 _VECTOR_BYTES = LANES * FLOAT_BYTES
 _LINK_BYTES = 3 * 8

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from drod.federated.client.buffers import Reservoir
-from drod.federated.client.pool import Pool
+from drod.federated.client.local_data import Pool
 from drod.nn.preprocessing import crop_and_flip, normalise
 from drod.settings.data import DataSettings
 from drod.settings.schema import TrainSettings

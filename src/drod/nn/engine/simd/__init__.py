@@ -4,6 +4,6 @@ Library convolutions vectorise over channels, so they slow down at the odd, narr
 Vectorising over the batch makes every width equally efficient, and makes Winograd's transforms cheap.
 """
 
-from drod.nn.engine.lanes.kernels import LaneKernels
+from drod.nn.engine.simd.kernels import SimdKernels
 
-__all__ = ["LaneKernels"]
+__all__ = ["SimdKernels"]
