@@ -9,7 +9,7 @@ from PIL import Image
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.data import find_images
-from drod.data.decoding import decode_all
+from drod.data.decode import decode_all
 
 COLOUR = noise(1)[0]
 GREY = COLOUR[..., 0]

@@ -1,10 +1,10 @@
 """From a source of labelled images to each client's share of each task. NumPy only."""
 
+from drod.data.auto_settings import suggest_settings
 from drod.data.dataset import Dataset, Labelled, Split
-from drod.data.finding import find_images
-from drod.data.loading import class_count, load_dataset, load_labelled
+from drod.data.file_tree import find_images
+from drod.data.load import class_count, load_dataset, load_labelled
 from drod.data.stream import Stream, make_stream
-from drod.data.suggest import suggest_settings
 
 __all__ = [
     "Dataset",

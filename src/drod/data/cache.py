@@ -1,4 +1,4 @@
-"""Decoded images on disk, found again by the content of their files and read through a memory map."""
+"""A disk cache of decoded images, keyed by their files' content and read through a memory map."""
 
 import hashlib
 import math
@@ -16,7 +16,7 @@ from drod._utils.errors import DrodError
 from drod._utils.files import PARTIAL_SUFFIX, replacing, write_text
 from drod.data.catalog import Part
 from drod.data.dataset import Images, Integers, Keys
-from drod.data.decoding import decode_all
+from drod.data.decode import decode_all
 
 # Raise this whenever the same files would decode to other pixels.
 _VERSION = 1
@@ -31,7 +31,7 @@ Rows = Iterable[tuple[Images, Keys]]
 def decoded(
     part: Part, size: int, resize: str, display: Display, *, to_divide: bool = False
 ) -> tuple[Images, Keys]:
-    """A part's images as [N, size, size, 3] and their keys as [N], decoded now or earlier.
+    """A part's images as [N, size, size, 3] and their keys as [N], from the cache or newly decoded.
 
     With `to_divide`, the disk must also have room for what `gather` will copy, or nothing is decoded.
     """
@@ -47,7 +47,7 @@ def decoded(
 
 
 def gather(pieces: Sequence[tuple[Images, Integers]]) -> Images:
-    """Each piece's `images[indices]`, joined: through the cache, if that is too large to hold in memory."""
+    """Concatenate each piece's `images[indices]`. A result too large for memory is kept in the cache."""
     shape = pieces[0][0].shape[1:]
     count, image_bytes = sum(len(indices) for _, indices in pieces), math.prod(shape)
     if count * image_bytes <= _LARGEST_IN_MEMORY:
@@ -97,7 +97,7 @@ def _content_name(files: Sequence[Path]) -> str:
             with path.open("rb") as file:
                 content.update(hashlib.file_digest(file, "sha256").digest())
     except OSError as error:
-        raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Mend or remove it.") from error
+        raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Repair or remove it.") from error
     if settled:
         with suppress(DrodError):  # the memo only saves time
             write_text(memo, content.hexdigest())
@@ -107,7 +107,7 @@ def _content_name(files: Sequence[Path]) -> str:
 def _stored(
     name: str, count: int, size: int, rows: Callable[[], Rows], copies: int = 1
 ) -> tuple[Images, Keys]:
-    """An entry is one headerless file: all the pixels, then all the keys."""
+    """Open an entry, creating it if needed. It is one headerless file: all the pixels, then all the keys."""
     path = _folder() / f"{name}.pixels"
     pixel_bytes = count * size * size * 3
     total_bytes = pixel_bytes + 8 * count

@@ -1,4 +1,4 @@
-"""What a source holds, as far as is known before any image is decoded. Every format reads into this."""
+"""A dataset's files, labels and splits before any image is decoded. Every format returns a `Catalog`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,7 +36,7 @@ class Part:
     pictures: Callable[[], Iterable[Picture]]
     """Reads the images in the order of `labels`. It is not called when they are cached."""
     files: Sequence[Path]
-    """With `member`, all that the pictures depend on: the cache is keyed by their content."""
+    """The files that hold the images. Their content and `member` are the cache key."""
     member: str = ""
     clients: Sequence[str] | None = None
     tasks: Sequence[str] | None = None
@@ -95,7 +95,7 @@ def make_catalog(
 
 
 def spelled_as_known(catalog: Catalog, known: Sequence[str]) -> Catalog:
-    """Give the classes of a run being extended their old names. What the source keeps apart stays apart."""
+    """Rename classes that differ only in case from the `known` ones, unless two would get one name."""
     changes = {name: old for name, old in distinct_spellings(catalog.classes, known).items() if name != old}
     if not changes:
         return catalog

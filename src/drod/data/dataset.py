@@ -19,17 +19,17 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """N images, and what the source says about each."""
+    """N images, with the label, client, task and group of each."""
 
     images: Images
     labels: Integers
-    """[N] places in `Dataset.classes`."""
+    """[N] indices into `Dataset.classes`."""
     keys: Keys
     """[N] hashes of the images' pixels before resizing, which no file name or format changes."""
     clients: Integers | None = None
-    """[N] places in `Dataset.clients`, or −1 for a test image that names none."""
+    """[N] indices into `Dataset.clients`, or −1 for a test image that names none."""
     tasks: Integers | None = None
-    """[N] places in `Dataset.tasks`, or −1 for a test image that names none."""
+    """[N] indices into `Dataset.tasks`, or −1 for a test image that names none."""
     groups: Keys | None = None
     """[N] hashes of the groups' names. An image outside every group has its own key here."""
 
@@ -40,7 +40,7 @@ class Dataset:
     test: Split
     classes: tuple[str, ...]
     fingerprint: str
-    """Names the content, wherever it is stored and in whatever order it is listed."""
+    """A hash of the content. It does not depend on the files' location or order."""
     notes: tuple[str, ...] = ()
     """What we decided or left out while reading, for the caller to show."""
     clients: tuple[str, ...] = ()
@@ -52,10 +52,10 @@ class Dataset:
 class Labelled(NamedTuple):
     images: Images
     labels: Integers
-    """[N] places in `classes`."""
+    """[N] indices into `classes`."""
     classes: tuple[str, ...]
     note: str
-    """Which of the source's images these are."""
+    """A sentence that tells the user which split was read."""
 
 
 def fingerprint(

@@ -1,4 +1,4 @@
-"""Which images are held out. A hash decides, so that an image keeps its side as its dataset grows."""
+"""Hold-out splits by hash, so that an image stays in its split as the dataset grows."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def hold_out(split: Split, share: float, purpose: str) -> Mask:
     draws = _fractions(units, purpose)
     strata = split.labels if split.tasks is None else split.labels * (split.tasks.max() + 1) + split.tasks
     held: Mask = draws < share
-    _reach_both_sides(held, draws, unit_of, np.unique(strata, return_inverse=True)[1])
+    _cover_strata(held, draws, unit_of, np.unique(strata, return_inverse=True)[1])
     return held[unit_of]
 
 
@@ -26,8 +26,8 @@ def _fractions(units: Keys, purpose: str) -> np.ndarray:
     return np.array([key_of(salt, unit.to_bytes(8, "little")) / 2**64 for unit in units.tolist()])
 
 
-def _reach_both_sides(held: Mask, draws: np.ndarray, unit_of: Integers, stratum_of: Integers) -> None:
-    """Move units in `held` [units]. A group can span several strata, and must not strand any of them."""
+def _cover_strata(held: Mask, draws: np.ndarray, unit_of: Integers, stratum_of: Integers) -> None:
+    """Change `held` [units] so that every stratum has training units and, if possible, held-out ones."""
     count = int(stratum_of.max()) + 1
     units, strata = np.divmod(np.unique(unit_of * count + stratum_of), count)
     starts = np.searchsorted(units, np.arange(len(held) + 1))

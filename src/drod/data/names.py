@@ -1,4 +1,4 @@
-"""Names of classes, clients and splits: one spelling, one order and one hash for each."""
+"""Normalising, sorting and hashing the names of classes, clients and splits."""
 
 import hashlib
 import os
@@ -32,12 +32,12 @@ def from_file_name(name: str) -> str:
 
 
 def letters(name: str) -> str:
-    """What `Client ID`, `client_id` and `clientId` have in common."""
+    """Lower-case letters and digits only: `Client ID` and `client_id` both give `clientid`."""
     return "".join(words(tidy(name)))
 
 
 def known_spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """Each name as it is `known`: `Cat` as `cat` if no other class can be meant, but never `A` as `a`."""
+    """Map each name to the only `known` one that differs in case: `Cat` to `cat`, but never `A` to `a`."""
     distinct = set(known)
     counts = Counter(name.casefold() for name in distinct)
     only = {name.casefold(): name for name in distinct if counts[name.casefold()] == 1 and len(name) > 1}
@@ -56,7 +56,7 @@ def words(name: str) -> list[str]:
 
 
 def role_in(name: str) -> Role | None:
-    """The split that a name such as `train-00000-of-00003` or `x_test` speaks of. The last mention wins."""
+    """The split that a name such as `train-00000-of-00003` or `x_test` mentions. The last mention wins."""
     return next((ROLES[word] for word in reversed(words(name)) if word in ROLES), None)
 
 

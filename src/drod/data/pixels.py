@@ -1,4 +1,4 @@
-"""One picture, in whatever format and orientation, to a square of 8-bit RGB."""
+"""Decodes one image to an upright square of 8-bit RGB."""
 
 import io
 import struct

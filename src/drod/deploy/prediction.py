@@ -7,7 +7,7 @@ import torch
 
 from drod._utils.display import Display
 from drod.data import find_images
-from drod.data.decoding import decode_all
+from drod.data.decode import decode_all
 from drod.deploy.classifier import classifier, input_batches
 from drod.deploy.return_types import Prediction
 from drod.runs.model_file import read_model

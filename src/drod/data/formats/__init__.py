@@ -1,4 +1,4 @@
-"""One module for each format, and the choice among them."""
+"""Dataset formats, one module each. `open_source` detects the format and reads its catalog."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,14 +7,14 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing, suggestion
 from drod._utils.files import as_path
 from drod.data.catalog import Catalog
-from drod.data.finding import Folder, scan
-from drod.data.formats import cifar, folders, idx, manifest, named, npz, parquet
+from drod.data.file_tree import Folder, scan
+from drod.data.formats import builtin, cifar, folders, idx, manifest, npz, parquet
 from drod.settings.data import DataSettings
 
 
 def open_source(settings: DataSettings, display: Display) -> Catalog:
-    if settings.source in named.CLASS_COUNTS:
-        return named.read(settings, display)
+    if settings.source in builtin.CLASS_COUNTS:
+        return builtin.read(settings, display)
     path = as_path(settings.source)
     try:
         if path.is_dir():
@@ -30,9 +30,9 @@ def open_source(settings: DataSettings, display: Display) -> Catalog:
 
 def _not_found(path: Path) -> DrodError:
     beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    hint = suggestion(path.name, [*beside, *named.CLASS_COUNTS])
+    hint = suggestion(path.name, [*beside, *builtin.CLASS_COUNTS])
     if not hint.startswith("Did you mean"):
-        hint = f"Give the path of your images, or one of: {listing(named.CLASS_COUNTS)}."
+        hint = f"Give the path of your images, or one of: {listing(builtin.CLASS_COUNTS)}."
     return DrodError(f"The data source {path} is not a file or a folder. {hint}")
 
 
@@ -64,13 +64,13 @@ def _read_folder(tree: Folder, label_column: str) -> Catalog:
         if catalog := _read_packed(tree, label_column):
             return catalog
         if manifests:
-            return manifest.read(_the_only(manifests, tree), label_column)
+            return manifest.read(_single(manifests, tree), label_column)
     try:
         catalog = folders.read(tree)
     except folders.NoClassesError:
         if not manifests:
             raise
-        return manifest.read(_the_only(manifests, tree), label_column)
+        return manifest.read(_single(manifests, tree), label_column)
     if manifests:
         hint = f"The folders' names are the labels. To use {manifests[0]} instead, name it as the data."
         return replace(catalog, notes=(*catalog.notes, hint))
@@ -83,17 +83,17 @@ def _read_packed(tree: Folder, label_column: str) -> Catalog | None:
     if found := [path for path in files if path.name.casefold().endswith(parquet.SUFFIXES)]:
         return parquet.read(tree.path, found, label_column)
     if found := [path for path in files if idx.is_idx(path)]:
-        return idx.read(_the_only(sorted({path.parent for path in found}), tree), found)
+        return idx.read(_single(sorted({path.parent for path in found}), tree), found)
     if unpacked := {f.path: f.other_files for f in tree.walk() if cifar.is_unpacked(f.other_files)}:
-        folder = _the_only(list(unpacked), tree)
+        folder = _single(list(unpacked), tree)
         return cifar.read_unpacked(folder, unpacked[folder], label_column)
     found = [
         path for path in tree.other_files if path.name.casefold().endswith((".npz", *cifar.ARCHIVE_SUFFIXES))
     ]
-    return _read_file(_the_only(found, tree), label_column) if found and not tree.with_images() else None
+    return _read_file(_single(found, tree), label_column) if found and not tree.with_images() else None
 
 
-def _the_only(candidates: list[Path], tree: Folder) -> Path:
+def _single(candidates: list[Path], tree: Folder) -> Path:
     if len(candidates) > 1:
         raise DrodError(f"{tree.path} holds several datasets: {listing(candidates)}. Name one of them.")
     return candidates[0]

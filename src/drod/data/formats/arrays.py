@@ -1,4 +1,4 @@
-"""Makes sense of arrays of images and labels, whose axes and units nothing states."""
+"""Infers the axis order and value range of image arrays, and the encoding of label arrays."""
 
 import math
 from collections.abc import Iterator, Sequence

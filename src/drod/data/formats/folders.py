@@ -5,7 +5,7 @@ from pathlib import Path
 
 from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, image_files, make_catalog
-from drod.data.finding import Folder
+from drod.data.file_tree import Folder
 from drod.data.formats.text import read_text
 from drod.data.names import ROLES, Role, from_file_name, role_in
 

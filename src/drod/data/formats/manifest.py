@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, image_files, make_catalog, require_few_enough
-from drod.data.formats.locating import Locator
+from drod.data.formats.paths import PathResolver
 from drod.data.formats.table import MAX_ROWS_ABOVE_HEADER, Table, column_values, find_table
 from drod.data.formats.text import read_text
 from drod.data.names import ROLES, Role, in_natural_order, letters
@@ -56,8 +56,8 @@ def read(path: Path, label_column: str) -> Catalog:
     by_role = _by_role(entries, path)
     for role in [role for role, own in by_role.items() if role != "train" and not any(e.label for e in own)]:
         notes.append(f"The {role} split has no labels, so its {len(by_role.pop(role)):,} rows are left out.")
-    locator = Locator(path.parent)
-    parts = {role: _part(own, role, path, locator, is_unicode) for role, own in by_role.items()}
+    resolver = PathResolver(path.parent)
+    parts = {role: _part(own, role, path, resolver, is_unicode) for role, own in by_role.items()}
     _require_consistent(by_role, parts, path)
     tasks = task_order(parts["train"].tasks or ()) if "train" in parts else ()
     if tasks:
@@ -138,7 +138,7 @@ def _by_role(entries: list[_Entry], path: Path) -> dict[Role, list[_Entry]]:
     return by_role
 
 
-def _part(entries: list[_Entry], role: Role, path: Path, locator: Locator, is_unicode: bool) -> Part:
+def _part(entries: list[_Entry], role: Role, path: Path, resolver: PathResolver, is_unicode: bool) -> Part:
     def column(name: str, *, complete: bool) -> list[str] | None:
         values = [getattr(entry, name) for entry in entries]
         if not any(values) and name not in ("path", "label"):
@@ -148,7 +148,7 @@ def _part(entries: list[_Entry], role: Role, path: Path, locator: Locator, is_un
             raise DrodError(f"Line {line} of {path} has no {name}. Fill it in, or remove the row.")
         return values
 
-    files = [locator.find(written) for written in column("path", complete=True) or ()]
+    files = [resolver.find(written) for written in column("path", complete=True) or ()]
     if missing := [entry for entry, file in zip(entries, files, strict=True) if file is None]:
         named = listing(f"{entry.path} (line {entry.line})" for entry in missing)
         hint = "A path starts from the manifest's own folder, unless it is absolute."

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Encoded, Part, Picture, make_catalog, require_few_enough
-from drod.data.formats.locating import Locator
 from drod.data.formats.parquet_columns import class_names, find_image_column, find_label_column, is_text
+from drod.data.formats.paths import PathResolver
 from drod.data.names import Role, letters, role_in, tidy
 
 SUFFIXES = (".parquet", ".pq")
@@ -147,8 +147,8 @@ def _linked_files(file: Any, column: str, folder: Path) -> dict[int, Path]:
         paths = (
             (row, cell.get("path")) for row, cell in _cells(file, column) if cell and cell["bytes"] is None
         )
-    locator = Locator(folder)
-    return {row: locator.find(str(path)) or folder / str(path) for row, path in paths if path}
+    resolver = PathResolver(folder)
+    return {row: resolver.find(str(path)) or folder / str(path) for row, path in paths if path}
 
 
 def _pictures(table: _Table) -> Iterator[Picture]:

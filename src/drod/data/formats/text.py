@@ -11,7 +11,7 @@ MAX_TEXT_BYTES = 2**29
 class Text(NamedTuple):
     text: str
     is_unicode: bool
-    """If not, it was read as Windows-1252, which no file can prove itself to be."""
+    """If not, it was read as Windows-1252, which is a guess."""
 
 
 def read_text(path: Path) -> Text:

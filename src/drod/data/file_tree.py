@@ -1,4 +1,4 @@
-"""Finds the images in a tree of folders, past what operating systems and photo tools leave there."""
+"""Lists the images in a tree of folders, skipping system files and thumbnails."""
 
 import os
 import re
@@ -61,7 +61,7 @@ class Folder:
 
 
 def find_images(paths: Sequence[Path]) -> list[Path]:
-    """Each file as it is given, and the images at any depth in each folder."""
+    """Expand `paths` to image files: a file stands for itself, a folder for all the images in it."""
     found = []
     for path in paths:
         if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
@@ -95,13 +95,13 @@ def scan(root: Path) -> Folder:
                 (folder.images if _is_image(child) else folder.other_files).append(child)
             elif child.resolve() not in lineage:  # a link back up leads to nothing new
                 folder.subfolders.append(visit(child, lineage))
-        _set_thumbnails_aside(folder)
+        _separate_thumbnails(folder)
         return folder
 
     try:
         return visit(root, ())
     except OSError as error:
-        raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Mend or remove it.") from error
+        raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Repair or remove it.") from error
 
 
 def _is_image(path: Path) -> bool:
@@ -114,8 +114,8 @@ def _is_image(path: Path) -> bool:
     return looks_like_an_image(path)
 
 
-def _set_thumbnails_aside(folder: Folder) -> None:
-    """A thumbnail has full-size images near it. Beside folders alone, `thumbs` may be a class."""
+def _separate_thumbnails(folder: Folder) -> None:
+    """Move thumbnails out of `folder.images`. A `thumbs` folder with no images beside it may be a class."""
     stems = {image.stem for image in folder.images}
     images, folder.images = folder.images, []
     for image in images:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from drod._utils.display import Display
 from drod.data.catalog import Part
-from drod.data.decoding import quiet_pillow, unreadable
+from drod.data.decode import quiet_pillow, unreadable
 from drod.data.formats import open_source
-from drod.data.loading import TEST_SHARE, class_count, training_part
+from drod.data.load import TEST_SHARE, class_count, training_part
 from drod.data.names import in_natural_order
 from drod.settings import Settings, load_settings
 from drod.settings.data import DataSettings
@@ -26,7 +26,7 @@ _FULL_FLEET_SHARD = 64
 _SLOTS_PER_CLASS = 64
 
 
-class _Facts(NamedTuple):
+class _Statistics(NamedTuple):
     images: int
     """For training."""
     classes: int
@@ -39,7 +39,7 @@ class _Facts(NamedTuple):
 
 
 def suggest_settings(source: str, overrides: Mapping[str, Any], display: Display) -> dict[str, Any]:
-    """Dotted settings that suit `source` on two cores. They go with `overrides`, and repeat none of them."""
+    """Dotted settings that suit `source` on two cores. Keys in `overrides` are respected and left out."""
     given = flatten(overrides)
     chosen: dict[str, Any] = {"data.crop_padding": 0}
     if isinstance(tiers := given.get("fleet.limits") or given.get("fleet.budgets"), list | tuple):
@@ -48,13 +48,13 @@ def suggest_settings(source: str, overrides: Mapping[str, Any], display: Display
     def so_far() -> Settings:
         return load_settings("paper", chosen | given | {"data.source": source})
 
-    facts = _facts(so_far().data, display)
-    images, classes = facts.images, facts.classes
+    stats = _statistics(so_far().data, display)
+    images, classes = stats.images, stats.classes
 
-    chosen["data.tasks"] = facts.tasks or max(1, min(10, classes // 2))
+    chosen["data.tasks"] = stats.tasks or max(1, min(10, classes // 2))
     tasks = so_far().data.tasks
-    per_task = images / (facts.tasks or (tasks if isinstance(tasks, int) else len(tasks)))
-    chosen |= _fleet(facts.clients, per_task, so_far(), given)
+    per_task = images / (stats.tasks or (tasks if isinstance(tasks, int) else len(tasks)))
+    chosen |= _fleet(stats.clients, per_task, so_far(), given)
     clients = len(so_far().fleet.members())
     shard = per_task / clients
 
@@ -65,9 +65,9 @@ def suggest_settings(source: str, overrides: Mapping[str, Any], display: Display
     slots = min(_SLOTS_PER_CLASS * classes, images // 2)
     chosen["continual.buffer"] = clients * max(1, slots // clients)
 
-    chosen |= _network(facts.side, images * so_far().train.rounds * train.epochs, so_far(), given)
+    chosen |= _network(stats.side, images * so_far().train.rounds * train.epochs, so_far(), given)
     chosen["data.crop_padding"] = so_far().data.image_size // 8 if so_far().data.image_size >= 16 else 0
-    chosen["data.flip"] = not facts.is_writing
+    chosen["data.flip"] = not stats.is_writing
     if "fleet.roster" in chosen:
         chosen.pop("fleet.clients", None)
     return {key: value for key, value in sorted(chosen.items()) if key not in given}
@@ -90,7 +90,7 @@ def _fleet(
 
 
 def _network(side: int, passes: int, settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The largest images that the laptop preset's work pays for, never larger than the originals."""
+    """Choose image size, stem and width: the largest size within the laptop preset's compute budget."""
     pretrained = bool(given.get("model.pretrained"))
     width = settings.model.width if pretrained or "model.width" in given else 32
 
@@ -116,20 +116,20 @@ def _network(side: int, passes: int, settings: Settings, given: Mapping[str, Any
     return {"data.image_size": size, "model.stem": stem(size), "model.width": width}
 
 
-def _facts(settings: DataSettings, display: Display) -> _Facts:
+def _statistics(settings: DataSettings, display: Display) -> _Statistics:
     if settings.source in ("cifar10", "cifar100"):  # known, so that planning downloads nothing
-        return _Facts(images=50_000, classes=class_count(settings, display), side=32)
+        return _Statistics(images=50_000, classes=class_count(settings, display), side=32)
     catalog = open_source(settings, display)
     part = training_part(catalog, settings.source)
     images = len(part.labels) if catalog.test else math.ceil(len(part.labels) * (1 - TEST_SHARE))
     with quiet_pillow():
-        side, grey = _look(part)
+        side, grey = _sample_images(part)
     # Grey images whose classes are single characters are writing, which a mirror changes.
     is_writing = grey and all(len(name) == 1 for name in catalog.classes)
-    return _Facts(images, len(catalog.classes), side, is_writing, len(catalog.tasks), part.clients)
+    return _Statistics(images, len(catalog.classes), side, is_writing, len(catalog.tasks), part.clients)
 
 
-def _look(part: Part) -> tuple[int, bool]:
+def _sample_images(part: Part) -> tuple[int, bool]:
     """The median shorter side of a sample of the images, and whether all of them are grey."""
     from drod.data.pixels import UnreadableError, upright_rgb
 

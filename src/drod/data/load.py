@@ -1,4 +1,4 @@
-"""From a source's catalog to a decoded dataset with a training and a test split."""
+"""Loads a source as a decoded `Dataset` with a training and a test split."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from drod.data import cache
 from drod.data.catalog import Catalog, Part, spelled_as_known
 from drod.data.dataset import Dataset, Integers, Labelled, Split, fingerprint
 from drod.data.formats import open_source
-from drod.data.formats.named import CIFAR100_SUPERCLASSES, CLASS_COUNTS
+from drod.data.formats.builtin import CIFAR100_SUPERCLASSES, CLASS_COUNTS
 from drod.data.holdout import hold_out
 from drod.data.names import in_natural_order, text_keys
 from drod.settings.data import DataSettings
@@ -73,7 +73,7 @@ def load_labelled(settings: DataSettings, display: Display) -> Labelled:
     images, _ = cache.decoded(part, settings.image_size, settings.resize, display)
     which = f"the {len(images):,} test images" if catalog.test else f"all {len(images):,} images"
     note = " ".join([f"Scoring {which} of {settings.source}.", *catalog.notes])
-    return Labelled(images, _places(part.labels, classes), classes, note)
+    return Labelled(images, _indices(part.labels, classes), classes, note)
 
 
 def training_part(catalog: Catalog, source: str, known_classes: Sequence[str] = ()) -> Part:
@@ -94,17 +94,17 @@ def _decode(
     images, keys = cache.decoded(
         part, settings.image_size, settings.resize, display, to_divide=not catalog.test
     )
-    split = Split(images, _places(part.labels, catalog.classes), keys)
+    split = Split(images, _indices(part.labels, catalog.classes), keys)
     if part.clients is not None:
-        split = replace(split, clients=_places(part.clients, clients))
+        split = replace(split, clients=_indices(part.clients, clients))
     if part.tasks is not None:
-        split = replace(split, tasks=_places(part.tasks, catalog.tasks))
+        split = replace(split, tasks=_indices(part.tasks, catalog.tasks))
     if part.groups is not None:
         split = replace(split, groups=np.where(list(map(bool, part.groups)), text_keys(part.groups), keys))
     return split
 
 
-def _places(names: Sequence[str], order: Sequence[str]) -> Integers:
+def _indices(names: Sequence[str], order: Sequence[str]) -> Integers:
     place = {name: index for index, name in enumerate(order)}
     return np.array([place.get(name, -1) for name in names], dtype=np.int64)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from drod.data.names import tidy
 
 
-class Locator:
-    """Forgives backslashes, letter case and the form of accents, wherever only one file can be meant."""
+class PathResolver:
+    """Ignores backslashes, letter case and Unicode normal form, as long as only one file matches."""
 
     def __init__(self, base: Path) -> None:
         self._base = base
