@@ -100,40 +100,25 @@ def _title(condition: Changes) -> str:
     return text[0].upper() + text[1:]
 
 
-def _lead_entries(condition: Changes) -> list[str]:
-    return [str(lead_over(rival, condition) or NOT_RUN) for rival in RIVALS]
-
-
 _GEOMETRIES = {"DROD": DROD, "Width": WIDTH, "Shortcut": SHORTCUT}
-_LEADS = ["Lead over Width", "Over Shortcut"]
+_GEOMETRY_HEADERS = ["Class-IL", *_GEOMETRIES, "Lead over Width", "Over Shortcut"]
+
+
+def _geometry_row(condition: Changes) -> list[str]:
+    scores = [spread(seeds_of(arm | condition)) for arm in _GEOMETRIES.values()]
+    return [_title(condition), *scores, *(str(lead_over(rival, condition) or NOT_RUN) for rival in RIVALS)]
 
 
 def objectives() -> str:
     rows = []
     for condition in (*REPLAY_METHODS, EWC):
-        cells = [arm | condition for arm in _GEOMETRIES.values()]
-        theirs = ", ".join(str(published(cell)[0][0]) for cell in cells)
-        rows.append(
-            [
-                _title(condition),
-                *(spread(seeds_of(cell)) for cell in cells),
-                *_lead_entries(condition),
-                theirs,
-            ]
-        )
-    return table(["Class-IL", *_GEOMETRIES, *_LEADS, "Published, in that order"], rows)
+        theirs = ", ".join(str(published(arm | condition)[0][0]) for arm in _GEOMETRIES.values())
+        rows.append([*_geometry_row(condition), theirs])
+    return table([*_GEOMETRY_HEADERS, "Published, in that order"], rows)
 
 
 def resources() -> str:
-    rows = (
-        [
-            _title(condition),
-            *(spread(seeds_of(arm | condition)) for arm in _GEOMETRIES.values()),
-            *_lead_entries(condition),
-        ]
-        for condition in (*BUFFERS, ON_PARAMETERS)
-    )
-    return table(["Class-IL", *_GEOMETRIES, *_LEADS], rows)
+    return table(_GEOMETRY_HEADERS, map(_geometry_row, (*BUFFERS, ON_PARAMETERS)))
 
 
 def bounds() -> str:

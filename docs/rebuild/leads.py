@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from itertools import combinations
 from statistics import fmean, variance
 
-from scipy.special import stdtrit
-
 from docs.rebuild.runs import DROD, RIVALS, Changes, Score, by_seed, class_il, seeds_of
 from drod.results.labels import decimal
-from drod.studies.report.seed_statistics import CONFIDENCE, paired_lead
+from drod.studies.report.seed_statistics import critical_t, paired_lead
 
 CONFIRMED, NOT_CONFIRMED, UNDECIDED = "confirmed", "not confirmed", "too few seeds to tell"
 
@@ -45,8 +43,7 @@ def margin_of_one_seed(arms: Sequence[Mapping[int, float]]) -> float:
     pooled = fmean(
         variance(one[seed] - other[seed] for seed in seeds) for one, other in combinations(arms, 2)
     )
-    freedom = (len(arms) - 1) * (len(seeds) - 1)
-    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(pooled)
+    return critical_t((len(arms) - 1) * (len(seeds) - 1)) * math.sqrt(pooled)
 
 
 def margin(seeds: int, score: Score = class_il, rivals: Sequence[Changes] = RIVALS) -> float:
@@ -62,7 +59,7 @@ def lead_over(rival: Changes, condition: Changes = DROD, score: Score = class_il
 
 
 def verdict(leads: Iterable[Lead | None]) -> str:
-    """On the claim that all of these are leads. One that was not run counts as unclear."""
+    """The verdict on a claim that all of `leads` are ahead. One that was not run counts as unclear."""
     leads = list(leads)
     if any(lead and lead.is_behind for lead in leads):
         return NOT_CONFIRMED

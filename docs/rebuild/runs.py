@@ -1,4 +1,4 @@
-"""The stored runs. They are found by their settings, so a row cannot show a run that it does not describe."""
+"""Looks up the stored runs in `results/` by their settings, so that a row cannot show the wrong run."""
 
 from collections.abc import Callable, Mapping
 from functools import cache

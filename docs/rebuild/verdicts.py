@@ -52,7 +52,7 @@ def every_seed(leads: Sequence[Lead | None]) -> Finding:
 
 
 def smallest_gains_most() -> Finding:
-    """The paper says "usually", so a majority of the baselines decides."""
+    """Whether the smallest tier "usually" gains most, which a majority of the baselines decides."""
     *larger, smallest = TIERS.values()
 
     def beyond(tier: Score) -> Score:
@@ -68,7 +68,7 @@ def smallest_gains_most() -> Finding:
 
 
 def ewc_collapses() -> Finding:
-    """A model that knew the last task perfectly, and no other, would score one task's share."""
+    """Whether EWC scores no more than a model that knew only the last task, perfectly."""
     arms = [seeds_of(arm | EWC) for arm in (DROD, *RIVALS)]
     runs = [run for seeds in arms for run in seeds.values()]
     if not runs:

@@ -12,7 +12,7 @@ from drod.results.schema import Scores
 from drod.settings import load_settings
 from drod.studies.manifest import ExpectedCell, Manifest, failure_file
 from drod.studies.report import describe_study
-from drod.studies.report.seed_statistics import paired_lead
+from drod.studies.report.seed_statistics import critical_t, paired_lead
 
 DROD = "DROD (θ = 0.5)"
 WIDTH = {"method.geometry": "width"}
@@ -326,3 +326,11 @@ def test_a_place_without_results_is_refused(runs, tmp_path):
     store(tmp_path / "run", results().model_copy(update={"config": load_settings("demo"), "tiers": ()}))
     with pytest.raises(DrodError, match="is damaged"):
         describe_study([tmp_path])
+
+
+@pytest.mark.parametrize(
+    ("degrees", "tabulated"),
+    {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 10: 2.228, 29: 2.045, 120: 1.980}.items(),
+)
+def test_the_critical_t_is_that_of_the_tables(degrees, tabulated):
+    assert critical_t(degrees) == pytest.approx(tabulated, abs=5e-4)

@@ -25,7 +25,7 @@ from drod.studies.sweep import runner
 from drod.studies.sweep.cells import expand
 from drod.studies.sweep.checks import finished_results
 from drod.studies.sweep.grid import read_grid
-from drod.studies.sweep.node import pack, unpack
+from drod.studies.sweep.node import pack_cell, write_folder
 from drod.studies.sweep.worker import Failure
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -193,7 +193,7 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes_where_it_was(tmp_path, moo
 
 
 @pytest.mark.parametrize("form", ["file", pytest.param("package", marks=pytest.mark.slow)])
-def test_a_node_runs_a_cell_from_its_parcel_alone(tmp_path, moody, monkeypatch, form):
+def test_a_node_runs_a_cell_from_what_it_is_sent_alone(tmp_path, moody, monkeypatch, form):
     if form == "package":
         (tmp_path / "code/moody.py").rename(tmp_path / "code/rules.py")
         source = (tmp_path / "code/rules.py").read_text()
@@ -204,16 +204,16 @@ def test_a_node_runs_a_cell_from_its_parcel_alone(tmp_path, moody, monkeypatch, 
         monkeypatch.syspath_prepend(tmp_path / "home")
         moody["plugins"] = ["moody_package.rules"]
     (cell,) = expand(read_grid(write_grid(tmp_path / "grid.toml", moody, seeds=[0])), "demo", {}, tmp_path)
-    (tmp_path / "parcel").write_bytes(pickle.dumps(pack(cell, cell.settings)))
+    (tmp_path / "remote").write_bytes(pickle.dumps(pack_cell(cell, cell.settings)))
     shutil.rmtree(tmp_path / ("code" if form == "file" else "home"))
     script = (
-        "import pathlib, pickle; from drod.studies.sweep.node import run_parcel; "
-        f"file = pathlib.Path({str(tmp_path / 'parcel')!r}); "
-        "file.write_bytes(pickle.dumps(run_parcel(pickle.loads(file.read_bytes()))))"
+        "import pathlib, pickle; from drod.studies.sweep.node import run_remote_cell; "
+        f"file = pathlib.Path({str(tmp_path / 'remote')!r}); "
+        "file.write_bytes(pickle.dumps(run_remote_cell(pickle.loads(file.read_bytes()))))"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
-    files = pickle.loads((tmp_path / "parcel").read_bytes())
+    files = pickle.loads((tmp_path / "remote").read_bytes())
     assert not isinstance(files, Failure), files
-    unpack(files, cell.folder)
+    write_folder(files, cell.folder)
     results = drod.read_results(cell.folder)
     assert (results.config, results.plugin_digests) == (cell.settings, cell.plugin_digests)

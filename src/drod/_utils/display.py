@@ -1,11 +1,11 @@
-"""How long work tells its caller what is going on."""
+"""The interface through which long-running work reports notes, warnings and progress."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 Advance = Callable[[str], None]
-"""Called when one unit of work ends, with a few words on it (or none)."""
+"""Called after each unit of work, with a short status text, which may be empty."""
 
 _log = logging.getLogger("drod")
 

@@ -1,4 +1,4 @@
-"""The error that users are meant to see, and helpers that word it."""
+"""The exception for users' mistakes, and helpers for its messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ _MOST_LISTED = 12
 
 
 class DrodError(Exception):
-    """A fault that the user can mend. The message names the cause and the mend in a line or two."""
+    """An error that the user can fix. The message gives the cause and the fix in a line or two."""
 
 
 def suggestion(typed: str, valid: Iterable[str]) -> str:

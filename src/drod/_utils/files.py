@@ -1,4 +1,4 @@
-"""Reading TOML and versioned files, and writing so that a crash or a second process never spoils one."""
+"""Reading TOML and versioned JSON files, file locks, and atomic writes."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def require_format(path: Path, found: object, known: int) -> None:
 
 
 def read_json(path: Path, version: int, record: type[Record], hint: str) -> Record:
-    """A JSON file that drod wrote. `hint` tells the user what to do about a damaged one."""
+    """Parse a JSON file of this format `version` into `record`. `hint` says what to do if it is damaged."""
     try:
         stored = json.loads(path.read_bytes())
         require_format(path, stored["format"], version)
@@ -70,7 +70,7 @@ def read_json(path: Path, version: int, record: type[Record], hint: str) -> Reco
 
 @contextmanager
 def locked(lock_file: Path, hint: str, seconds: float = 0, **options: Any) -> Iterator[None]:
-    """The operating system drops the lock when its process dies, so a crash never leaves a folder stuck."""
+    """Hold a file lock, or raise after `seconds`. The operating system releases it if the process dies."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(lock_file, timeout=seconds, **options)
@@ -89,7 +89,7 @@ def locked(lock_file: Path, hint: str, seconds: float = 0, **options: Any) -> It
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to write, which then takes the place of `path` whole or not at all."""
+    """Yield a temporary path to write to, which atomically replaces `path` on success."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,5 +111,5 @@ def write_text(path: Path, text: str) -> None:
 
 def cannot_write(path: Path, error: OSError) -> DrodError:
     return DrodError(
-        f"Cannot write {path}: {error.strerror or error}. Mend that and run the same command again."
+        f"Cannot write {path}: {error.strerror or error}. Fix that and run the same command again."
     )

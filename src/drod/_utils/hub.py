@@ -1,4 +1,4 @@
-"""Files from huggingface.co."""
+"""Downloads from the Hugging Face hub."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from drod._utils.errors import DrodError
 
 
 def hub_file(repository: str, file: str, kind: str, display: Display, hint: str) -> Path:
-    """The local copy of a file of a `kind` of repository, `model` or `dataset`, downloaded if need be."""
+    """The cached path of `file`, downloaded if needed. The repository's `kind` is `model` or `dataset`."""
     import huggingface_hub
 
     try:

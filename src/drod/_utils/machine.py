@@ -1,4 +1,4 @@
-"""What this machine has, within the limits of a container."""
+"""This machine's cores, memory and cache folder. Container limits are respected."""
 
 import os
 from contextlib import suppress
@@ -28,7 +28,7 @@ def memory_bytes() -> int:
 
 
 def require_memory(needed: int, what: str, hint: str, available: int | None = None) -> None:
-    """Refuse work that cannot fit, before the operating system would kill it."""
+    """Raise if `needed` bytes exceed the memory, before the operating system would kill the process."""
     available = memory_bytes() if available is None else available
     if needed > available:
         raise DrodError(

@@ -1,4 +1,4 @@
-"""Plain help pages, which need no slow import."""
+"""Help pages as plain text, which avoids Rich's slow import."""
 
 import click
 from typer.core import TyperCommand

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+import drod
 from drod.cli.options import JsonOption, RunArgument
 
 TierOption = Annotated[int, typer.Option(metavar="N", help="The tier to use. 0 is the largest.")]
@@ -27,12 +28,11 @@ def predict(
     tier: TierOption = 0,
     as_json: JsonOption = False,
 ) -> None:
-    """Name the class of each image, with its probability."""
-    from drod import api
-    from drod.cli.model_tables import print_predictions
+    """Predict the class of each image, with its probability."""
+    from drod.cli.tables import print_predictions
     from drod.cli.terminal import Terminal
 
-    predictions = api.predict(run, images, tier=tier, display=Terminal())
+    predictions = drod.predict(run, images, tier=tier, display=Terminal())
     if as_json:
         print(json.dumps([asdict(prediction) for prediction in predictions], default=str))
     else:
@@ -46,11 +46,10 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Score each tier on labelled images, and show the weakest classes."""
-    from drod import api
-    from drod.cli.model_tables import print_evaluation
+    from drod.cli.tables import print_evaluation
     from drod.cli.terminal import Terminal
 
-    evaluation = api.evaluate(run, data=data, label_column=label_column, display=Terminal())
+    evaluation = drod.evaluate(run, data=data, label_column=label_column, display=Terminal())
     if as_json:
         print(json.dumps(asdict(evaluation)))
     else:
@@ -73,11 +72,10 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write one tier as a small model that runs without drod, and check it against the original."""
-    from drod import api
-    from drod.cli.model_tables import print_export
+    from drod.cli.tables import print_export
     from drod.cli.terminal import Terminal
 
-    written = api.export(
+    written = drod.export(
         run,
         out=out,
         tier=tier,

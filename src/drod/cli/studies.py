@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
+import drod
 from drod._utils.errors import DrodError
 from drod.cli.options import DataOption, SetOption
+from drod.cli.training import resumable
 
 FAILED_CELLS_STATUS = 1
 
@@ -39,13 +41,11 @@ def sweep(
         str | None, typer.Option(metavar="ADDRESS", help="Run on the Ray cluster at HOST:PORT, or auto.")
     ] = None,
 ) -> None:
-    """Run a grid of settings and seeds. The same command goes on where it stopped."""
-    import drod
-    from drod.cli.terminal import Terminal, print_line
+    """Run a grid of settings and seeds. The same command resumes an interrupted sweep."""
+    from drod.cli.terminal import print_line
     from drod.settings.keys import parse_assignments
 
-    terminal = Terminal()
-    try:
+    with resumable("each cell's last whole round") as terminal:
         outcome = drod.sweep(
             grid,
             preset=preset,
@@ -57,9 +57,6 @@ def sweep(
             ray=ray,
             display=terminal,
         )
-    except KeyboardInterrupt:
-        terminal.note("Stopped. The same command goes on from each cell's last whole round.")
-        raise
     outdated = f" ({len(outcome.outdated):,} with an older plugin)" if outcome.outdated else ""
     print_line(f"Cells finished: {len(outcome.finished):,}{outdated}. Failed: {len(outcome.failed):,}.")
     if outcome.finished:

@@ -1,4 +1,4 @@
-"""Progress and tables for a person: a bar on a terminal, plain lines when piped."""
+"""Terminal output: tables, and progress as a bar, or as plain lines when piped."""
 
 import time
 import unicodedata
@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name in users' data cannot steer the terminal."""
+    """`text` with control characters escaped, so that a name in users' data cannot control the terminal."""
     return "".join(
         ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") and char != "\n" else char
         for char in text

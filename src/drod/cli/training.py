@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+import drod
 from drod._utils.display import Display
 from drod.cli.options import ConfigArgument, DataOption, JsonOption, OutOption, RunArgument, SetOption
 
@@ -18,14 +19,13 @@ def run(
     out: OutOption = None,
     assignments: SetOption = None,
 ) -> None:
-    """Train a simulated fleet. The same command resumes a run that was cut short."""
-    from drod import api
+    """Train a simulated fleet. The same command resumes a run that was interrupted."""
     from drod.cli.tables import print_results
     from drod.settings.keys import parse_assignments
 
     overrides = parse_assignments(assignments or [])
     with resumable() as terminal:
-        print_results(api.run(config, data=data, out=out, overrides=overrides, display=terminal))
+        print_results(drod.run(config, data=data, out=out, overrides=overrides, display=terminal))
 
 
 def extend(
@@ -36,25 +36,24 @@ def extend(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A folder for the extended run.")],
     assignments: SetOption = None,
 ) -> None:
-    """Go on from a finished run with new images. That run stays as it is."""
-    from drod import api
+    """Continue a finished run with new images. That run is left unchanged."""
     from drod.cli.tables import print_results
     from drod.settings.keys import parse_assignments
 
     overrides = parse_assignments(assignments or [])
     with resumable() as terminal:
-        print_results(api.extend(run, data=data, out=out, overrides=overrides, display=terminal))
+        print_results(drod.extend(run, data=data, out=out, overrides=overrides, display=terminal))
 
 
 @contextmanager
-def resumable() -> Iterator[Display]:
+def resumable(checkpoint: str = "the last whole round") -> Iterator[Display]:
     from drod.cli.terminal import Terminal
 
     terminal = Terminal()
     try:
         yield terminal
     except KeyboardInterrupt:
-        terminal.note("Stopped. The same command goes on from the last whole round.")
+        terminal.note(f"Stopped. The same command goes on from {checkpoint}.")
         raise
 
 
@@ -66,13 +65,12 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show each tier's shape and cost, without training or downloading."""
-    from drod import api
     from drod.cli.tables import print_plan
     from drod.cli.terminal import Terminal
     from drod.settings.keys import parse_assignments
 
     overrides = parse_assignments(assignments or [])
-    tiers = api.plan(config, data=data, overrides=overrides, latency=latency, display=Terminal())
+    tiers = drod.plan(config, data=data, overrides=overrides, latency=latency, display=Terminal())
     if as_json:
         print(json.dumps({"tiers": [tier.model_dump(mode="json") for tier in tiers]}))
     else:

@@ -1,1 +1,1 @@
-"""Using a finished run: predicting, scoring and exporting. No plugin is imported, and all is float32."""
+"""Planning tiers, and predicting, evaluating and exporting with a finished run, in float32."""

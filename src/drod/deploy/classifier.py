@@ -1,4 +1,4 @@
-"""One tier as a self-contained PyTorch module, which is what is scored, asked and exported."""
+"""One tier as a self-contained PyTorch module, for evaluation, prediction and export."""
 
 from collections.abc import Iterator
 
@@ -58,7 +58,7 @@ def classifier(trained: TrainedModel, tier: int) -> Classifier:
 
 
 def input_batches(images: Images, rows: Integers | None = None) -> Iterator[Floats]:
-    """Those `rows` of uint8 `images` [N, S, S, 3], or all, as a few `Classifier` inputs at a time."""
+    """Yield `rows` (default: all) of uint8 `images` [N, S, S, 3] as batches [n, 3, S, S] in [0, 1]."""
     rows = np.arange(len(images)) if rows is None else rows
     length = max(1, _PIXELS_PER_BATCH // images.shape[1] ** 2)
     for start in range(0, len(rows), length):

@@ -1,4 +1,4 @@
-"""How long a tier takes over one image."""
+"""Measures a tier's inference time for one image."""
 
 import time
 from statistics import median

@@ -24,7 +24,7 @@ _OPSET, _IR_VERSION = 18, 8
 def write_onnx(
     program: ExportedProgram, metadata: dict[str, str], path: Path, calibration: Iterator[Floats] | None
 ) -> None:
-    """With `calibration` inputs, from which the activations' ranges are taken, the file is in int8."""
+    """Write `program` as ONNX. With `calibration` inputs for the activations' ranges, quantise it to int8."""
     with _quiet():
         exported = torch.onnx.export(
             program,
@@ -45,16 +45,11 @@ def write_onnx(
 
 def open_onnx(path: Path) -> Callable[[Floats], Floats]:
     session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
-
-    def logits(inputs: Floats) -> Floats:
-        outputs: Floats = session.run([OUTPUT], {INPUT: inputs})[0]
-        return outputs
-
-    return logits
+    return lambda inputs: session.run([OUTPUT], {INPUT: inputs})[0]
 
 
 def _strip(model: onnx.ModelProto) -> None:
-    """Drop the exporter's notes, which outweigh the weights of a small tier."""
+    """Remove the exporter's debugging metadata, which is larger than a small tier's weights."""
     graph = model.graph
     del graph.value_info[:]
     for parts in ([graph], graph.node, graph.input, graph.output, graph.initializer):
@@ -80,7 +75,7 @@ def _quantised(model: onnx.ModelProto, calibration: Iterator[Floats]) -> onnx.Mo
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Both libraries advise on packages and steps that do not apply here. The file is checked instead."""
+    """Silence the exporter and the quantiser, whose advice does not apply. The file is checked instead."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

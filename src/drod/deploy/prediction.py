@@ -1,4 +1,4 @@
-"""Names the class of each image file."""
+"""Predicts the class of each image file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from drod.runs.model_file import read_model
 
 
 def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display) -> list[Prediction]:
-    """Images are decoded a batch at a time, and only the answers are kept."""
+    """One prediction for each image under `paths`. Only one batch of images is in memory at a time."""
     trained = read_model(run)
     model, files = classifier(trained, tier), find_images(paths)
     predictions: list[Prediction] = []

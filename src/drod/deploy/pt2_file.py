@@ -23,12 +23,7 @@ def write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) ->
 
 
 def open_pt2(path: Path) -> Callable[[Floats], Floats]:
-    """Only for a file that was just written: loading one can run code."""
+    """Load `path` as a function from inputs to logits. Only for a file just written: loading can run code."""
     with path.open("rb") as file:
         module = torch.export.load(file).module()
-
-    def logits(inputs: Floats) -> Floats:
-        outputs: Floats = module(torch.from_numpy(inputs)).detach().numpy()
-        return outputs
-
-    return logits
+    return lambda inputs: module(torch.from_numpy(inputs)).detach().numpy()

@@ -17,7 +17,7 @@ class TierEvaluation:
     accuracy_per_image: float
     accuracy_per_class: float
     hits: tuple[int, ...]
-    """Images of each class that were right, in the order of `Evaluation.classes`."""
+    """Correct predictions for each class, in the order of `Evaluation.classes`."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Evaluation:
     """Accuracies are in percent, choosing among all of the model's classes."""
 
     classes: tuple[str, ...]
-    """The model's, in the order of its outputs."""
+    """The model's class names, in the order of its outputs."""
     images: tuple[int, ...]
-    """How many were scored of each class."""
+    """The number of images scored for each class."""
     unknown_classes: dict[str, int]
     """Labels that the model has no output for, and their numbers of images. These count in no accuracy."""
     tiers: tuple[TierEvaluation, ...]
@@ -40,11 +40,11 @@ class Export:
     path: Path
     file_bytes: int
     images: int
-    """How many the two were compared on."""
+    """The number of images on which the file and the tier were compared."""
     agreement: float
-    """The percentage of those on which both name the same class."""
+    """The percentage of those images on which both predict the same class."""
     largest_difference: float
-    """Between any two of their logits."""
+    """The largest absolute difference between their logits."""
     accuracy: float | None
-    """The file's, in percent per image. None if there were no labelled images."""
+    """The file's accuracy per image, in percent. None if there were no labelled images."""
     original_accuracy: float | None

@@ -1,4 +1,4 @@
-"""The labelled images that a finished model is measured on: the user's, or the run's own held-out ones."""
+"""The images for evaluating and checking a model: the user's, or the run's held-out ones."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,7 @@ class Sample:
     rows: Integers
     """Which of `images` belong to the sample."""
     labels: Integers | None
-    """One place in the model's head for each of `rows`."""
+    """For each of `rows`, the index of its class among the model's outputs."""
     unknown_classes: dict[str, int] = field(default_factory=dict)
 
 
@@ -39,8 +39,8 @@ def labelled_sample(
         raise DrodError("--data is empty. Name labelled images, or leave it out to use the held-out ones.")
     asked = {"source": source, "label_column": label_column, "resize": trained.resize}
     data = load_labelled(DataSettings.model_validate(asked | {"image_size": trained.image_size}), display)
-    places = _places(data.classes, trained.classes)
-    if (places < 0).all():
+    indices = _head_indices(data.classes, trained.classes)
+    if (indices < 0).all():
         raise DrodError(
             f"The model knows none of the classes in {source}: {listing(data.classes)}.\n"
             f"Name them as it does: {listing(trained.classes)}."
@@ -48,24 +48,24 @@ def labelled_sample(
     display.note(data.note)
     counts = np.bincount(data.labels).tolist()
     unknown = {
-        name: count for name, count, place in zip(data.classes, counts, places, strict=True) if place < 0
+        name: count for name, count, index in zip(data.classes, counts, indices, strict=True) if index < 0
     }
     if unknown:
         display.warn(
             f"{sum(unknown.values()):,} images are left out, since the model has not learned their "
             f"classes: {listing(unknown)}."
         )
-    rows = np.flatnonzero(places[data.labels] >= 0)
-    return Sample(data.images, rows, places[data.labels[rows]], unknown)
+    rows = np.flatnonzero(indices[data.labels] >= 0)
+    return Sample(data.images, rows, indices[data.labels[rows]], unknown)
 
 
 def noise_sample(image_size: int) -> Sample:
-    """Enough to tell whether two models compute the same function."""
+    """Sixteen random images without labels, for checking that two models compute the same function."""
     images = np.random.default_rng(0).integers(0, 256, (16, image_size, image_size, 3), dtype=np.uint8)
     return Sample(images, np.arange(len(images)), labels=None)
 
 
-def _places(names: tuple[str, ...], head: tuple[str, ...]) -> Integers:
-    """Each name's place in the head, or −1."""
-    place, spelled = {name: index for index, name in enumerate(head)}, known_spellings(names, head)
-    return np.array([place.get(spelled[name], -1) for name in names], np.int64)
+def _head_indices(names: tuple[str, ...], head: tuple[str, ...]) -> Integers:
+    """The index of each of `names` among the model's classes, or −1."""
+    index_of, spelled = {name: index for index, name in enumerate(head)}, known_spellings(names, head)
+    return np.array([index_of.get(spelled[name], -1) for name in names], np.int64)

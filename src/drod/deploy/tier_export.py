@@ -1,4 +1,4 @@
-"""Writes one tier to a file, and keeps the file only if it answers as the tier does."""
+"""Exports one tier to a file, which is kept only if its logits match the tier's."""
 
 import importlib.util
 import json
@@ -72,7 +72,7 @@ def export_tier(
 def compare(
     model: Classifier, written: Callable[[Floats], Floats], sample: Sample, out: Path, size: int, exact: bool
 ) -> Export:
-    """Run both on the `sample`. The first image goes alone, which shows that the batch size is free."""
+    """Compare `model` and `written` on `sample`. The first image runs alone, to check a second batch size."""
     ours, theirs, difference, scale = [], [], 0.0, 1.0
     for rows in (sample.rows[:1], sample.rows[1:]):
         for inputs in input_batches(sample.images, rows):

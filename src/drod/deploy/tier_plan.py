@@ -1,4 +1,4 @@
-"""What each tier will look like and cost, worked out without training."""
+"""Computes each tier's shape and cost, without training."""
 
 from drod._utils.display import Display
 from drod._utils.files import as_path

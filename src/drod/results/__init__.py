@@ -1,1 +1,1 @@
-"""What a run reports: the schema of `results.json`, the metrics, and the run's page. No PyTorch."""
+"""The schema of `results.json`, the metrics, and the rendering of reports. Imports no PyTorch."""

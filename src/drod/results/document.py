@@ -1,4 +1,4 @@
-"""What a report says, apart from the format that it is written in. All text here is unescaped."""
+"""A report's tables and charts, independent of the file format. All text here is unescaped."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Quantity:
-    """A table's entry, as a reader sees it and as the unrounded numbers behind it."""
+    """A numeric table entry: its displayed text, and its unrounded values."""
 
     text: str
     parts: Mapping[str, float | None] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Table:
     headers: Sequence[str]
     blocks: Sequence[Block]
     text_columns: int = 1
-    """So many columns at the left hold words. The others hold numbers."""
+    """The number of columns at the left that hold text. The others hold numbers."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def number(value: float | None, style: str = ".1f") -> Quantity:
 
 
 def batches(items: Sequence[T], size: int, name: str) -> list[tuple[str, Sequence[T]]]:
-    """Split what is too much for one table or figure. The parts are `name`, `name-2`, and so on."""
+    """Split `items` into chunks of `size`, for one table or figure each: `name`, `name-2`, and so on."""
     return [
         (f"{name}-{start // size + 1}" if start else name, items[start : start + size])
         for start in range(0, len(items), size)

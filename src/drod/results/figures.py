@@ -1,4 +1,4 @@
-"""The look of every figure, and turning a chart into the bytes of a file."""
+"""The shared Matplotlib style, and rendering a chart as SVG, PDF or PNG."""
 
 import io
 import threading

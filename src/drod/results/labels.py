@@ -1,4 +1,4 @@
-"""How methods, settings and costs are named for a reader."""
+"""Display names and number formats for methods, settings and costs."""
 
 import json
 import unicodedata
@@ -36,12 +36,12 @@ def proper_name(name: str) -> str:
 
 
 def place_in_paper(name: str) -> int:
-    """Sorts methods as the paper lists them, with all others last."""
+    """A sort key that orders methods as the paper lists them, with all others last."""
     return list(_PROPER_NAMES).index(name) if name in _PROPER_NAMES else len(_PROPER_NAMES)
 
 
 def phrase(key: str, value: Any) -> str:
-    """One setting, in the few words that a row's label or a legend has room for."""
+    """A short description of one setting's value, for a row label or a legend."""
     match key, value:
         case "continual.method" | "method.geometry" | "method.scheme", str():
             return proper_name(value)
@@ -84,7 +84,7 @@ def value_text(value: Any) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Cut the middle out, since paths and names tend to differ at their ends."""
+    """`text` cut to `most` characters. The middle is removed, since paths tend to differ at their ends."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
@@ -114,7 +114,7 @@ def budget_miss(tier: TierPlan, settings: Settings) -> str:
 
 
 def one_line(text: str) -> str:
-    """Spell out the characters that no file format or font can show, line breaks among them."""
+    """`text` with line breaks and other unprintable characters written as escape sequences."""
     if text.isprintable():
         return text
     return "".join(

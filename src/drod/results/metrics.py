@@ -1,4 +1,4 @@
-"""From predictions to the accuracy matrix, and from the matrix to the figures that papers report."""
+"""Continual-learning metrics: accuracy, forgetting and backward transfer."""
 
 import math
 from collections.abc import Iterable, Sequence

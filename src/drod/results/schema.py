@@ -1,4 +1,4 @@
-"""What a plan and a finished run report: the schema of `drod plan --json` and `results.json`."""
+"""The schemas of `results.json` and `drod plan --json`."""
 
 import math
 import os
@@ -97,7 +97,7 @@ class OldAndNew(_Record):
 
 class Extension(_Record):
     old_classes: int
-    """So many of the first classes were known to the earlier run."""
+    """The number of classes that the earlier run knew. They come first in `classes`."""
     old_tasks: int
     tiers: tuple[OldAndNew, ...]
 

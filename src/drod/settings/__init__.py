@@ -1,4 +1,4 @@
-"""What a run can be told: the schema, the presets, and reading both from TOML."""
+"""A run's settings: the schema, the presets, and loading from TOML."""
 
 from drod.settings.config_file import PRESETS, Config, load_settings, to_toml
 from drod.settings.schema import Settings

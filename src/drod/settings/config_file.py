@@ -1,4 +1,4 @@
-"""From a preset or a file, plus overrides, to validated settings; and back to a file."""
+"""Loads and validates settings from a preset or a TOML file with overrides, and writes them as TOML."""
 
 import os
 from collections.abc import Iterable, Mapping

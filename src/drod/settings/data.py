@@ -1,4 +1,4 @@
-"""Settings for reading images and dealing them into tasks and clients."""
+"""Settings for reading images and splitting them into tasks and clients."""
 
 from typing import Annotated, Literal
 
@@ -10,7 +10,7 @@ from drod.settings.section import BelowOne, Count, CountOrZero, Integer, Positiv
 class DataSettings(Section):
     source: Annotated[str, Field(min_length=1)] = "cifar100"
     extends: str = ""
-    """A finished run's folder. The data then goes on from that run, instead of starting a new one."""
+    """A finished run's folder. If it is set, training continues from that run on the new data."""
     label_column: str = ""
     image_size: Annotated[Integer, Field(ge=4, le=1024)] = 32
     resize: Literal["crop", "pad", "stretch"] = "crop"

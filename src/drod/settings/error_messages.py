@@ -1,4 +1,4 @@
-"""Turns a validation failure into one line that names the setting, the value and the mend."""
+"""Turns a validation error into one line that names the setting, the value and the fix."""
 
 import reprlib
 from collections.abc import Collection
@@ -23,7 +23,7 @@ def invalid_setting(error: ValidationError, valid: Collection[str], prefix: str 
     faults = error.errors(include_url=False)
     key = _key(faults[0], valid, prefix)
     if key not in valid:
-        if faults[0]["type"] == "value_error":  # a rule across settings, which words its own message
+        if faults[0]["type"] == "value_error":  # a rule across settings, which has its own message
             return DrodError(f"{faults[0]['ctx']['error']}.")
         return DrodError(f"{key} is not valid: it {_expectation(faults[0])}.")
     if faults[0]["type"] == "missing":

@@ -23,7 +23,7 @@ class FleetSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _one_budget_for_each_limit(cls, given: Any) -> Any:
-        """Stand-ins, until the network and its classes are known."""
+        """Give each limit a placeholder budget. The real ones depend on the network and its classes."""
         limits = given.get("limits") if isinstance(given, dict) else None
         if not (limits and isinstance(limits, list | tuple)):
             return given
@@ -56,7 +56,7 @@ class FleetSettings(Section):
         return max(1, round(self.participation * (len(self.roster) or sum(self.clients))))
 
     def members(self) -> dict[str, int]:
-        """Each client's name and tier. A client's id is its place in this order."""
+        """Each client's name and tier. A client's id is its index in this order."""
         if self.roster:
             return dict(sorted(self.roster.items(), key=lambda member: (member[1], member[0])))
         tiers = [tier for tier, count in enumerate(self.clients) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""Settings as flat tables of dotted keys, which is how they are layered and compared."""
+"""Settings as flat tables of dotted keys, for overriding, comparing and hashing them."""
 
 import hashlib
 import json
@@ -49,12 +49,12 @@ def as_flat(settings: Settings) -> dict[str, Any]:
 
 
 def defining(settings: Settings) -> dict[str, Any]:
-    """The keys that say which experiment this is: all but `runtime.*`."""
+    """The flat settings that define the experiment: all but `runtime.*`."""
     return {key: value for key, value in as_flat(settings).items() if not key.startswith("runtime.")}
 
 
 def derived(settings: Settings) -> set[str]:
-    """The keys that a run works out once it knows its classes. Until then their values are stand-ins."""
+    """The keys that a run computes once it knows its classes. Until then they hold placeholders."""
     return {"fleet.budgets"} if settings.fleet.limits else set()
 
 
@@ -67,7 +67,7 @@ def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]
 
 
 def digest(settings: Settings) -> str:
-    """A short name for an experiment. Defaults are left out, so that adding a setting renames nothing."""
+    """An 8-character hash of the defining settings. It skips defaults, so a new setting changes no hash."""
     changed = {key: value for key, (value, _) in differences(settings, Settings()).items()}
     return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
 

@@ -1,4 +1,4 @@
-"""Reads a tier's limit, such as `2 MB` or `30M macs`."""
+"""Parses a tier's limit, such as `2 MB` or `30M macs`."""
 
 import re
 from typing import Literal, NamedTuple

@@ -1,4 +1,4 @@
-"""A recipe only names a set of other settings."""
+"""Recipes: named sets of settings, which `method.recipe` selects."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 
 def switch_recipe(settings: dict[str, Any], recipe: Any) -> dict[str, Any]:
-    """Put `recipe` in the place of the one in flat `settings`. A value that was chosen by hand stays."""
+    """Flat `settings` with their recipe's values replaced by `recipe`'s. The user's own values are kept."""
     if RECIPE_KEY not in settings:
         return RECIPES.get(str(recipe), {}) | settings
     defaults = as_flat(Settings())
@@ -31,10 +31,10 @@ def switch_recipe(settings: dict[str, Any], recipe: Any) -> dict[str, Any]:
 
 
 def check_recipe(settings: Settings) -> None:
-    """A run's config.toml spells out every setting, so editing its recipe alone would change nothing."""
-    flat, ingredients = as_flat(settings), RECIPES[settings.method.recipe]
-    if ingredients and all(flat[key] != value for key, value in ingredients.items()):
+    """Raise if all of the recipe's settings are overridden, as after editing a config.toml's recipe alone."""
+    flat, values = as_flat(settings), RECIPES[settings.method.recipe]
+    if values and all(flat[key] != value for key, value in values.items()):
         raise DrodError(
-            f"{RECIPE_KEY} is {settings.method.recipe}, but {listing(ingredients)} are all set against it. "
+            f"{RECIPE_KEY} is {settings.method.recipe}, but {listing(values)} are all set against it. "
             f"Delete those lines, or pass --set {RECIPE_KEY}={settings.method.recipe} instead."
         )

@@ -1,4 +1,4 @@
-"""What a sweep leaves beside its cells, so that a report knows which are missing, and why."""
+"""A sweep's manifest and failure files, which tell a report which runs are missing and why."""
 
 from pathlib import Path
 from typing import Annotated
@@ -34,5 +34,5 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def failure_file(cell_folder: Path) -> Path:
-    """Says why the cell last failed, in its first line. A cell's own folder holds only what a run writes."""
+    """The file beside a cell's folder that records its last failure. The first line is the reason."""
     return cell_folder.with_name(f"{cell_folder.name}.failed.txt")

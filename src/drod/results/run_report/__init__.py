@@ -1,4 +1,4 @@
-"""The page that every run leaves in its folder."""
+"""Builds the `report.html` in a run's folder."""
 
 from pathlib import Path
 
@@ -6,8 +6,10 @@ from drod._utils.files import write_text
 from drod.results.document import Document
 from drod.results.formats.html import to_html
 from drod.results.labels import counted, method_name, proper_name
-from drod.results.run_report import charts, classes, extension, tables
+from drod.results.run_report import charts, classes, tables
 from drod.results.schema import REPORT_FILE, Results
+
+_VALIDATION_WARNING = "These are validation scores, for tuning. They are not test results."
 
 
 def write_run_report(folder: Path, results: Results) -> None:
@@ -25,10 +27,10 @@ def describe_run(results: Results) -> Document:
             f"{counted(len(results.tiers), 'tier')}. Seed {settings.seed}. "
             f"Scored on the {results.scored_on} images."
         ),
-        warnings=_warnings(results),
+        warnings=[_VALIDATION_WARNING] * (results.scored_on == "validation") + list(results.warnings),
         parts=[
             tables.scores(results),
-            *extension.old_and_new(results),
+            *tables.old_and_new(results),
             charts.accuracy_over_tasks(results),
             *tables.matrices(results),
             *classes.class_tables(results),
@@ -38,10 +40,3 @@ def describe_run(results: Results) -> Document:
             tables.provenance(results),
         ],
     )
-
-
-def _warnings(results: Results) -> list[str]:
-    warnings = list(results.warnings)
-    if results.scored_on == "validation":
-        warnings.insert(0, "These are validation scores, for tuning. They are not test results.")
-    return warnings

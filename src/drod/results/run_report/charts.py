@@ -1,4 +1,4 @@
-"""A run's two figures: accuracy as the tasks go by, and the tiers on their budget curves."""
+"""A run's two figures: accuracy after each task, and the tiers on their budget curves."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""How single classes fare, which a mean over tasks hides."""
+"""Tables of accuracy by class: the weakest classes, the rarest, and the averages over them."""
 
 import math
 from collections.abc import Sequence
@@ -79,7 +79,7 @@ def _by_class(results: Results, ranked: Sequence[int], title: str, order: str, r
 
 
 def _images(results: Results) -> list[int]:
-    """Of each class. In a real fleet, a tier meets only the images of the clients that can run it."""
+    """The scored images of each class: the most of any tier, since tiers of a real fleet can differ."""
     return [max(counts) for counts in zip(*(tier.test_images for tier in results.tiers), strict=True)]
 
 

@@ -1,7 +1,8 @@
-"""A run's scores, costs and origins, tier by tier."""
+"""The tables of a run's report: scores, accuracy matrices, costs, shapes and provenance."""
 
 from rich import filesize
 
+from drod._utils.errors import listing
 from drod.results.document import Block, Entry, Matrices, Table, number
 from drod.results.labels import budget_miss, cost_name, value_text
 from drod.results.metrics import mean
@@ -29,6 +30,22 @@ def scores(results: Results) -> Table:
         ["Tier", "Class-IL ↑", "Task-IL ↑", "Forgetting ↓", "Backward transfer ↑"],
         [Block(rows), Block([fleet])],
     )
+
+
+def old_and_new(results: Results) -> list[Table]:
+    if not (extension := results.extension):
+        return []
+    rows: list[list[Entry]] = [
+        [tier_label(index, tier), *map(number, (scores.old_before, scores.old, scores.new))]
+        for index, (tier, scores) in enumerate(zip(results.tiers, extension.tiers, strict=True))
+    ]
+    caption = (
+        f"This run extends {results.config.data.extends}, from task {extension.old_tasks + 1} on. "
+        f"New classes: {listing(results.classes[extension.old_classes :]) or 'none'}. "
+        "Accuracy (%) per image, choosing among all the classes known at the time."
+    )
+    headers = ["Tier", "Old classes before", "Old classes now", "New classes"]
+    return [Table("extension", "Old and new classes", caption, headers, [Block(rows)])]
 
 
 def matrices(results: Results) -> list[Matrices]:

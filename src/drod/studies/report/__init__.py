@@ -1,4 +1,4 @@
-"""Any set of runs, as the tables and figures of a paper."""
+"""`drod report`: tables and figures that compare any set of runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,14 +6,14 @@ from pathlib import Path
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path
-from drod.results.document import Document
+from drod.results.document import Chart, Document, Table
 from drod.results.labels import counted
 from drod.studies.report import appendix, charts, setting_tables, tables
-from drod.studies.report.conditions import Study, arrange
-from drod.studies.report.find_runs import collect
+from drod.studies.report.conditions import Study, group_into_conditions
+from drod.studies.report.find_runs import find_runs
 from drod.studies.report.output import PAGE_FILE, write_files
 from drod.studies.report.published import published_table
-from drod.studies.report.series import pool
+from drod.studies.report.series import group_into_series
 
 
 def report(
@@ -45,8 +45,8 @@ def describe_study(paths: Sequence[Path], reference: str | None = None) -> tuple
     if not paths:
         raise DrodError("Name at least one run, or a folder of runs, to report on.")
     warnings: list[str] = []
-    study = arrange(pool(collect(paths, warnings), warnings), reference)
-    parts = [
+    study = group_into_conditions(group_into_series(find_runs(paths, warnings), warnings), reference)
+    parts: list[Table | Chart] = [
         tables.results(study),
         tables.leads(study),
         *setting_tables.by_setting(study),
@@ -60,8 +60,8 @@ def describe_study(paths: Sequence[Path], reference: str | None = None) -> tuple
         appendix.settings(study),
     ]
     title, summary = _overview(study)
-    said = [*appendix.study_warnings(study), *warnings]
-    return study, Document(title, summary, said, [part for part in parts if part is not None])
+    shown = [part for part in parts if not isinstance(part, Table) or part.blocks]
+    return study, Document(title, summary, [*appendix.study_warnings(study), *warnings], shown)
 
 
 def _overview(study: Study) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""What a reader needs in order to trust the tables: what is missing, what was set, and every raw number."""
+"""A report's warnings, its tables of missing runs and of settings, and the raw numbers of every run."""
 
 from collections import Counter
 
@@ -7,8 +7,8 @@ from drod.results.document import Block, Entry, Table, number
 from drod.results.labels import counted, value_text
 from drod.settings import Settings
 from drod.studies.ignored_settings import shared_by_seeds
-from drod.studies.report.conditions import Condition, Study, grouped, rank, varying
-from drod.studies.report.series import FINGERPRINT, PLUGIN_SOURCE, identity
+from drod.studies.report.conditions import Condition, Study, rank, varying
+from drod.studies.report.series import FINGERPRINT, PLUGIN_SOURCE, grouped, json_key
 from drod.studies.report.tables import Rows, blocks
 
 _MOST_RUN_WARNINGS = 5
@@ -22,27 +22,35 @@ _TIER_FIELDS = (
 def study_warnings(study: Study) -> list[str]:
     every = [arm.series for arm in study.arms]
     runs = [run for series in every for run in series.runs.values()]
-    said = []
+    warnings = []
     if absent := sum(len(series.missing) for series in every):
-        said.append(f"Missing: {absent:,} of {counted(absent + len(runs), 'run')}.")
+        warnings.append(f"Missing: {absent:,} of {counted(absent + len(runs), 'run')}.")
     if any(run.scored_on == "validation" for run in runs):
-        said.append("Runs with data.validation above 0 are scored on validation images, not on test images.")
+        warnings.append(
+            "Runs with data.validation above 0 are scored on validation images, not on test images."
+        )
     if any(FINGERPRINT in series.keys for series in every):
-        said.append("The same data settings named different images in different runs, which are kept apart.")
+        warnings.append(
+            "The same data settings named different images in different runs, which are kept apart."
+        )
     if any(PLUGIN_SOURCE in series.keys for series in every):
-        said.append("A plugin's source changed between runs. Those before and after are never averaged.")
+        warnings.append("A plugin's source changed between runs. Those before and after are never averaged.")
     if len(versions := {run.versions.get("drod", "unknown") for run in runs}) > 1:
-        said.append(f"The runs come from different versions of drod: {listing(sorted(versions))}.")
+        warnings.append(f"The runs come from different versions of drod: {listing(sorted(versions))}.")
     if any(not tier.matched for series in every for tier in series.tiers):
-        said.append("Some tiers miss their budgets. Their arms are marked †, and a table gives each miss.")
+        warnings.append(
+            "Some tiers miss their budgets. Their arms are marked †, and a table gives each miss."
+        )
     own = Counter(text for run in runs for text in dict.fromkeys(run.warnings) if _ON_BUDGETS not in text)
-    said += [f"In {counted(count, 'run')}: {text}" for text, count in own.most_common(_MOST_RUN_WARNINGS)]
+    warnings += [f"In {counted(count, 'run')}: {text}" for text, count in own.most_common(_MOST_RUN_WARNINGS)]
     if len(own) > _MOST_RUN_WARNINGS:
-        said.append(f"The runs' own reports have {counted(len(own) - _MOST_RUN_WARNINGS, 'more warning')}.")
-    return said
+        warnings.append(
+            f"The runs' own reports have {counted(len(own) - _MOST_RUN_WARNINGS, 'more warning')}."
+        )
+    return warnings
 
 
-def missing(study: Study) -> Table | None:
+def missing(study: Study) -> Table:
     def rows(condition: Condition) -> Rows:
         return [
             [arm.label, listing(run.settings.seed for run in alike), alike[0].state]
@@ -50,19 +58,16 @@ def missing(study: Study) -> Table | None:
             for alike in grouped(arm.series.missing.values(), lambda run: run.state)
         ]
 
-    if not (found := blocks(study, rows)):
-        return None
     caption = "These have no results, and no mean includes them. Run the same command again to finish them."
-    return Table(
-        "missing", "Missing runs", caption, ["Method", "Missing seeds", "State"], found, text_columns=3
-    )
+    headers = ["Method", "Missing seeds", "State"]
+    return Table("missing", "Missing runs", caption, headers, blocks(study, rows), text_columns=3)
 
 
-def settings(study: Study) -> Table | None:
+def settings(study: Study) -> Table:
     values: dict[str, dict[str, object]] = {}
     for arm in study.arms:
         for key, value in arm.series.keys.items():
-            values.setdefault(key, {})[identity(value)] = value
+            values.setdefault(key, {})[json_key(value)] = value
     paper, varied = shared_by_seeds(Settings()), varying(arm.series.keys for arm in study.arms)
     changed = [key for key in values if key not in varied and list(values[key].values()) != [paper.get(key)]]
     found = [
@@ -73,11 +78,7 @@ def settings(study: Study) -> Table | None:
         if keys
     ]
     caption = "Any setting that is not listed is as in the paper preset."
-    return (
-        Table("settings", "Settings", caption, ["Setting", "Values"], found, text_columns=2)
-        if found
-        else None
-    )
+    return Table("settings", "Settings", caption, ["Setting", "Values"], found, text_columns=2)
 
 
 def every_run(study: Study) -> Table:

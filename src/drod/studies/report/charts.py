@@ -12,10 +12,11 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 from drod.results.document import Chart, batches
 from drod.results.figures import COLOURS, MARKERS, PAGE_INCHES
 from drod.results.labels import cost_and_target, cost_name
-from drod.studies.report.conditions import Condition, Study, grouped
+from drod.studies.report.conditions import Condition, Study
 from drod.studies.report.curves import Line, buffer_lines, theta_lines
 from drod.studies.report.legend import Legend, wrapped
 from drod.studies.report.seed_statistics import BySeed, mean_and_sd
+from drod.studies.report.series import grouped
 from drod.studies.report.tables import scored_on
 
 MOST_PANELS = 24
@@ -129,7 +130,7 @@ def _cost_panel(axes: Axes, condition: Condition, styles: Styles) -> None:
 
 
 def _plot(axes: Axes, xs: Sequence[float], scores: Sequence[BySeed], style: dict[str, Any]) -> None:
-    """A point without a finished run is NaN, which leaves a gap in the line."""
+    """Draw the mean of each of `scores` at `xs`, with error bars. A point with no run leaves a gap."""
     means, sds = zip(*map(mean_and_sd, scores), strict=True)
     drawn = axes.errorbar(xs, means, yerr=[0 if math.isnan(sd) else sd for sd in sds], capsize=0, **style)
     for bars in drawn.lines[2]:
@@ -141,7 +142,7 @@ def _style(colour: int, marker: int) -> dict[str, Any]:
 
 
 def _arm_styles(study: Study) -> Styles:
-    """One look for each arm throughout. With more arms than colours, a geometry's arms share one."""
+    """A colour and marker for each arm's label. With more arms than colours, a geometry's arms share one."""
     arms = list({arm.label: arm for arm in study.arms}.values())
     if len(arms) <= len(COLOURS):
         return {arm.label: _style(index, index) for index, arm in enumerate(arms)}

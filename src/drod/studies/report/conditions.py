@@ -1,21 +1,19 @@
-"""Decides which series may be set against each other, and what each is called.
+"""Groups series into conditions, and labels each as an arm.
 
-Every setting that varies in a study describes either the *condition*, within which arms are ranked and
-paired, or the *arm*. So no difference between two rows goes without saying.
+Each setting that varies in a study belongs either to the condition, within which arms are ranked and
+paired by seed, or to the arm's label. Every difference between two rows is therefore shown.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from drod._utils.errors import DrodError, suggestion
 from drod.results.labels import method_name, phrase, place_in_paper
 from drod.settings import Settings
 from drod.settings.keys import as_flat
 from drod.settings.recipes import RECIPES
-from drod.studies.report.series import PLUGIN_SOURCE, Series, identity
-
-T = TypeVar("T")
+from drod.studies.report.series import PLUGIN_SOURCE, Series, grouped, json_key
 
 IN_METHOD_NAME = frozenset({"method.geometry", "method.theta", "method.scheme", "method.recipe"})
 # These set the problem or the effort allowed, so a lead across them would mean nothing.
@@ -55,12 +53,12 @@ class Study:
         return "" if len(self.conditions) == 1 else condition.label or "Other runs"
 
 
-def arrange(pooled: Sequence[Series], reference: str | None) -> Study:
+def group_into_conditions(pooled: Sequence[Series], reference: str | None) -> Study:
     keys = _condition_keys(pooled)
     labels = _labels(pooled, set(keys))
     chosen = None if reference is None else _find_reference(reference, labels)
     conditions = []
-    for members in grouped(pooled, lambda series: identity(only(series.keys, keys))):
+    for members in grouped(pooled, lambda series: json_key(only(series.keys, keys))):
         arms = tuple(Arm(labels[series], series) for series in members)
         leader = (
             next((arm for arm in arms if arm.label == chosen), None) if chosen else _default_reference(arms)
@@ -69,15 +67,8 @@ def arrange(pooled: Sequence[Series], reference: str | None) -> Study:
     return Study(tuple(sorted(conditions, key=lambda one: [rank(one.keys.get(key)) for key in keys])))
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups: dict[Hashable, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
-
-
 def varying(tables: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Keys with two values or more. A table without a key ignores that setting, so it is no new value."""
+    """The keys that take two or more values across `tables`. An absent key does not count as a value."""
     first: dict[str, Any] = {}
     differing = {
         key for table in tables for key, value in table.items() if first.setdefault(key, value) != value
@@ -89,18 +80,22 @@ def only(table: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     return {key: table[key] for key in keys if key in table}
 
 
+def without(table: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if key not in keys}
+
+
 def describe(keys: Mapping[str, Any]) -> str:
     return ", ".join(phrase(key, value) for key, value in keys.items())
 
 
 def rank(value: Any) -> tuple[int, float, str]:
-    """Orders any values of a setting: numbers by size, methods as the paper lists them."""
+    """A sort key for a setting's values: numbers by size, methods as the paper lists them."""
     if isinstance(value, int | float):
         return 0, value, ""
-    return 1, place_in_paper(value) if isinstance(value, str) else 0, identity(value)
+    return 1, place_in_paper(value) if isinstance(value, str) else 0, json_key(value)
 
 
-def _stem(series: Series) -> str:
+def _base_name(series: Series) -> str:
     return series.name or method_name(series.settings)
 
 
@@ -117,14 +112,14 @@ def _condition_keys(pooled: Sequence[Series]) -> list[str]:
         if key.startswith(_ALWAYS_CONDITIONS + continual_options) or not key.startswith(of_arms)
     ]
     # A setting is crossed with the methods when two of them were each run at several of its values.
-    by_method = _varying_within(grouped(pooled, _stem))
+    by_method = _varying_within(grouped(pooled, _base_name))
     certain = [
         key
         for key in candidates
         if key.startswith(_ALWAYS_CONDITIONS) or sum(key in keys for keys in by_method) > 1
     ]
     # Any other setting tells arms apart, unless it only ever changes along with the condition.
-    by_condition = grouped(pooled, lambda series: identity(only(series.keys, certain)))
+    by_condition = grouped(pooled, lambda series: json_key(only(series.keys, certain)))
     of_rivals = set().union(*_varying_within(by_condition))
     keys = [key for key in candidates if key not in of_rivals]
     return sorted(keys, key=lambda key: not key.startswith("continual."))
@@ -140,32 +135,32 @@ def _labels(pooled: Sequence[Series], condition_keys: set[str]) -> dict[Series, 
 
     # A user's name for an arm stands for its settings, and so does the name of a recipe.
     unnamed = [series for series in pooled if not series.name]
-    unsaid = IN_METHOD_NAME | {"plugins", PLUGIN_SOURCE}
-    show(grouped(pooled, _stem), lambda key: True)
-    show(grouped(unnamed, lambda series: series.settings.method.recipe), lambda key: key not in unsaid)
+    implied = IN_METHOD_NAME | {"plugins", PLUGIN_SOURCE}
+    show(grouped(pooled, _base_name), lambda key: True)
+    show(grouped(unnamed, lambda series: series.settings.method.recipe), lambda key: key not in implied)
     show([unnamed], lambda key: key in ("continual.method", "continual.buffer"))
     labels, defaults = {}, as_flat(Settings())
     for series in pooled:
-        # A switch is named only where it was turned, or an ablation would pass for the recipe itself.
+        # A boolean is named only where it differs from the recipe, so that ablations stand out.
         usual = defaults | RECIPES[series.settings.method.recipe]
         extras = {
             key: value
             for key, value in series.keys.items()
             if key in shown[series] and not (isinstance(value, bool) and value is usual.get(key, False))
         }
-        labels[series] = ", ".join(filter(None, [_stem(series), describe(extras)]))
+        labels[series] = ", ".join(filter(None, [_base_name(series), describe(extras)]))
     return labels
 
 
 def _default_reference(arms: Sequence[Arm]) -> Arm:
-    """Never the best arm: choosing by the scores would make every lead look larger than it is."""
+    """The first named arm, or else DROD, or else the first. Choosing by score would inflate every lead."""
     named = [arm for arm in arms if arm.series.name]
-    drod = [arm for arm in arms if _stem(arm.series) == method_name(Settings())]
+    drod = [arm for arm in arms if _base_name(arm.series) == method_name(Settings())]
     return (named or drod or arms)[0]
 
 
 def _find_reference(typed: str, labels: Mapping[Series, str]) -> str:
-    """Match a whole label or a telling part of one, however its θ, × and spaces are typed."""
+    """The one label that equals or contains `typed`, ignoring case, spaces and the spelling of θ and ×."""
 
     def plain(text: str) -> str:
         return "".join(text.casefold().replace("θ", "theta").replace("×", "x").split())

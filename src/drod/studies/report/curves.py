@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from drod.results.labels import method_name
-from drod.studies.report.conditions import IN_METHOD_NAME, Arm, Study, describe, grouped, only, varying
-from drod.studies.report.series import Series, identity
+from drod.studies.report.conditions import IN_METHOD_NAME, Arm, Study, describe, only, varying, without
+from drod.studies.report.series import Series, grouped, json_key
 
 
 @dataclass(frozen=True)
@@ -16,13 +15,10 @@ class Line:
 
 
 def theta_lines(study: Study) -> list[Line]:
-    """Width slicing is θ = 0, so it begins a line. It makes none with a single other θ."""
+    """One line for each group of arms with two or more values of θ. Width slicing is added as θ = 0."""
     arms = [arm for arm in study.arms if arm.series.keys.get("method.geometry") in ("drod", "width")]
-    groups = [
-        group
-        for group in grouped(arms, lambda arm: identity(_without(arm, "method.geometry", "method.theta")))
-        if sum("method.theta" in arm.series.keys for arm in group) > 1
-    ]
+    alike = grouped(arms, lambda arm: json_key(without(arm.series.keys, "method.geometry", "method.theta")))
+    groups = [group for group in alike if sum("method.theta" in arm.series.keys for arm in group) > 1]
     firsts = [next(arm for arm in group if "method.theta" in arm.series.keys) for group in groups]
     keys = [key for key in varying(arm.series.keys for arm in firsts) if key != "method.theta"]
     lines = []
@@ -37,7 +33,8 @@ def theta_lines(study: Study) -> list[Line]:
 def buffer_lines(study: Study) -> list[Line]:
     key = "continual.buffer"
     arms = [arm for arm in study.arms if isinstance(arm.series.keys.get(key), int)]
-    groups = [group for group in grouped(arms, lambda arm: identity(_without(arm, key))) if len(group) > 1]
+    alike = grouped(arms, lambda arm: json_key(without(arm.series.keys, key)))
+    groups = [group for group in alike if len(group) > 1]
     return [
         Line(label, dict(sorted((arm.series.keys[key], arm.series) for arm in group)))
         for label, group in zip(_line_labels(study, groups, key), groups, strict=True)
@@ -45,7 +42,7 @@ def buffer_lines(study: Study) -> list[Line]:
 
 
 def _line_labels(study: Study, groups: Sequence[Sequence[Arm]], key: str) -> list[str]:
-    differing = varying(_without(group[0], key, "plugins", *IN_METHOD_NAME) for group in groups)
+    differing = varying(without(group[0].series.keys, key, "plugins", *IN_METHOD_NAME) for group in groups)
     of_conditions = {name for condition in study.conditions for name in condition.keys}
 
     def label(first: Arm, last: Arm) -> str:
@@ -56,10 +53,6 @@ def _line_labels(study: Study, groups: Sequence[Sequence[Arm]], key: str) -> lis
         return _joined(stem, describe(only(first.series.keys, keys)))
 
     return [label(group[0], group[-1]) for group in groups]
-
-
-def _without(arm: Arm, *keys: str) -> dict[str, Any]:
-    return {key: value for key, value in arm.series.keys.items() if key not in keys}
 
 
 def _joined(*texts: str) -> str:

@@ -1,4 +1,4 @@
-"""Finds the runs under some folders: those that are finished, and those that should be."""
+"""Finds the runs under some folders, including unfinished ones that a sweep's manifest lists."""
 
 import math
 import os
@@ -27,7 +27,7 @@ class Run:
     """Why there are no results."""
 
 
-def collect(paths: Sequence[Path], warnings: list[str]) -> list[Run]:
+def find_runs(paths: Sequence[Path], warnings: list[str]) -> list[Run]:
     """Each run once: the cells of sweeps in their grids' order, then the other runs by path."""
     found = [one for path in paths for one in _search(path)]
     candidates: dict[str, tuple[Path, ExpectedCell | None]] = {}
@@ -66,7 +66,7 @@ def _search(path: Path) -> Iterator[Path]:
         visited.add(real)
         if RESULTS_FILE in files or ("config.toml" in files and "checkpoint" in folders):
             yield Path(parent)
-        # Hidden names include the "._" twins that macOS adds to an archive.
+        # Hidden names include the "._" files that macOS adds to an archive.
         yield from (Path(parent, name) for name in sorted(files) if _is_manifest(name))
         folders[:] = sorted(name for name in folders if not name.startswith("."))
 
@@ -79,7 +79,7 @@ def _read(folder: Path, cell: ExpectedCell | None, faults: list[str]) -> Run | N
     arm = cell.arm if cell else ""
     try:
         if (folder / RESULTS_FILE).exists():
-            results = _sound(read_results(folder), folder)
+            results = _validated(read_results(folder), folder)
             return Run(folder, results.config, arm, results)
         settings = cell.settings if cell else load_settings(folder / "config.toml")
         return Run(folder, settings, arm, None, _state(folder))
@@ -88,7 +88,7 @@ def _read(folder: Path, cell: ExpectedCell | None, faults: list[str]) -> Run | N
         return Run(folder, cell.settings, arm, None, "unreadable") if cell else None
 
 
-def _sound(results: Results, folder: Path) -> Results:
+def _validated(results: Results, folder: Path) -> Results:
     scores = [
         score
         for scored in (results.fleet, *results.tiers)

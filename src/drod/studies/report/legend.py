@@ -1,4 +1,4 @@
-"""Fits long labels into a figure."""
+"""A figure legend that wraps long labels."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _LONGEST_LABEL = 100
 
 
 def wrapped(text: str, width: int) -> str:
-    """Break lines between phrases where that is enough, so that a setting stays with its value."""
+    """`text` wrapped to `width`, at commas where possible, so that a setting stays with its value."""
     lines: list[str] = []
     for words in re.split(r"(?<=,) ", shortened(one_line(text), _LONGEST_LABEL)):
         if lines and len(lines[-1]) + len(words) < width:
@@ -26,7 +26,7 @@ def wrapped(text: str, width: int) -> str:
 
 
 class Legend:
-    """Sits below the axes in as many columns as fit, and knows its height before the figure is made."""
+    """A legend below the axes, in as many columns as fit. `inches` is its height, known before drawing."""
 
     _CHARACTERS_PER_INCH = 15
     _HANDLE_CHARACTERS = 7

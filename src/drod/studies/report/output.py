@@ -1,4 +1,4 @@
-"""Writes a study's files, replacing an earlier report of ours and nothing else."""
+"""Writes a report's files. Only unedited files of an earlier report are overwritten."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from drod.results.formats.markdown import to_markdown
 
 PAGE_FILE = "report.html"
 INDEX_FILE = ".drod-report.json"
-"""Holds a hash of each file as we wrote it, which tells ours from one that the user has edited."""
+"""Stores a hash of each written file, so that the user's edits are detected."""
 
 
 def write_files(folder: Path, document: Document, raw: Table) -> None:
@@ -51,7 +51,7 @@ def _replace_report(folder: Path, files: Mapping[str, bytes]) -> None:
             f"In {folder}, these were edited or are not from drod report: {listing(foreign)}.\n"
             "Move them away, or choose another folder with --out."
         )
-    _write_index(folder, fresh | (present & written))  # if we are stopped, old and new files are both ours
+    _write_index(folder, fresh | (present & written))  # after an interruption, both sets are recognised
     for name, content in files.items():
         with replacing(folder / name) as partial:
             partial.write_bytes(content)

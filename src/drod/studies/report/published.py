@@ -1,4 +1,4 @@
-"""The figures that Sezer and Soysal published (arXiv 2610.25220), and which of our runs they fit."""
+"""The table of our scores beside those that Sezer and Soysal published (arXiv 2610.25220)."""
 
 from drod.results.document import Entry, Quantity, Table
 from drod.results.labels import method_name
@@ -49,7 +49,7 @@ def comparable(series: Series) -> bool:
     )
 
 
-def published_table(study: Study) -> Table | None:
+def published_table(study: Study) -> Table:
     def rows(condition: Condition) -> Rows:
         found = []
         for arm in ranked(condition):
@@ -63,13 +63,11 @@ def published_table(study: Study) -> Table | None:
                 found.append(row)
         return found
 
-    if not (found := blocks(study, rows)):
-        return None
     return Table(
         "published",
         "Ours beside the published figures",
         "Published figures are from Sezer and Soysal (2026), arXiv 2610.25220, and were not measured here. "
         "Ours use the paper preset, in which the rounds, the rate and the partition are our guesses.",
         ["Method", *(f"{header[:-2]}, {whose}" for header in SCORES for whose in ("ours", "published"))],
-        found,
+        blocks(study, rows),
     )

@@ -1,8 +1,9 @@
-"""Statistics over seeds, and their entries in a table."""
+"""Means, standard deviations and paired confidence intervals over seeds, and their table entries."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import fmean, stdev
 
 from drod.results.document import UNDEFINED, Entry, Quantity
@@ -27,20 +28,32 @@ class Lead:
 
 
 def mean_and_sd(scores: BySeed) -> tuple[float, float]:
-    """The sample standard deviation. Either is NaN where there are too few seeds."""
+    """The mean and the sample standard deviation. Either is NaN if there are too few seeds."""
     values = list(scores.values())
     return fmean(values) if values else math.nan, stdev(values) if len(values) > 1 else math.nan
 
 
-def paired_lead(ours: BySeed, theirs: BySeed) -> Lead | None:
-    """Seeds differ by more than methods do, so Student's interval is taken on the differences."""
-    from scipy.special import stdtrit  # slow to import, and a run's own report has no use for it
+@cache
+def critical_t(degrees: int) -> float:
+    """The t for which Student's distribution with these degrees of freedom has `CONFIDENCE` within ±t."""
+    low, high, odd = 0.0, math.pi / 2, degrees % 2
+    # Bisect on atan(t / √degrees), in which that mass is a finite sum (Abramowitz and Stegun, 26.7.3–4).
+    while low < (angle := (low + high) / 2) < high:
+        mass, term = odd * angle, math.sin(angle) * math.cos(angle) ** odd
+        for power in range(odd, degrees - 1, 2):
+            mass += term
+            term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+        low, high = (angle, high) if mass < CONFIDENCE * (math.pi / 2) ** odd else (low, angle)
+    return math.sqrt(degrees) * math.tan(angle)
 
+
+def paired_lead(ours: BySeed, theirs: BySeed) -> Lead | None:
+    """The mean of `ours` − `theirs` paired by seed, with Student's interval. None without a pair."""
     differences = {seed: score - theirs[seed] for seed, score in ours.items() if seed in theirs}
     if not (seeds := len(differences)):
         return None
     mean, sd = mean_and_sd(differences)
-    margin = float(stdtrit(seeds - 1, (1 + CONFIDENCE) / 2)) * sd / math.sqrt(seeds)
+    margin = critical_t(seeds - 1) * sd / math.sqrt(seeds)
     interval = (mean - margin, mean + margin) if seeds > 1 else None
     return Lead(mean, interval, sum(difference > 0 for difference in differences.values()), seeds)
 
@@ -55,13 +68,13 @@ def spread(series: Series, scores: BySeed) -> Quantity:
 
 
 def spread_and_count(series: Series, scores: BySeed) -> Quantity:
-    """For a table with no column of seeds, in which a mean over too few would pass unseen."""
+    """Like `spread`, with the number of seeds in brackets if some are missing."""
     entry = spread(series, scores)
     return replace(entry, text=f"{entry.text} ({len(scores)})") if scores and series.missing else entry
 
 
 def with_best(rivals: Sequence[Quantity], sign: int = 1) -> list[Quantity]:
-    """Mark the highest mean, or with a `sign` of −1 the lowest, if it has anything to beat."""
+    """`rivals` with the highest mean marked best (the lowest if `sign` is −1), if two or more have one."""
     means = [one.parts.get("mean") for one in rivals]
     known = [mean for mean in means if mean is not None]
     if len(known) < 2:
@@ -80,7 +93,7 @@ def seed_count(series: Series) -> Quantity:
 
 
 def lead_entries(lead: Lead | None) -> list[Entry]:
-    """The lead, its interval, and the seeds won."""
+    """Three table entries: the lead, its interval, and the seeds won."""
     if lead is None:
         return [MISSING, NOT_RUN, NOT_RUN]
     interval = NOT_RUN

@@ -1,11 +1,11 @@
-"""Gathers the runs that repeat one experiment with different seeds, and no others."""
+"""Groups runs into series: repeats of one experiment with different seeds."""
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from drod._utils.errors import listing
 from drod.results.schema import Results, TierResult
@@ -16,6 +16,8 @@ from drod.studies.report.find_runs import Run
 FINGERPRINT = "data.fingerprint"
 PLUGIN_SOURCE = "plugin source"
 
+T = TypeVar("T")
+
 
 @dataclass(eq=False)
 class Series:
@@ -23,7 +25,7 @@ class Series:
 
     settings: Settings
     keys: dict[str, Any]
-    """The settings that matter to it, with `FINGERPRINT` and `PLUGIN_SOURCE` where those tell it apart."""
+    """Its effective settings, with `FINGERPRINT` and `PLUGIN_SOURCE` where those differ between series."""
     name: str = ""
     runs: dict[int, Results] = field(default_factory=dict)
     folders: dict[int, Path] = field(default_factory=dict)
@@ -35,7 +37,7 @@ class Series:
 
     @property
     def tiers(self) -> tuple[TierResult, ...]:
-        """For shapes and costs, which no seed changes."""
+        """The tiers of one finished run, for their shapes and costs, which no seed changes."""
         return self.example.tiers if self.example else ()
 
     def by_seed(self, score: Callable[[Results], float | None]) -> dict[int, float]:
@@ -46,17 +48,22 @@ class Series:
         return self.by_seed(lambda run: (run.fleet if tier is None else run.tiers[tier]).class_il)
 
 
-def identity(value: Any) -> str:
-    """Equal for equal settings, and fit to be a dictionary's key."""
+def json_key(value: Any) -> str:
+    """`value` as canonical JSON, for use as a dictionary key."""
     return json.dumps(value, sort_keys=True)
 
 
-def pool(runs: Sequence[Run], warnings: list[str]) -> list[Series]:
-    by_settings: dict[str, list[Run]] = {}
-    for run in runs:
-        by_settings.setdefault(identity(shared_by_seeds(run.settings)), []).append(run)
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def group_into_series(runs: Sequence[Run], warnings: list[str]) -> list[Series]:
+    by_settings = grouped(runs, lambda run: json_key(shared_by_seeds(run.settings)))
     repeats: list[Path] = []
-    pooled = [series for alike in by_settings.values() for series in _split_by_origin(alike, repeats)]
+    pooled = [series for alike in by_settings for series in _split_by_origin(alike, repeats)]
     if repeats:
         warnings.append(f"These runs repeat another, seed and all, and are left out: {listing(repeats)}.")
     _mark_origins(pooled, FINGERPRINT, _data_settings, lambda run: run.data_fingerprint)
@@ -72,7 +79,7 @@ def _split_by_origin(runs: Sequence[Run], repeats: list[Path]) -> list[Series]:
     by_origin: dict[str, Series] = {}
     for run in runs:
         if results := run.results:
-            origin = identity([results.data_fingerprint, results.plugin_digests, results.scored_on])
+            origin = json_key([results.data_fingerprint, results.plugin_digests, results.scored_on])
             series = by_origin.setdefault(origin, new_series())
             if run.settings.seed in series.runs:
                 repeats.append(run.folder)
@@ -87,11 +94,8 @@ def _split_by_origin(runs: Sequence[Run], repeats: list[Path]) -> list[Series]:
 def _mark_origins(
     pooled: Sequence[Series], key: str, named_by: Callable[[Series], Any], origin: Callable[[Results], str]
 ) -> None:
-    """Where the same settings named different data or code, treat the difference as one more setting."""
-    alike: dict[str, list[Series]] = {}
-    for series in pooled:
-        alike.setdefault(identity(named_by(series)), []).append(series)
-    for group in alike.values():
+    """Add `key` to series whose `named_by` settings are equal but whose `origin` (data or code) differs."""
+    for group in grouped(pooled, lambda series: json_key(named_by(series))):
         origins = {series: origin(series.example) for series in group if series.example}
         if len(set(origins.values())) > 1:
             for series in group:

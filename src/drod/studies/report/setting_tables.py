@@ -1,4 +1,4 @@
-"""Tables that follow a few arms across the values of one setting, such as the continual method."""
+"""Tables of a few arms at each value of one setting, such as the continual method."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from drod.results.document import Block, Entry, Quantity, Table
 from drod.results.labels import phrase, value_text
-from drod.studies.report.conditions import Condition, Study, describe, grouped, only, varying
+from drod.studies.report.conditions import Condition, Study, describe, only, varying, without
 from drod.studies.report.seed_statistics import (
     NOT_RUN,
     lead_entries,
@@ -14,8 +14,8 @@ from drod.studies.report.seed_statistics import (
     spread_and_count,
     with_best,
 )
-from drod.studies.report.series import identity
-from drod.studies.report.tables import mean_class_il, on_short_means, scored_on
+from drod.studies.report.series import grouped, json_key
+from drod.studies.report.tables import mean_class_il, missing_seeds_note, scored_on
 
 MOST_ARMS_ACROSS = 5
 
@@ -51,11 +51,11 @@ def _table_by(study: Study, key: str) -> Table | None:
         headers += ["Lead", "95% interval", "Seeds won"]
         caption += f" The lead is that of {leader} over the best other arm in its row, paired by seed."
     blocks = [
-        Block([_row(condition, key, labels, leader) for condition in family], describe(_rest(family[0], key)))
+        Block([_row(one, key, labels, leader) for one in family], describe(without(family[0].keys, key)))
         for family in families
         if any(arm.label in labels for condition in family for arm in condition.arms)
     ]
-    caption += on_short_means(arm for arm in study.arms if arm.label in labels)
+    caption += missing_seeds_note(arm for arm in study.arms if arm.label in labels)
     name = "by-" + re.sub(r"[^a-z0-9]+", "-", key.lower())[:80]
     return Table(name, f"By {title.lower() if key in _TITLES else key}", caption, headers, blocks)
 
@@ -64,18 +64,14 @@ def _seen_at_least(times: int, seen: Sequence[Counter[str]]) -> list[str]:
     return list(dict.fromkeys(label for counts in seen for label, count in counts.items() if count >= times))
 
 
-def _rest(condition: Condition, key: str) -> dict[str, object]:
-    return only(condition.keys, [other for other in condition.keys if other != key])
-
-
 def _families(conditions: Sequence[Condition], key: str) -> list[list[Condition]]:
     """Sets of conditions that differ in `key` alone.
 
     A condition that ignores a setting, as EWC does the buffer, joins the largest set that it fits.
     """
-    families = grouped(conditions, lambda condition: identity(_rest(condition, key)))
+    families = grouped(conditions, lambda condition: json_key(without(condition.keys, key)))
     for family in sorted(families, key=lambda family: len(family[0].keys)):
-        rest = _rest(family[0], key)
+        rest = without(family[0].keys, key)
         values = [condition.keys[key] for condition in family]
         hosts = [
             host

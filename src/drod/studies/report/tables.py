@@ -48,7 +48,7 @@ def blocks(study: Study, rows_of: Callable[[Condition], Rows]) -> list[Block]:
 
 
 def scored_on(study: Study) -> str:
-    """Ends a caption, which must say so even when its table is copied out alone."""
+    """A sentence for captions if any run was scored on validation images, or else an empty string."""
     splits = {run.scored_on for arm in study.arms for run in arm.series.runs.values()}
     if "validation" not in splits:
         return ""
@@ -57,7 +57,7 @@ def scored_on(study: Study) -> str:
     )
 
 
-def on_short_means(arms: Iterable[Arm]) -> str:
+def missing_seeds_note(arms: Iterable[Arm]) -> str:
     short = any(arm.series.runs and arm.series.missing for arm in arms)
     return " (n) marks a mean over n seeds where more are expected." * short
 
@@ -103,7 +103,7 @@ def tiers(study: Study) -> list[Table]:
         for i, budget in enumerate(longest)
     ]
     caption = f"Class-IL accuracy (%), mean ± sd over seeds. Tier 0 is the largest.{scored_on(study)}"
-    caption += on_short_means(study.arms)
+    caption += missing_seeds_note(study.arms)
     return [
         Table(
             name,
@@ -116,10 +116,8 @@ def tiers(study: Study) -> list[Table]:
     ]
 
 
-def leads(study: Study) -> Table | None:
+def leads(study: Study) -> Table:
     references = {one.reference.label for one in study.conditions if one.reference and len(one.arms) > 1}
-    if not references:
-        return None
 
     def rows(condition: Condition) -> Rows:
         if (ours := condition.reference) is None:
@@ -148,7 +146,7 @@ def leads(study: Study) -> Table | None:
     )
 
 
-def missed_budgets(study: Study) -> Table | None:
+def missed_budgets(study: Study) -> Table:
     def rows(condition: Condition) -> Rows:
         return [
             [
@@ -164,8 +162,7 @@ def missed_budgets(study: Study) -> Table | None:
             for cost, target in [cost_and_target(tier, settings)]
         ]
 
-    if not (found := blocks(study, rows)):
-        return None
+    found = blocks(study, rows)
     if all(block.rows == found[0].rows for block in found) and len(found) == len(study.conditions):
         found = [Block(found[0].rows)]
     caption = "Tiers whose cost is more than 0.5% from its target. They do not compete on equal terms."

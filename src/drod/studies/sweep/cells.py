@@ -1,4 +1,4 @@
-"""From a grid to its cells: each checked, resolved, named after its settings, and listed once."""
+"""Expands a grid into cells. A cell is one run: its validated settings and its folder."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ class Cell:
 
 
 def expand(grid: Grid, base: Config, pins: Changes, out: Path) -> list[Cell]:
-    """The grid's cells, seed by seed, so that a sweep cut short has whole tables for its first seeds."""
+    """The grid's distinct cells, seed by seed, so that an interrupted sweep has some seeds complete."""
     cells: dict[Path, Cell] = {}
     arms = grid.arms or {"": {}}
     for values, (arm, own) in product(product(*grid.axes.values()), arms.items()):
@@ -37,19 +37,21 @@ def expand(grid: Grid, base: Config, pins: Changes, out: Path) -> list[Cell]:
         try:
             cell = _resolve(base, grid.settings, swept | own, pins, name, out)
         except DrodError as error:
-            raise DrodError(f"{error}\nThat is in {grid.path.name}, {_place(arm, swept, pins)}.") from error
+            raise DrodError(
+                f"{error}\nThat is in {grid.path.name}, {_cell_description(arm, swept, pins)}."
+            ) from error
         cells.setdefault(cell.folder, cell)
     return list(cells.values())
 
 
 def shadowed_arms(grid: Grid, cells: Sequence[Cell], pins: Changes) -> list[str]:
-    """A user's arms whose every cell is an earlier arm's, such as one that sets an unused method's option."""
+    """The user's arms that only repeat earlier ones, such as an arm that sets an unused method's option."""
     named = {cell.arm for cell in cells}
     return [arm for arm, own in grid.arms.items() if _keeps_name(grid, own, pins) and arm not in named]
 
 
 def _keeps_name(grid: Grid, own: Changes, pins: Changes) -> bool:
-    """A pin that overrides an arm's own setting makes the arm's name untrue."""
+    """Whether an arm keeps the user's name for it: not if `--set` overrides one of its `own` settings."""
     return not grid.shipped and all(pins.get(key, value) == value for key, value in own.items())
 
 
@@ -58,21 +60,21 @@ def _resolve(base: Config, fixed: Changes, varied: Changes, pins: Changes, arm: 
 
     experiment = assemble(load_settings(base, fixed | varied | pins))
     # Varying a setting that this cell ignores would only run it again under another name.
-    if idle := ignored_keys(experiment.settings) & varied.keys():
-        varied = {key: value for key, value in varied.items() if key not in idle}
+    if unused := ignored_keys(experiment.settings) & varied.keys():
+        varied = {key: value for key, value in varied.items() if key not in unused}
         experiment = assemble(load_settings(base, fixed | varied | pins))
     settings = experiment.settings
     return Cell(out / folder_name(settings), settings, arm, dict(experiment.plugin_digests))
 
 
-def _place(arm: str, swept: Changes, pins: Changes) -> str:
+def _cell_description(arm: str, swept: Changes, pins: Changes) -> str:
     parts = [f"arm {arm}"] if arm else []
     parts += [f"{key} = {value_text(value)}" for key, value in swept.items() if key not in pins]
     return f"at {', '.join(parts)}" if parts else "in every cell"
 
 
 def folder_name(settings: Settings) -> str:
-    """Depends on nothing but the settings, which is how two grids come to share a cell."""
+    """A cell's folder name. It depends only on the settings, so different grids share equal cells."""
     ignored, method = ignored_keys(settings), settings.method
     theta = f"{method.theta:g}" if method.geometry == "drod" else ""
     geometry = "" if "method.geometry" in ignored else method.geometry + theta
@@ -81,7 +83,7 @@ def folder_name(settings: Settings) -> str:
 
 
 def manifest_name(grid: Grid, base: Config, pins: Changes) -> str:
-    """The same command replaces its own manifest, also after the grid was edited, and no other's."""
+    """The manifest's file name, from the grid's path (not its content), the base and the overrides."""
     defining = {key: value for key, value in pins.items() if not key.startswith("runtime.")}
     source = grid.path.stem if grid.shipped else grid.path.resolve()
     command = json.dumps([source, base, defining], sort_keys=True, default=str)

@@ -1,4 +1,4 @@
-"""What a sweep finds out before it trains: whether each cell can run, and which are done already."""
+"""Checks before a sweep trains: whether each cell can run, and which are finished already."""
 
 import json
 import tempfile
@@ -18,7 +18,7 @@ from drod.studies.sweep.local import divide_machine
 
 
 def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
-    """Lay out each cell's data, and give its fingerprint. This also fills the cache before workers start."""
+    """Load and split each cell's data, and return its fingerprint by folder. This also fills the cache."""
     by_data: dict[DataSettings, list[Cell]] = {}
     for cell in cells:
         by_data.setdefault(cell.settings.data, []).append(cell)
@@ -36,7 +36,7 @@ def _check_layouts(dataset: Dataset, cells: Sequence[Cell]) -> None:
 
 
 def check_machine(cells: Sequence[Cell], jobs: int) -> None:
-    """Refuse now what a run would refuse as it starts, such as a model too large or an absent GPU."""
+    """Raise now if a cell would fail as it starts, as with a model that is too large or a missing GPU."""
     import torch
 
     from drod.runs.simulate.in_folder import prepare
@@ -54,7 +54,7 @@ def check_machine(cells: Sequence[Cell], jobs: int) -> None:
 
 
 def finished_results(cell: Cell, fingerprint: str | None) -> Results | None:
-    """The cell's results, if they are beyond doubt. Any other folder is for the run to resume or refuse."""
+    """The results in the cell's folder if they match its settings and data, or else None."""
     try:
         results = read_results(cell.folder)
     except DrodError:

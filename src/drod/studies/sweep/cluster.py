@@ -12,17 +12,17 @@ from urllib.parse import urlsplit
 from drod._utils.errors import DrodError
 from drod.settings import Settings
 from drod.studies.sweep.cells import Cell
-from drod.studies.sweep.node import pack, run_parcel, unpack
+from drod.studies.sweep.node import pack_cell, run_remote_cell, write_folder
 from drod.studies.sweep.worker import Failure
 
 RETRIES = 3
-"""For a cell whose worker or node dies. An error in the cell itself would only recur."""
+"""Retries of a cell whose worker or node dies. An error in the cell itself would only recur."""
 
 _CONNECT_SECONDS = 10
 
 
 def require_cluster(address: str) -> None:
-    """Fail now on what Ray would keep trying for many minutes."""
+    """Raise at once if Ray is missing or `address` is unreachable. Ray would retry for many minutes."""
     try:
         place = urlsplit(address if address.startswith("ray://") else f"//{address}")
         host, port = place.hostname, place.port
@@ -46,8 +46,8 @@ def run_on_ray(
     import ray
 
     with _connected(address):
-        # A fresh process for each cell, as `run_parcel` requires.
-        task = ray.remote(max_calls=1, max_retries=RETRIES)(run_parcel)
+        # A fresh process for each cell, as `run_remote_cell` requires.
+        task = ray.remote(max_calls=1, max_retries=RETRIES)(run_remote_cell)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         requests = {cell.folder: request_for(cell.settings, nodes) for cell in cells}
         waiting = deque(cells)
@@ -57,20 +57,20 @@ def run_on_ray(
                 while waiting and len(running) < (jobs or len(cells)):
                     cell = waiting.popleft()
                     settings, resources = requests[cell.folder]
-                    running[task.options(name=cell.folder.name, **resources).remote(pack(cell, settings))] = (
-                        cell
-                    )
+                    running[
+                        task.options(name=cell.folder.name, **resources).remote(pack_cell(cell, settings))
+                    ] = cell
                 # With a timeout, so that Ctrl-C is heard.
                 for reply in ray.wait(list(running), timeout=1)[0]:
                     cell = running.pop(reply)
-                    yield cell, _bring_back(reply, cell)
+                    yield cell, _store_result(reply, cell)
         finally:
             for reply in running:
                 ray.cancel(reply, force=True)
 
 
 def request_for(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> tuple[Settings, dict[str, int]]:
-    """What a cell asks Ray for, and its settings confined to that: a core, and a GPU if there are any."""
+    """A cell's settings limited to its Ray resources, and those resources: its cores, and a GPU if any."""
     runtime = settings.runtime
     cores = 1 if runtime.cores == "auto" else runtime.cores
     any_gpu = any(node.get("GPU", 0) for node in nodes)
@@ -87,14 +87,14 @@ def request_for(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> tup
     return settings.model_copy(update={"runtime": confined}), {"num_cpus": cores, "num_gpus": gpus}
 
 
-def _bring_back(reply: Any, cell: Cell) -> Failure | None:
+def _store_result(reply: Any, cell: Cell) -> Failure | None:
     import ray
 
     try:
         outcome = ray.get(reply)
         if isinstance(outcome, Failure):
             return outcome
-        unpack(outcome, cell.folder)
+        write_folder(outcome, cell.folder)
     except DrodError as error:
         return Failure(str(error))
     except ray.exceptions.RayTaskError as error:

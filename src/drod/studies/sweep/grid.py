@@ -1,4 +1,4 @@
-"""Reads a grid's TOML file, and refuses one whose meaning is in doubt."""
+"""Parses and validates a grid's TOML file."""
 
 import math
 import reprlib
@@ -130,7 +130,7 @@ def _arms(arms: Any) -> dict[str, Changes]:
 
 
 def _refuse_overlaps(settings: Changes, axes: dict[str, list[Changes]], arms: dict[str, Changes]) -> None:
-    """An arm may override [settings]. Anywhere else, one of two values would be dropped unseen."""
+    """Raise if a key is set by an axis and also elsewhere, since one value would be silently dropped."""
     swept = {f"the axis {key}": set().union(*values) for key, values in axes.items()}
     fixed = {"[settings]": set(settings), **{f"the arm {name}": set(arm) for name, arm in arms.items()}}
     pairs = [*combinations(swept, 2), *((axis, other) for axis in swept for other in fixed)]

@@ -1,4 +1,4 @@
-"""Runs one cell on a machine that shares no disk with the sweep: what it is sent, and what it sends back."""
+"""Runs one cell on a cluster node that shares no disk with the sweep, sending its files both ways."""
 
 import hashlib
 import importlib.util
@@ -27,45 +27,45 @@ Files = dict[str, bytes]
 
 
 @dataclass(frozen=True)
-class Parcel:
+class RemoteCell:
     name: str
-    """The same whenever this cell is sent with this code, so that a node resumes what it began."""
+    """A hash of the cell's origin and plugins, so that a node can resume a cell that it started."""
     settings: str
     drod_version: str
     working_folder: str
     plugin_digests: dict[str, str]
     plugin_files: dict[str, Files]
-    begun: Files
+    existing_files: Files
     """The cell's folder, if an earlier run left one."""
 
 
-def pack(cell: Cell, settings: Settings) -> Parcel:
+def pack_cell(cell: Cell, settings: Settings) -> RemoteCell:
     origin = json.dumps([socket.gethostname(), str(cell.folder.resolve()), cell.plugin_digests])
-    return Parcel(
+    return RemoteCell(
         name=hashlib.sha256(origin.encode()).hexdigest()[:16],
         settings=settings.model_dump_json(),
         drod_version=version("drod"),
         working_folder=str(Path.cwd()),
         plugin_digests=cell.plugin_digests,
         plugin_files={plugin: _plugin_files(plugin) for plugin in settings.plugins},
-        begun=_read_folder(cell.folder),
+        existing_files=_read_folder(cell.folder),
     )
 
 
-def run_parcel(parcel: Parcel) -> Files | Failure:
-    """Call this in a process of its own, since it changes the working folder and where plugins are found."""
-    if (installed := version("drod")) != parcel.drod_version:
+def run_remote_cell(remote: RemoteCell) -> Files | Failure:
+    """Run the cell and return its files. Needs its own process, since it changes the cwd and `sys.path`."""
+    if (installed := version("drod")) != remote.drod_version:
         return Failure(
-            f"A node has drod {installed}. Install {parcel.drod_version} there, as on this machine."
+            f"A node has drod {installed}. Install {remote.drod_version} there, as on this machine."
         )
-    scratch = cache_folder().resolve() / "cells" / parcel.name
+    scratch = cache_folder().resolve() / "cells" / remote.name
     with suppress(OSError):
-        os.chdir(parcel.working_folder)  # a relative data.source then means what it meant to the user
+        os.chdir(remote.working_folder)  # a relative data.source then means what it meant to the user
     try:
-        _install_plugins(parcel, scratch / "plugins")
+        _install_plugins(remote, scratch / "plugins")
         if not (scratch / "run").exists():
-            unpack(parcel.begun, scratch / "run")
-        failure = attempt(Settings.model_validate_json(parcel.settings), scratch / "run", Display())
+            write_folder(remote.existing_files, scratch / "run")
+        failure = attempt(Settings.model_validate_json(remote.settings), scratch / "run", Display())
     except DrodError as error:
         failure = Failure(str(error))
     files = {} if failure else _read_folder(scratch / "run")
@@ -73,15 +73,15 @@ def run_parcel(parcel: Parcel) -> Files | Failure:
     return failure._replace(reason=f"On {socket.gethostname()}: {failure.reason}") if failure else files
 
 
-def unpack(files: Mapping[str, bytes], folder: Path) -> None:
-    """In a run's own order, so that an interruption leaves a folder that resumes."""
+def write_folder(files: Mapping[str, bytes], folder: Path) -> None:
+    """Write `files` under `folder`, config first and results last, so that an interrupted copy can resume."""
     for name in sorted(files, key=lambda name: (name != "config.toml", name == RESULTS_FILE)):
         with replacing(folder / name) as partial:
             partial.write_bytes(files[name])
 
 
 def _read_folder(folder: Path) -> Files:
-    """Without hidden files: the lock, and what a killed run left half written."""
+    """The files under `folder`, except hidden ones: the lock and partial writes."""
     return _read([path for path in folder.rglob("[!.]*") if path.is_file()], folder)
 
 
@@ -106,14 +106,14 @@ def _plugin_files(plugin: str) -> Files:
     return files
 
 
-def _install_plugins(parcel: Parcel, folder: Path) -> None:
+def _install_plugins(remote: RemoteCell, folder: Path) -> None:
     from drod.methods.plugins import load_plugin, stand_ins
 
-    for index, (plugin, files) in enumerate(parcel.plugin_files.items()):
-        unpack(files, home := folder / str(index))
+    for index, (plugin, files) in enumerate(remote.plugin_files.items()):
+        write_folder(files, home := folder / str(index))
         if plugin.endswith(".py"):
             stand_ins[plugin] = str(home / next(iter(files)))
         else:
             sys.path.append(str(home))  # last, since an installed package may hold more than its sources
-        if load_plugin(plugin) != parcel.plugin_digests[plugin]:
+        if load_plugin(plugin) != remote.plugin_digests[plugin]:
             raise DrodError(f"The plugin {plugin} is not the one that the sweep began with. Update it there.")

@@ -1,4 +1,4 @@
-"""One sweep from start to end: check every cell, run those that are not finished, and account for all."""
+"""`drod sweep`: checks every cell, runs the unfinished ones, and collects the results and failures."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ MAX_JOBS = 1024
 
 @dataclass(frozen=True)
 class SweepOutcome:
-    """What became of the cells, each named by its folder. With a shard, of that shard's cells."""
+    """The finished and failed cells, by folder. With a shard, only that shard's cells."""
 
     manifest: Path
     """Lists all the grid's cells. `drod.report` takes it in place of a folder."""
@@ -97,9 +97,9 @@ def sweep(
     )
     failed: dict[Path, str] = {}
     if waiting:
-        endings = run_on_ray(waiting, ray, jobs) if ray else run_locally(waiting, jobs or 1, display)
-        with closing(endings), display.progress("Cells", len(cells), len(finished)) as advance:
-            for cell, failure in endings:
+        outcomes = run_on_ray(waiting, ray, jobs) if ray else run_locally(waiting, jobs or 1, display)
+        with closing(outcomes), display.progress("Cells", len(cells), len(finished)) as advance:
+            for cell, failure in outcomes:
                 _record(cell, failure)
                 if failure:
                     failed[cell.folder] = failure.line
