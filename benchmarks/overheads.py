@@ -23,15 +23,15 @@ from drod.runs.checkpoint import read_checkpoint
 
 _PARTS = {
     "Data": [
-        "federated.client.local_data.Pool.pixels",
+        "federated.client.local_data.LocalData.pixels",
         "federated.client.batches.crop_and_flip",
         "federated.client.batches.normalise",
     ],
     "Merging": [
-        "nn.slicing.Merge.add",
-        "nn.slicing.Merge.result",
+        "nn.merge.Merge.add",
+        "nn.merge.Merge.result",
         "federated.server.exchange.check_reply",
-        "federated.server.rounds.checked_weights",
+        "federated.server.training.checked_weights",
     ],
     "Checkpoints": ["runs.checkpoint.snapshot", "runs.checkpoint.write_tensors"],
     "Steps": ["federated.client.trainer.Trainer.step"],

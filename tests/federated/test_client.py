@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import Bench, same_tensors, shard
 
-from drod.federated.client.batches import draw_steps
+from drod.federated.client.batches import plan_batches
 from drod.federated.client.buffers import Reservoir, balanced
 from drod.nn.preprocessing import MEAN, STD, crop_and_flip, normalise
 from drod.nn.tensors import all_finite, under
@@ -87,7 +87,7 @@ def test_a_reservoir_holds_every_offer_equally_often():
 def test_a_round_uses_each_image_once_an_epoch_and_replays_only_what_is_held(capacity, count, batch, epochs):
     reservoir, train = Reservoir(capacity, NOTHING, 0, count), TrainSettings(batch=batch, epochs=epochs)
     new, held = [], set()
-    for draw in draw_steps(np.arange(count), reservoir, True, 1, train, np.random.default_rng(0)):
+    for draw in plan_batches(np.arange(count), reservoir, True, 1, train, np.random.default_rng(0)):
         replayed = draw.rows[draw.parts[0] :].tolist()
         assert len(set(replayed)) == len(replayed) == min(batch, len(held))
         assert set(replayed) <= held

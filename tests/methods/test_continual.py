@@ -12,8 +12,9 @@ from drod import DrodError
 from drod.federated.client.trainer import Trainer
 from drod.methods.continual import CONTINUAL_METHODS, Batch, TaskEnd
 from drod.methods.continual.bic import fit_terms
+from drod.nn.merge import Update
 from drod.nn.preprocessing import normalise
-from drod.nn.slicing import Selection, Update
+from drod.nn.slicing import Selection
 from drod.nn.tensors import prefixed, under
 
 LN = math.log

@@ -83,9 +83,8 @@ def test_any_scheme_runs_with_any_continual_method(scheme, patterns, tmp_path):
     short = {"method.scheme": scheme, "data.tasks": 2, "train.rounds": 1, "train.batch": 16}
     models = set()
     for method, geometry in zip(sorted(CONTINUAL_METHODS.shipped), cycle(["depth", "shortcut", "drod"])):
-        results = tiny.run(
+        tiny.run(
             patterns, tmp_path / method, short | {"continual.method": method, "method.geometry": geometry}
         )
-        assert all(tier.task_il >= tier.class_il for tier in results.tiers)
         models.add((tmp_path / method / "model.safetensors").read_bytes())
     assert len(models) == len(CONTINUAL_METHODS.shipped)

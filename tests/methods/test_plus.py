@@ -1,5 +1,7 @@
 """The ingredients of the `plus` recipe, and how a recipe names them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tiny
@@ -11,22 +13,29 @@ from plain import PlainResNet
 from tiny import CLASSES, Bench, shard
 
 import drod
-from drod.federated.client.batches import own_tier_share
 from drod.methods.clock import Clock
+from drod.methods.favour_own_tier import own_tier_share
 from drod.methods.one_way import closed_blocks
 from drod.methods.server_rules import SERVER_RULES
 from drod.methods.server_rules.orthogonal import orthogonalise
+from drod.nn.backbones.base import Layout, Parameter
+from drod.nn.merge import Update
 from drod.nn.preprocessing import normalise
-from drod.nn.slicing import Update
 from drod.runs.model_file import read_model
 from drod.settings import to_toml
 from drod.settings.keys import as_flat, differences
 from drod.settings.recipes import RECIPES
 
 
+def orthogonal(outputs=1, **options):
+    """The rule for a network whose one hidden layer has the weight `w`."""
+    wiring = SimpleNamespace(parameters={"w": Parameter((outputs, 1, 1, 1), "weight")})
+    return SERVER_RULES["orthogonal"](**options).for_layout(Layout(wiring, {}))
+
+
 def server_step(weight, change, round=0, rounds=11, memory=None, **options):
     """Matrices in and out, standing for 1×1 convolutions."""
-    rule = SERVER_RULES["orthogonal"](**{"step": 0.5, "hold": 0.5, "final": 0.2} | options)
+    rule = orthogonal(len(weight), **{"step": 0.5, "hold": 0.5, "final": 0.2} | options)
     old, new = ({"w": matrix[:, :, None, None]} for matrix in (weight, weight + change))
     clock = Clock(0, round, rounds, round)
     return rule.aggregate(old, [Update(new, 1)], clock, {} if memory is None else memory)["w"][:, :, 0, 0]
@@ -69,7 +78,7 @@ def test_singular_values_are_evened_out_and_their_vectors_kept(size):
 def test_weights_that_nobody_holds_keep_their_values_and_the_others_their_length():
     old, held = torch.tensor([3.0, 4, 7]).view(1, 3, 1, 1), torch.tensor([True, True, False]).view(1, 3, 1, 1)
     update = Update({"w": old + 1}, 1, masks={"w": held})
-    new = SERVER_RULES["orthogonal"]().aggregate({"w": old}, [update], Clock(0, 0, 9, 0), {})["w"].flatten()
+    new = orthogonal().aggregate({"w": old}, [update], Clock(0, 0, 9, 0), {})["w"].flatten()
     assert new[2] == 7
     assert new[0] > 3
     assert new[:2].norm().item() == pytest.approx(5)
@@ -80,7 +89,7 @@ def test_the_weights_that_all_clients_hold_take_a_step_of_their_own_if_they_are_
     old, change = (torch.tensor(row).view(1, 4, 1, 1) for row in ([1.0, 0, 1, 0], [0, 0.01, 0, 0.01]))
     held = torch.arange(4).view(1, 4, 1, 1) < small
     updates = [Update({"w": old + change}, 1), Update({"w": old + change}, 1, masks={"w": held})]
-    rule = SERVER_RULES["orthogonal"](stretch=1, shared_stretch=10)
+    rule = orthogonal(stretch=1, shared_stretch=10)
     new = rule.aggregate({"w": old}, updates, Clock(0, 0, 9, 0), {})["w"].flatten()
     assert (new[1::2] / new[::2]).tolist() == pytest.approx([slope, 0.01], rel=1e-4)
     assert new.norm().item() == pytest.approx(2**0.5)
@@ -90,10 +99,9 @@ def test_weights_that_nobody_moved_get_no_step_and_other_tensors_take_the_plain_
     weight, change = torch.tensor([[1.0, 1], [1, 0]]), torch.tensor([[1.0, 2], [3, 0]])
     assert server_step(weight, change)[1, 1] == 0
     assert torch.equal(server_step(weight, 0 * change), weight)
-    rule, updates = SERVER_RULES["orthogonal"](), [Update({"head": weight + change}, 1)]
-    assert torch.equal(
-        rule.aggregate({"head": weight}, updates, Clock(0, 0, 9, 0), {})["head"], weight + change
-    )
+    rule, updates = orthogonal(), [Update({"head": weight + change}, 1)]
+    merged = rule.aggregate({"head": weight, "w": weight}, updates, Clock(0, 0, 9, 0), {})
+    assert torch.equal(merged["head"], weight + change)
 
 
 @given(st.lists(st.floats(1e-4, 1), min_size=1, max_size=64, unique=True))

@@ -6,10 +6,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tiny import Bench, random_batch
 
-from drod.nn.backbones import Unit
 from drod.nn.engine import TorchKernels, training_pass
 from drod.nn.engine.kernels import Norm
 from drod.nn.engine.simd import SimdKernels, vectors
+from drod.nn.layers import Unit
 
 
 def as_images(x):

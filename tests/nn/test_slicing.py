@@ -9,7 +9,8 @@ from tiny import CLASSES, Bench, random_batch, same_tensors
 
 from drod.nn.backbones import Layout
 from drod.nn.engine import TorchKernels
-from drod.nn.slicing import Selection, Update, merge
+from drod.nn.merge import Update, merge
+from drod.nn.slicing import Selection
 
 
 @pytest.mark.parametrize(

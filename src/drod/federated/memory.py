@@ -6,36 +6,35 @@ from drod._utils.machine import require_memory
 from drod.methods.experiment import Experiment
 from drod.nn.backbones import CLASSES, Layout
 from drod.nn.engine import Runtime
-from drod.nn.model import Ladder
+from drod.nn.ladder import Ladder
 
 _FLOAT = 4
 # The global weights, the merge's copy, sums and result, and a checkpoint on its way to the disk.
 _SERVER_COPIES = 6
 # A client's weights, their gradients, and a finished update that waits for its turn.
 _CLIENT_COPIES = 3
-# Each convolution's output is kept before and after its BatchNorm.
+# Each layer's output is kept before and after its normalisation.
 _ACTIVATION_COPIES = 2
 # An upper bound on what an ONNX file holds besides weights: its header, each layer's nodes, and class names.
-_FILE_HEADER, _BYTES_PER_UNIT, _BYTES_PER_CLASS = 2048, 512, 32
+_FILE_HEADER, _BYTES_PER_LAYER, _BYTES_PER_CLASS = 2048, 512, 32
 
 
 def file_bytes(layout: Layout) -> int:
     """The size of a tier's float32 ONNX file, erring a little on the large side."""
-    graph = _BYTES_PER_UNIT * len(layout.wiring.units) + _BYTES_PER_CLASS * layout.widths[CLASSES]
+    graph = _BYTES_PER_LAYER * len(layout.hidden_weights) + _BYTES_PER_CLASS * layout.widths[CLASSES]
     return _FLOAT * layout.cost().params + graph + _FILE_HEADER
 
 
 def round_bytes(layouts: Sequence[Layout]) -> int:
     """Down and up for a client that runs `layouts`, its own first: its weights, and each one's statistics."""
-    statistics = sum(2 * layout.widths[unit.outputs] for layout in layouts for unit in layout.wiring.units)
+    statistics = sum(2 * one.widths[group] for one in layouts for group in one.wiring.batch_norms.values())
     return 2 * _FLOAT * (layouts[0].cost().params + statistics)
 
 
 def training_bytes(layout: Layout, images: int) -> int:
     """What one client holds during a step on so many images, in float32."""
-    return _FLOAT * (
-        _CLIENT_COPIES * layout.cost().params + _ACTIVATION_COPIES * images * layout.activations()
-    )
+    activations = images * layout.wiring.activations(layout.widths)
+    return _FLOAT * (_CLIENT_COPIES * layout.cost().params + _ACTIVATION_COPIES * activations)
 
 
 def check_memory(

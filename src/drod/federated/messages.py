@@ -1,11 +1,10 @@
-"""All that passes between the server and a client: a few numbers, and named tensors."""
+"""The messages between server and clients: a few numbers and named tensors. They need no PyTorch."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from drod.methods.clock import Clock
-from drod.methods.continual import Classes
+from drod.methods.clock import Classes, Clock
 from drod.nn.tensors import Tensors
 
 Kind = Literal["train", "recalibrate", "answer", "close"]
@@ -18,7 +17,7 @@ class Request:
     clock: Clock
     classes: Classes
     tier: int
-    """The tier whose model is enclosed. It is never above the client's own."""
+    """The tier whose model is in `tensors`. It is never above the client's own."""
     tensors: Tensors = field(default_factory=dict)
     """By kind:
 
@@ -34,12 +33,12 @@ class Request:
 @dataclass(frozen=True)
 class Reply:
     examples: int
-    """How many images the reply rests on. With none, it holds no tensors."""
+    """How many images the reply was computed from. With none, it holds no tensors."""
     tensors: Tensors = field(default_factory=dict)
     """By kind:
 
     - train: `weights/`, `statistics/TIER/` for each tier that was run, and for some schemes `owned`.
-    - recalibrate: each unit's statistics.
+    - recalibrate: each BatchNorm's statistics.
     - answer: whatever the continual method returns.
     """
     loss: float = 0.0

@@ -14,8 +14,8 @@ from drod.methods.plugins import load_plugin
 from drod.methods.registry import M, Method, Registry
 from drod.methods.schemes import SCHEMES, Scheme
 from drod.methods.server_rules import SERVER_RULES, ServerRule
-from drod.nn.backbones import ResNet
-from drod.nn.model import Ladder
+from drod.nn.backbones import Layout, find_backbone
+from drod.nn.ladder import Ladder
 from drod.settings import Settings
 from drod.settings.error_messages import invalid_setting, unknown_setting
 
@@ -33,6 +33,7 @@ class Experiment:
     geometry: Geometry
     scheme: Scheme
     server_rule: ServerRule
+    """As the settings name it. `rule_for` gives the one to use."""
     continual: Continual
     plugin_digests: dict[str, str]
 
@@ -65,9 +66,13 @@ class Experiment:
         batch = self.settings.train.batch
         return min(batch, largest_shard) + self.continual.replay_draws * min(batch, max(self.buffer_slots))
 
+    def rule_for(self, layout: Layout) -> ServerRule:
+        """The server rule for a global model of that layout. A scheme may wrap it, or give a new one."""
+        return self.scheme.server_rule(self.server_rule.for_layout(layout)).for_layout(layout)
+
     def ladder(self, classes: int) -> Ladder:
-        model = self.settings.model
-        network = ResNet(model.backbone, model.width, model.stem, self.settings.data.image_size, classes)
+        model, size = self.settings.model, self.settings.data.image_size
+        network = find_backbone(model.backbone)(model.backbone, model.width, model.stem, size, classes)
         return Ladder(network, solve_tiers(self.geometry, network, self.settings))
 
 
@@ -108,8 +113,9 @@ def assemble(settings: Settings) -> Experiment:
 
     scheme = build(SCHEMES, settings.method.scheme)
     geometry = scheme.geometry(build(GEOMETRIES, settings.method.geometry))
-    server_rule = scheme.server_rule(build(SERVER_RULES, settings.method.server))
+    server_rule = build(SERVER_RULES, settings.method.server)
     continual = build(CONTINUAL_METHODS, settings.continual.method)
+    find_backbone(settings.model.backbone)
     scheme.check(settings)
     experiment = Experiment(
         settings.model_copy(update={"options": used}), geometry, scheme, server_rule, continual, digests

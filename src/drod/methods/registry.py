@@ -1,8 +1,8 @@
 """Names for the interchangeable parts of a run."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar
+from collections.abc import Mapping
+from typing import TypeVar
 
 from drod._utils.errors import DrodError, suggestion
 from drod.methods.plugins import note_registered
@@ -20,12 +20,12 @@ class Method(Section):
 M = TypeVar("M", bound=Method)
 
 
-class Registry(Mapping[str, type[M]], Generic[M]):
+class Registry(dict[str, type[M]]):
+    """The classes that one setting chooses among, by name."""
+
     def __init__(self, setting: str, base: type[M], shipped: Mapping[str, type[M]]) -> None:
-        self.setting = setting
-        self.base = base
-        self.shipped = frozenset(shipped)
-        self._classes = dict(shipped)
+        super().__init__(shipped)
+        self.setting, self.base, self.shipped = setting, base, frozenset(shipped)
 
     def add(self, name: str, method: type[M]) -> None:
         for option, field in method.model_fields.items():
@@ -35,18 +35,9 @@ class Registry(Mapping[str, type[M]], Generic[M]):
                     "Make its default a finite number, or None."
                 )
         note_registered(name)
-        self._classes[name] = method
+        self[name] = method
 
     def find(self, name: str) -> type[M]:
         if name not in self:
             raise DrodError(f"{self.setting} cannot be {name!r}. {suggestion(name, self)}")
         return self[name]
-
-    def __getitem__(self, name: str) -> type[M]:
-        return self._classes[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._classes)
-
-    def __len__(self) -> int:
-        return len(self._classes)

@@ -7,23 +7,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from drod.nn.backbones import Layout, ResNet
-from drod.nn.engine import NORM_EPS, AnyKernels, inference_pass
-from drod.nn.shape import Shape
+from drod.nn.backbones import Layout
+from drod.nn.engine import AnyKernels, inference_pass
+from drod.nn.ladder import Ladder as Ladder
 from drod.nn.slicing import Selection
 from drod.nn.tensors import Tensors, prefixed, under
-
-
-@dataclass(frozen=True)
-class Ladder:
-    """A network at each tier's shape, largest first. The global model has the shape of tier 0."""
-
-    network: ResNet
-    shapes: tuple[Shape, ...]
-
-    @cached_property
-    def layouts(self) -> tuple[Layout, ...]:
-        return tuple(self.network.layout(shape) for shape in self.shapes)
 
 
 @dataclass(frozen=True)
@@ -33,17 +21,12 @@ class TierModel:
     layout: Layout
     weights: Tensors
     statistics: Tensors
-    """Each unit's running mean and variance, [2, channels]."""
+    """Each BatchNorm's running mean and variance, [2, channels]."""
 
     @cached_property
     def folded(self) -> Tensors:
-        """The weight and bias of each unit, with its BatchNorm folded in, and of each classifier."""
-        folded = {name: self.weights[name] for name in self.layout.prunable}
-        for name, (mean, variance) in self.statistics.items():
-            gain = self.weights[f"{name}.scale"] * torch.rsqrt(variance + NORM_EPS)
-            folded[f"{name}.weight"] = folded[f"{name}.weight"] * gain[:, None, None, None]
-            folded[f"{name}.bias"] = self.weights[f"{name}.shift"] - gain * mean
-        return folded
+        """The tensors that evaluation needs, with the running statistics folded in."""
+        return self.layout.wiring.fold(self.weights, self.statistics)
 
     def logits(self, images: Tensor, kernels: AnyKernels) -> Tensor:
         """Normalised images [N, 3, H, W] to logits [N, classes]."""
@@ -59,7 +42,7 @@ class TierModel:
 
 @dataclass(frozen=True)
 class Tier:
-    """What belongs to one tier alone."""
+    """The part of the global model that tiers do not share."""
 
     selection: Selection
     statistics: Tensors
@@ -111,7 +94,7 @@ class GlobalModel:
         for index, layout in enumerate(ladder.layouts):
             own = under(f"tier{index}", tensors)
             selection = Selection(layout, under("channels", own), float(own.get("threshold", 0.0)))
-            statistics = {unit.name: own[f"statistics/{unit.name}"] for unit in layout.wiring.units}
+            statistics = {name: own[f"statistics/{name}"] for name in layout.wiring.batch_norms}
             tiers.append(Tier(selection, statistics, own.get("correction")))
         return cls(
             ladder, {name: tensors[f"weights/{name}"] for name in ladder.layouts[0].axes}, tuple(tiers)

@@ -7,12 +7,10 @@ from torch import Tensor
 
 from drod._utils.display import Display
 from drod.methods.server_rules.orthogonal import Orthogonal
-from drod.nn.backbones import CLASSES, ResNet
+from drod.nn.backbones import CLASSES
 from drod.nn.model import GlobalModel, TierModel
-from drod.nn.pretrained.channel_order import reordered
 from drod.nn.pretrained.source import fetch
-from drod.nn.pretrained.timm_resnet import read_backbone
-from drod.nn.pretrained.weight_scale import rescaled
+from drod.nn.pretrained.timm_resnet import load_resnet
 from drod.nn.tensors import Tensors, corner
 from drod.settings import Settings
 
@@ -30,11 +28,10 @@ FINE_TUNING = {
 def read_pretrained(settings: Settings, display: Display) -> TierModel:
     """The full network that `model.pretrained` names, without a classifier."""
     model = settings.model
-    network = ResNet(model.backbone, model.width, model.stem, settings.data.image_size, classes=1)
-    backbone = rescaled(read_backbone(fetch(model, display), network, model.pretrained))
+    backbone = load_resnet(fetch(model, display), model, settings.data.image_size)
     for key, value in _harsh_settings(settings).items():
         display.warn(f"{key}={value} may undo the pretrained weights. Try {str(FINE_TUNING[key]).lower()}.")
-    return reordered(backbone) if model.reorder else backbone
+    return backbone
 
 
 def _harsh_settings(settings: Settings) -> dict[str, str]:

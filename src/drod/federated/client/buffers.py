@@ -7,7 +7,7 @@ class Reservoir:
     """Vitter's algorithm R: every image offered so far is equally likely to be held."""
 
     def __init__(self, capacity: int, held: np.ndarray, offers: int, room: int) -> None:
-        """`room` bounds the offers to come, so that a huge capacity costs nothing until it is used."""
+        """`offers` images were offered so far, and at most `room` more will be, which bounds the memory."""
         self._capacity = capacity
         self._slots = np.concatenate(
             [held, np.zeros(max(0, min(room, capacity - len(held))), dtype=np.int64)]

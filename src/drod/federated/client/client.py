@@ -2,7 +2,6 @@
 
 import math
 import threading
-from concurrent.futures import CancelledError
 from dataclasses import replace
 
 import numpy as np
@@ -10,168 +9,140 @@ import torch
 from torch import Tensor
 
 from drod._utils.seeds import generator
-from drod.federated.client.batches import draw_steps, load_steps, own_tier_share
+from drod.federated.client.batches import load_batches, plan_batches
 from drod.federated.client.buffers import Reservoir, balanced
 from drod.federated.client.graph_trainer import GraphTrainer, can_use_graphs
-from drod.federated.client.local_data import Pool, Shard
+from drod.federated.client.local_data import LocalData, Shard
 from drod.federated.client.state import ClientState
+from drod.federated.client.step_loop import run_steps
 from drod.federated.client.trainer import Trainer
 from drod.federated.messages import Reply, Request
-from drod.methods.continual import Batch, Visit
+from drod.methods.continual import Visit
+from drod.methods.continual.derpp import logit_table, with_stored_logits
+from drod.methods.continual.joint import rows_for_round
 from drod.methods.experiment import Experiment
+from drod.methods.favour_own_tier import favour_own_tier
+from drod.methods.prior_correction import log_prior
 from drod.nn.engine import Runtime, training_pass
 from drod.nn.model import Ladder, TierModel
 from drod.nn.tensors import under
 
 _RECALIBRATION_IMAGES = 512
 _RECALIBRATION_BATCH = 128
-# Keeps the log finite for a class that a client does not have.
-_SMALLEST_PRIOR = 1e-8
 
 
 class Client:
-    """The code of every client of a run. It keeps nothing about any of them, so threads can share it."""
+    """Handles the requests of any client of a run. It holds no client's state, so threads can share it."""
 
     def __init__(
         self, experiment: Experiment, ladder: Ladder, runtime: Runtime, stopping: threading.Event
     ) -> None:
         self._experiment, self._ladder, self._runtime, self._stopping = experiment, ladder, runtime, stopping
         self._settings, self._continual = experiment.settings, experiment.continual
-        self._replaying: dict[tuple[int, int], GraphTrainer] = {}
+        self._graph_trainers: dict[tuple[int, int], GraphTrainer] = {}
         runtime.kernels.prepare()
 
     def handle(self, request: Request, shard: Shard, state: ClientState) -> tuple[Reply, ClientState]:
-        pool = Pool(state, shard)
+        local = LocalData(state, shard)
         match request.kind:
             case "train":
-                return self._train(request, pool, state)
+                return self._train(request, local, state)
             case "recalibrate":
-                return self._recalibrate(request, pool), state
+                return self._recalibrate(request, local), state
             case "answer":
-                return self._answer(request, pool), state
+                return self._answer(request, local), state
             case "close":
-                return Reply(0), self._close(request, pool, state)
+                return Reply(0), self._close(request, local, state)
 
-    def _train(self, request: Request, pool: Pool, state: ClientState) -> tuple[Reply, ClientState]:
-        """The only step loop."""
-        buffered, fresh, _ = self._split(request, pool)
-        fresh = self._portion(request, fresh)
+    def _train(self, request: Request, local: LocalData, state: ClientState) -> tuple[Reply, ClientState]:
+        """One round of local training: plan the batches, run the step loop, and update the buffer."""
+        settings, continual, classes = self._settings, self._continual, self._ladder.network.classes
+        buffered, fresh, _ = self._split(request, local)
+        fresh = rows_for_round(fresh, settings, request.clock, request.client)
         if not len(fresh):
             return Reply(0), state
-        state = replace(state, owned=state.owned.index_fill(0, pool.upload(pool.labels[fresh]), True))
-        offering = self._continual.buffer == "reservoir" and state.offered_task < request.clock.task
-        reservoir = Reservoir(
-            self._experiment.buffer_slots[request.client], buffered, state.offers, len(fresh)
-        )
-        train, scheme = self._settings.train, self._experiment.scheme
+        state = replace(state, owned=state.owned.index_fill(0, local.upload(local.labels[fresh]), True))
+        offering = continual.buffer == "reservoir" and state.offered_task < request.clock.task
+        buffer = Reservoir(self._experiment.buffer_slots[request.client], buffered, state.offers, len(fresh))
         rng = self._rng("batches", request)
-        draws = list(draw_steps(fresh, reservoir, offering, self._continual.replay_draws, train, rng))
-        tiers = self._draw_tiers(request, len(draws))
-        log_prior = self._log_prior(pool, fresh, np.concatenate([buffered, reservoir.held]))
-        logits = self._logit_store(state, len(pool.labels) if offering else pool.buffered)
+        plans = list(plan_batches(fresh, buffer, offering, continual.replay_draws, settings.train, rng))
 
-        trainer = self._trainer(request, state.owned)
-        total_loss = torch.zeros((), device=pool.device)
-        steps = load_steps(draws, pool, self._settings.data, self._rng("augmentation", request))
-        for tier, (draw, rows, images, labels) in zip(tiers, steps, strict=True):
-            if self._stopping.is_set():
-                raise CancelledError
-            new = draw.parts[0]
-            stored = logits[rows[new:]] if logits is not None and len(draw.parts) > 1 else None
-            if logits is not None and draw.offers:
-                logits[rows[:new]] = trainer.observe(images[:new])
-            total_loss += trainer.step(
-                tier, Batch(images, labels, draw.parts, request.classes, log_prior, stored)
-            )
+        replayed = local.labels[np.concatenate([buffered, buffer.held])]
+        prior = local.upload(
+            log_prior(local.labels[fresh], replayed, classes, settings.train.prior_correction)
+        )
+        rng = self._rng("augmentation", request)
+        steps = load_batches(plans, local, request.classes, prior, settings.data, rng)
+        trainer, logits = self._trainer(request, state.owned), None
+        if continual.stores_logits:
+            rows = len(local.labels) if offering else local.buffered
+            logits = logit_table(state.logits, rows, classes, local.device)
+            steps = with_stored_logits(steps, logits, trainer.observe)
+
+        tiers = self._draw_tiers(request, len(plans))
+        loss = run_steps(trainer, tiers, (batch for batch, _, _ in steps), self._stopping)
 
         if offering:
-            state = _refill(state, pool, reservoir.held, request, logits)
-            state = replace(state, offers=reservoir.offers)
-        tensors = trainer.outcome() | ({"owned": state.owned} if scheme.masks_labels() else {})
-        return Reply(len(fresh), tensors, float(total_loss) / len(draws)), state
+            state = replace(_refill(state, local, buffer.held, request, logits), offers=buffer.offers)
+        owned = {"owned": state.owned} if self._experiment.scheme.masks_labels() else {}
+        return Reply(len(fresh), trainer.outcome() | owned, loss), state
 
     def _draw_tiers(self, request: Request, steps: int) -> list[int]:
         budgets, rng = self._settings.fleet.budgets, self._rng("tiers", request)
         tiers = self._experiment.scheme.draw_tiers(request.tier, budgets, steps, rng)
-        if not self._settings.train.favour_own_tier:
-            return tiers
-        share = own_tier_share(budgets[request.tier :])
-        return [request.tier if rng.random() < share else tier for tier in tiers]
+        return (
+            favour_own_tier(tiers, request.tier, budgets, rng)
+            if self._settings.train.favour_own_tier
+            else tiers
+        )
 
     def _trainer(self, request: Request, owned: Tensor) -> Trainer:
         arguments = (self._experiment, self._ladder, self._runtime.kernels, request, owned)
         if not (self._runtime.new_recorder and can_use_graphs(self._experiment)):
             return Trainer(*arguments)
         key = (threading.get_ident(), request.tier)
-        if key not in self._replaying:
-            self._replaying[key] = GraphTrainer(*arguments, self._runtime.new_recorder())
-        self._replaying[key].load(request, owned)
-        return self._replaying[key]
+        if key not in self._graph_trainers:
+            self._graph_trainers[key] = GraphTrainer(*arguments, self._runtime.new_recorder())
+        self._graph_trainers[key].load(request, owned)
+        return self._graph_trainers[key]
 
     @torch.no_grad()
-    def _recalibrate(self, request: Request, pool: Pool) -> Reply:
+    def _recalibrate(self, request: Request, local: LocalData) -> Reply:
         """Measure a tier's BatchNorm statistics on the task's images and the buffer, shuffled together."""
-        rows = self._rng("recalibration", request).permutation(len(pool.labels))[:_RECALIBRATION_IMAGES]
+        rows = self._rng("recalibration", request).permutation(len(local.labels))[:_RECALIBRATION_IMAGES]
         if not len(rows):
             return Reply(0)
         layout, weights = self._ladder.layouts[request.tier], under("weights", request.tensors)
-        statistics = {name: start.to(pool.device) for name, start in layout.initial_statistics().items()}
-        examples, measured = pool.examples(rows), 0
+        statistics = {name: start.to(local.device) for name, start in layout.initial_statistics().items()}
+        examples, measured = local.examples(rows), 0
         for positions in np.array_split(np.arange(len(rows)), math.ceil(len(rows) / _RECALIBRATION_BATCH)):
             measured += len(positions)
             share = len(positions) / measured  # as a momentum, this makes the running mean a plain mean
             training_pass(layout, weights, statistics, examples.read(positions), self._runtime.kernels, share)
         return Reply(len(rows), statistics)
 
-    def _answer(self, request: Request, pool: Pool) -> Reply:
-        buffered, fresh, held_out = map(pool.examples, self._split(request, pool))
+    def _answer(self, request: Request, local: LocalData) -> Reply:
+        buffered, fresh, held_out = map(local.examples, self._split(request, local))
         model = TierModel.from_tensors(self._ladder.layouts[request.tier], request.tensors)
         question, rng = under("question", request.tensors), self._rng("answer", request)
         visit = Visit(question, model, self._runtime.kernels, request.classes, fresh, buffered, held_out, rng)
-        tensors = self._continual.answer(visit) if len(pool.labels) else {}
+        tensors = self._continual.answer(visit) if len(local.labels) else {}
         return Reply(max(1, len(fresh)) if tensors else 0, tensors)
 
-    def _close(self, request: Request, pool: Pool, state: ClientState) -> ClientState:
+    def _close(self, request: Request, local: LocalData, state: ClientState) -> ClientState:
         if state.offered_task == request.clock.task:
             return state
         slots = self._experiment.buffer_slots[request.client]
-        return _refill(state, pool, balanced(pool.labels, slots, self._rng("balance", request)), request)
+        return _refill(state, local, balanced(local.labels, slots, self._rng("balance", request)), request)
 
-    def _split(self, request: Request, pool: Pool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The pool's rows that are buffered, fresh and held out. These stay the same all through a task."""
+    def _split(self, request: Request, local: LocalData) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows that are buffered, fresh and held out. These stay the same all through a task."""
         rng = generator(self._settings.seed, "hold-out", request.clock.task, request.client)
-        held_out = self._continual.hold_out(pool.labels[: pool.buffered], pool.labels[pool.buffered :], rng)
-        rows = np.delete(np.arange(len(pool.labels)), held_out)
-        return rows[rows < pool.buffered], rows[rows >= pool.buffered], held_out
-
-    def _portion(self, request: Request, fresh: np.ndarray) -> np.ndarray:
-        """Pooled tasks take several rounds for each pass over the images, so that steps stay comparable."""
-        portions = request.clock.rounds // self._settings.train.rounds
-        if portions == 1:
-            return fresh
-        sweep, portion = divmod(request.clock.round, portions)
-        rng = generator(self._settings.seed, "portions", request.clock.task, sweep, request.client)
-        return rng.permutation(fresh)[portion::portions]
-
-    def _log_prior(self, pool: Pool, fresh: np.ndarray, buffered: np.ndarray) -> Tensor:
-        """The log of each class's share of the new images plus its share of the replayed ones."""
-        prior = np.zeros(self._ladder.network.classes, dtype=np.float32)
-        if not self._settings.train.prior_correction:
-            return pool.upload(prior)
-        for rows in (fresh, buffered):
-            prior += np.bincount(pool.labels[rows], minlength=len(prior)) / max(1, len(rows))
-        return pool.upload(np.log(np.maximum(prior, _SMALLEST_PRIOR)))
-
-    def _logit_store(self, state: ClientState, rows: int) -> Tensor | None:
-        """The buffer's logits, with room for those of the images on offer."""
-        if not self._continual.stores_logits:
-            return None
-        if state.logits is not None and len(state.logits) == rows:
-            return state.logits
-        store = torch.full((rows, self._ladder.network.classes), torch.nan, device=state.images.device)
-        if state.logits is not None:
-            store[: len(state.logits)] = state.logits
-        return store
+        held_out = self._continual.hold_out(
+            local.labels[: local.buffered], local.labels[local.buffered :], rng
+        )
+        rows = np.delete(np.arange(len(local.labels)), held_out)
+        return rows[rows < local.buffered], rows[rows >= local.buffered], held_out
 
     def _rng(self, purpose: str, request: Request) -> np.random.Generator:
         return generator(
@@ -180,12 +151,12 @@ class Client:
 
 
 def _refill(
-    state: ClientState, pool: Pool, rows: np.ndarray, request: Request, logits: Tensor | None = None
+    state: ClientState, local: LocalData, rows: np.ndarray, request: Request, logits: Tensor | None = None
 ) -> ClientState:
     return replace(
         state,
-        images=pool.pixels(rows),
-        labels=pool.upload(pool.labels[rows]),
-        logits=None if logits is None else logits[pool.upload(rows)],
+        images=local.pixels(rows),
+        labels=local.upload(local.labels[rows]),
+        logits=None if logits is None else logits[local.upload(rows)],
         offered_task=request.clock.task,
     )

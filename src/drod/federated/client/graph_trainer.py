@@ -1,4 +1,4 @@
-"""A trainer that records each kind of step and replays it, for devices that are bound by kernel launches."""
+"""A trainer that captures each kind of step as a CUDA graph, for GPUs that wait on kernel launches."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -30,12 +30,12 @@ class _Recording(NamedTuple):
 
 
 def can_use_graphs(experiment: Experiment) -> bool:
-    """The promise is not inherited, since a subclass may well look at the clock."""
+    """Whether both methods set `replayable`. It is not inherited, since a subclass may read the clock."""
     return all(vars(type(method)).get("replayable") for method in (experiment.scheme, experiment.continual))
 
 
 class GraphTrainer(Trainer):
-    """Serves the clients of one tier in turn. A recording is tied to addresses, so its tensors stay put."""
+    """Trains the clients of one tier in turn. A graph holds addresses, so its tensors are reused."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class GraphTrainer(Trainer):
         self._recordings: dict[tuple[int, ...], _Recording] = {}
 
     def load(self, request: Request, owned: Tensor) -> None:
-        """Start on the next client."""
+        """Copy in the next client's model, and reset the optimiser."""
         held = self._held(tiers=self._statistics)
         torch._foreach_copy_(
             [*held.values(), self._owned], [*(request.tensors[name] for name in held), owned]

@@ -1,4 +1,4 @@
-"""A client's images under one numbering: its buffer's slots first, then the current task's images."""
+"""A client's buffer and its images of the current task, read by row number."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,9 @@ class Shard:
     """One for each of `rows`."""
 
 
-class Pool:
+class LocalData:
+    """Rows below `buffered` are the buffer's slots, and the rest are the task's images."""
+
     def __init__(self, state: ClientState, shard: Shard) -> None:
         self._buffer, self._shard = state.images, shard
         self.device = state.images.device

@@ -41,11 +41,5 @@ class ClientState:
     @classmethod
     def from_tensors(cls, tensors: Tensors) -> Self:
         offers, offered_task = tensors["counters"].tolist()
-        return cls(
-            tensors["images"],
-            tensors["labels"],
-            tensors["owned"],
-            tensors.get("logits"),
-            offers,
-            offered_task,
-        )
+        images, labels, owned = tensors["images"], tensors["labels"], tensors["owned"]
+        return cls(images, labels, owned, tensors.get("logits"), offers, offered_task)

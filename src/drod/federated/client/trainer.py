@@ -1,4 +1,4 @@
-"""The one local step: forward, loss, backward, and an SGD update of only the slice that ran."""
+"""A local step: forward, loss, backward, and an SGD update of only the slice that ran."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,16 +6,35 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drod.federated.client.tier_views import TierViews
 from drod.federated.messages import Request
 from drod.methods.continual import Batch
 from drod.methods.experiment import Experiment
 from drod.methods.one_way import clear, closed_blocks
 from drod.methods.schemes import Step
-from drod.nn.engine import NORM_EPS, NORM_MOMENTUM, AnyKernels, training_pass
+from drod.nn.backbones import Layout
+from drod.nn.engine import AnyKernels, training_pass
+from drod.nn.layers import NORM_EPS, NORM_MOMENTUM
 from drod.nn.model import Ladder, TierModel
 from drod.nn.slicing import Selection
 from drod.nn.tensors import Tensors, by_prefix, corner, prefixed, under
+
+
+class TierViews:
+    """Tensors shaped like a client's weights, cut to each smaller tier on first use. Nothing is copied."""
+
+    def __init__(self, tensors: Tensors, layouts: tuple[Layout, ...], trainable: bool = False) -> None:
+        self.whole = tensors
+        self._layouts, self._trainable = layouts, trainable
+        self._views: dict[int, Tensors] = {}
+
+    def __getitem__(self, tier: int) -> Tensors:
+        if tier not in self._views:
+            # A detached view is a leaf of its own, so its gradient has its size and not the whole tensor's.
+            self._views[tier] = {
+                name: corner(self.whole[name], size).detach().requires_grad_(self._trainable)
+                for name, size in self._layouts[tier].sizes.items()
+            }
+        return self._views[tier]
 
 
 class Trainer:
@@ -37,9 +56,10 @@ class Trainer:
         self._weights = TierViews(weights, self._layouts, trainable=True)
         velocity = {name: torch.zeros_like(weights[name]) for name in weights if self._train.momentum}
         self._velocity = TierViews(velocity, self._layouts)
+        statistics = by_prefix(received.get("statistics", {}))
         self._statistics = {
-            int(tier): {name: running.clone() for name, running in statistics.items()}
-            for tier, statistics in by_prefix(received["statistics"]).items()
+            tier: {name: running.clone() for name, running in statistics.get(str(tier), {}).items()}
+            for tier in range(self._own, len(self._layouts))
         }
         self._companions = {
             name: TierViews(tensors, self._layouts)
@@ -102,6 +122,7 @@ class Trainer:
         return self._pass(self._own, weights, images, momentum=0.0, all_exits=False)[-1]
 
     def outcome(self) -> Tensors:
+        """The trained weights, and the statistics of the tiers that ran."""
         return self._held(sorted(self._tiers_run))
 
     def _held(self, tiers: Iterable[int]) -> Tensors:

@@ -1,6 +1,6 @@
-"""The side that merges. It reads no training image, and reaches clients only through a transport."""
+"""The server. It reads no training image, and reaches clients only through a transport."""
 
-from drod.federated.server.record import RoundRecord
+from drod.federated.server.exchange import RoundRecord
 from drod.federated.server.rounds import Schedule, Server
 from drod.federated.server.state import ServerState
 

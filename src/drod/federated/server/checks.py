@@ -1,4 +1,4 @@
-"""What an update must pass before it is merged."""
+"""Checks on clients' replies before they are merged, and on a server rule's result."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from drod.federated.messages import Reply, Request
 from drod.methods.clock import Clock
 from drod.methods.continual import Continual
 from drod.nn.backbones import Layout
-from drod.nn.engine import NORM_EPS
+from drod.nn.layers import NORM_EPS
 from drod.nn.tensors import Tensors, all_finite, under
 
 # A loss this far above any that a classifier starts from never comes back, though it may stay finite.
@@ -21,9 +21,9 @@ _LARGEST_VALUE = 1e24
 
 
 def check_reply(request: Request, reply: Reply, client_name: str) -> None:
-    """A simulated client runs our own code, so a fault in its reply is a fault of the whole run."""
+    """Stop the run if a reply has the wrong shapes or has diverged. Real ones pass `reply_fault` first."""
     where = f"client {client_name} in {request.clock}"
-    if request.kind == "train" and (fault := _misfit(reply.tensors, _trained(request))):
+    if request.kind == "train" and (fault := _wrong_shape(reply.tensors, _expected_from_training(request))):
         raise DrodError(f"The update of {where} {fault}.")
     if _has_diverged(reply):
         raise DrodError(
@@ -38,51 +38,54 @@ def reply_fault(request: Request, reply: Reply, layout: Layout, continual: Conti
         return "is not finite, or has diverged"
     if not reply.examples:
         return None
-    return _unfit_for(request, reply.tensors, layout, continual) or _overflow(reply.tensors)
+    return _wrong_contents(request, reply.tensors, layout, continual) or _too_large(request, reply.tensors)
 
 
-def _unfit_for(request: Request, tensors: Tensors, layout: Layout, continual: Continual) -> str | None:
+def _wrong_contents(request: Request, tensors: Tensors, layout: Layout, continual: Continual) -> str | None:
     weights = under("weights", request.tensors)
     match request.kind:
         case "train":
             if absent := weights.keys() - under("weights", tensors).keys():
                 return f"lacks the tensor weights/{min(absent)}"
-            return _misfit(tensors, _trained(request)) or _out_of_range(tensors)
+            return _wrong_shape(tensors, _expected_from_training(request)) or _negative_variance(
+                under("statistics", tensors)
+            )
         case "recalibrate":
-            return _misfit(tensors, layout.initial_statistics()) or _negative_variance(tensors)
+            return _wrong_shape(tensors, layout.initial_statistics()) or _negative_variance(tensors)
         case "answer":
             if not continual.accepts(tensors, under("question", request.tensors), weights, request.classes):
                 return "is no answer to the question that was put"
-            return _misfit({name: tensors[name] for name in tensors.keys() & weights.keys()}, weights)
+            return _wrong_shape({name: tensors[name] for name in tensors.keys() & weights.keys()}, weights)
         case _:
             return None
 
 
-def _trained(request: Request) -> Tensors:
-    """A model of each tensor that a client may return from training."""
+def _expected_from_training(request: Request) -> Tensors:
+    """A tensor of the right shape and type for each that a client may return from training."""
     returned = ("weights/", "statistics/")
     sent = {name: tensor for name, tensor in request.tensors.items() if name.startswith(returned)}
     return sent | {"owned": request.classes.current}
 
 
-def _misfit(tensors: Tensors, models: Mapping[str, Tensor]) -> str | None:
+def _wrong_shape(tensors: Tensors, expected: Mapping[str, Tensor]) -> str | None:
     for name, tensor in tensors.items():
-        if name not in models or (tensor.shape, tensor.dtype) != (models[name].shape, models[name].dtype):
+        if name not in expected or (tensor.shape, tensor.dtype) != (
+            expected[name].shape,
+            expected[name].dtype,
+        ):
             return f"has a tensor that was not asked for in that shape: {name[:80]}"
     return None
 
 
-def _overflow(tensors: Tensors) -> str | None:
+def _too_large(request: Request, tensors: Tensors) -> str | None:
     """An infinite mean would be saved, sent to every client, and get all their later replies rejected."""
-    floats = (tensor for tensor in tensors.values() if tensor.is_floating_point() and tensor.numel())
-    is_huge = any(tensor.abs().max() > _LARGEST_VALUE for tensor in floats)
-    return "has values too large to merge" if is_huge else None
-
-
-def _out_of_range(trained: Tensors) -> str | None:
-    if any(weight.abs().max() > _LARGEST_WEIGHT for weight in under("weights", trained).values()):
-        return "has diverged, with weights that would swamp everyone else's"
-    return _negative_variance(under("statistics", trained))
+    for name, tensor in tensors.items():
+        largest = tensor.abs().max() if tensor.is_floating_point() and tensor.numel() else 0
+        if request.kind == "train" and name.startswith("weights/") and largest > _LARGEST_WEIGHT:
+            return "has diverged, with weights that would swamp everyone else's"
+        if largest > _LARGEST_VALUE:
+            return "has values too large to merge"
+    return None
 
 
 def _negative_variance(statistics: Tensors) -> str | None:

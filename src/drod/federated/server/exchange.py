@@ -1,14 +1,13 @@
-"""The clients as the server sees them during one round: who they are, and the traffic with them."""
+"""The server's messages with its clients during one round, and the record of that round."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cache
 
 from drod._utils.seeds import generator
 from drod.federated.messages import Kind, Reply, Request, Transport
 from drod.federated.server.checks import check_reply
-from drod.federated.server.record import RoundRecord
-from drod.methods.clock import Clock
-from drod.methods.continual import Classes
+from drod.methods.clock import Classes, Clock
 from drod.methods.experiment import Experiment
 from drod.nn.model import GlobalModel
 from drod.nn.tensors import Tensors, byte_count
@@ -17,7 +16,32 @@ Recipients = Iterable[tuple[int, int]]
 """Clients, each with the tier whose model it is to get."""
 
 
-class Fleet:
+@dataclass
+class RoundRecord:
+    clock: Clock
+    sent: list[int]
+    """Bytes that each tier's clients sent."""
+    received: list[int]
+    clients: int = 0
+    """Those that trained."""
+    examples: int = 0
+    loss_sum: float = 0.0
+    figures: dict[str, float] = field(default_factory=dict)
+    """Whatever else is worth logging, by name."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def loss(self) -> float | None:
+        return self.loss_sum / self.examples if self.examples else None
+
+    @property
+    def ends_task(self) -> bool:
+        return self.clock.round == self.clock.rounds - 1
+
+
+class Exchange:
+    """Chooses a round's recipients, sends them requests, and counts the bytes."""
+
     def __init__(self, experiment: Experiment, transport: Transport, clock: Clock, classes: Classes) -> None:
         self._experiment, self._transport, self._tiers = experiment, transport, experiment.client_tiers
         self.clock, self.classes = clock, classes
@@ -36,21 +60,14 @@ class Fleet:
             return list(enumerate(self._tiers))
         return [(client, tier) for client, own in enumerate(self._tiers) if own <= tier]
 
-    def exchange(
-        self, kind: Kind, recipients: Recipients, model: GlobalModel, parcel: Callable[[int], Tensors]
+    def send(
+        self, kind: Kind, recipients: Recipients, model: GlobalModel, payload: Callable[[int], Tensors]
     ) -> Iterator[tuple[Request, Reply]]:
-        """Send each recipient its tier's parcel, and yield the checked replies of those that had data."""
-        parcel = cache(parcel)
+        """Send each recipient `payload(tier)`, and yield the checked replies of those that had data."""
+        payload = cache(payload)
+        thresholds = [tier.selection.threshold for tier in model.tiers]
         requests = (
-            Request(
-                kind,
-                client,
-                self.clock,
-                self.classes,
-                tier,
-                parcel(tier),
-                model.tiers[tier].selection.threshold,
-            )
+            Request(kind, client, self.clock, self.classes, tier, payload(tier), thresholds[tier])
             for client, tier in recipients
         )
         for request, reply in self._transport(requests):

@@ -1,4 +1,4 @@
-"""What a continual method gets to see: in a step, on a client at a task's end, and on the server."""
+"""The arguments of a continual method's hooks: in a step, and at a task's end on client and server."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,25 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from drod.methods.clock import Classes
 from drod.nn.engine import AnyKernels
+from drod.nn.merge import Update
 from drod.nn.model import GlobalModel, TierModel
-from drod.nn.slicing import Update
 from drod.nn.tensors import Tensors
 
 # Not −∞, which would turn a product with 0 into NaN.
 _MASKED = -1e9
-
-
-@dataclass(frozen=True)
-class Classes:
-    """The head lists classes in order of arrival, so the old ones and the seen ones are prefixes of it."""
-
-    old: int
-    """How many classes came in earlier tasks."""
-    seen: int
-    """How many have come, this task included."""
-    current: Tensor
-    """Whether each class is in this task, [classes]. In users' data, an old class can be."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +66,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class Visit:
-    """A client's side of `TaskEnd.ask`."""
+    """What `Continual.answer` gets on a client, when the server calls `TaskEnd.ask`."""
 
     question: Tensors
     model: TierModel
@@ -92,7 +81,7 @@ class Visit:
 
 @dataclass
 class TaskEnd:
-    """The server's side, after a task's last round. A method replaces `model` or fills `companions`."""
+    """What `Continual.end_task` gets on the server. It may replace `model` and fill `companions`."""
 
     model: GlobalModel
     companions: dict[str, Tensors]

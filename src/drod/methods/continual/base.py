@@ -1,16 +1,19 @@
-"""What a continual method is. It words a loss; the step loop and the optimiser are not its concern."""
+"""The base class of continual methods."""
 
 from typing import ClassVar, Literal
 
 import numpy as np
 from torch import Tensor
 
-from drod.methods.continual.arguments import Batch, Classes, TaskEnd, Visit
+from drod.methods.clock import Classes
+from drod.methods.continual.arguments import Batch, TaskEnd, Visit
 from drod.methods.registry import Method
 from drod.nn.tensors import Tensors
 
 
 class Continual(Method):
+    """Gives a step's loss, and may work at a task's end. Its class variables say what it needs."""
+
     buffer: ClassVar[Literal["none", "reservoir", "balanced"]] = "none"
     """A reservoir admits images as they are first trained on; a balanced buffer at each task's end."""
     needs_buffer: ClassVar[bool] = False
@@ -20,13 +23,13 @@ class Continual(Method):
     separate_passes: ClassVar[bool] = False
     """Whether each part of a batch goes through BatchNorm alone."""
     stores_logits: ClassVar[bool] = False
-    """Whether a reservoir keeps what the client's own tier made of an image when it was admitted."""
+    """Whether a reservoir keeps the logits that the client's own tier gave an image on admission."""
     distils: ClassVar[bool] = False
     """Whether clients get their tier of the previous task's final model as a teacher."""
     pools_tasks: ClassVar[bool] = False
-    """Whether all tasks are taught at once, in as many rounds and steps as they would take in turn."""
+    """Whether all tasks are trained at once, in as many rounds and steps as they would take in turn."""
     replayable: ClassVar[bool] = False
-    """A promise that `loss` is the same in every task, so that a CUDA graph can stand in for it."""
+    """Whether `loss` is the same in every task, so that a step can be captured as a CUDA graph."""
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """A scalar from `logits` [N, classes]."""

@@ -1,5 +1,8 @@
 """DER++ (Buzzega et al., 2020): replay both the labels and the logits that were stored with them."""
 
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -28,3 +31,28 @@ class DerPP(Continual):
         stored = batch.stored_logits[: batch.parts[1]]
         error = torch.where(stored.isnan(), 0, logits[batch.part(1)] - stored)
         return loss + self.alpha * error.square().mean() + self.beta * batch.cross_entropy(logits, part=2)
+
+
+def logit_table(stored: Tensor | None, rows: int, classes: int, device: torch.device) -> Tensor:
+    """The buffer's `stored` logits, padded with NaN to [rows, classes] for the images it may admit."""
+    if stored is not None and len(stored) == rows:
+        return stored
+    table = torch.full((rows, classes), torch.nan, device=device)
+    if stored is not None:
+        table[: len(stored)] = stored
+    return table
+
+
+def with_stored_logits(
+    steps: Iterable[tuple[Batch, Tensor, bool]], table: Tensor, predict: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[Batch, Tensor, bool]]:
+    """Give each batch its replayed images' logits from `table`, and write there those of offered images.
+
+    A step is a batch, its rows of `table`, and whether its new images are offered to the buffer.
+    """
+    for batch, rows, offered in steps:
+        new = batch.parts[0]
+        stored = table[rows[new:]] if len(batch.parts) > 1 else None
+        if offered:
+            table[rows[:new]] = predict(batch.images[:new])
+        yield replace(batch, stored_logits=stored), rows, offered

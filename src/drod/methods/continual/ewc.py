@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drod.methods.continual.arguments import Classes, TaskEnd, Visit
+from drod.methods.clock import Classes
+from drod.methods.continual.arguments import TaskEnd, Visit
 from drod.methods.continual.base import Continual
 from drod.nn.engine import TorchKernels
-from drod.nn.slicing import merge
+from drod.nn.merge import merge
 from drod.nn.tensors import Tensors
 from drod.settings.section import Count, NonNegative, Share
 

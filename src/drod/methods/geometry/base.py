@@ -1,4 +1,4 @@
-"""What a geometry is."""
+"""The base class of geometries."""
 
 from typing import ClassVar
 
@@ -8,7 +8,7 @@ from drod.nn.shape import Shape
 
 
 class Geometry(Method):
-    """Decides what a smaller model gives up."""
+    """Turns a budget into the shape of a sub-model."""
 
     counts_inner_exits: ClassVar[bool] = True
     """Whether a tier's budget also pays for the smaller tiers' classifiers, which it holds."""

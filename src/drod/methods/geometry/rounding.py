@@ -1,4 +1,4 @@
-"""Whole channel counts that stay near real-valued ones and still meet a cost."""
+"""Rounds fractional widths to whole channels, staying near them and still meeting a cost."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
@@ -21,12 +21,12 @@ def round_widths(
     hidden = [index for index in live if index >= first_hidden]
 
     def attempt(free: list[int], costs: int, slack: float, strictness: float) -> list[int]:
-        def badness(widths: list[int]) -> float:
+        def penalty(widths: list[int]) -> float:
             off_target = sum(max(error - slack, 0) ** 2 for error in errors(widths)[:costs])
             off_curve = sum((widths[index] / ideal[index] - 1) ** 2 for index in live)
             return strictness * off_target + _CURVE_WEIGHT * off_curve
 
-        return _descend(rounded, limits, free, badness)
+        return _descend(rounded, limits, free, penalty)
 
     for costs in range(len(errors(rounded)), 0, -1):
         for free, slack, strictness in ((hidden, 0.0, 4.0), (live, 0.9, 100.0)):
@@ -37,7 +37,7 @@ def round_widths(
 
 
 def _descend(
-    widths: list[int], limits: Sequence[int], free: Sequence[int], badness: Callable[[list[int]], float]
+    widths: list[int], limits: Sequence[int], free: Sequence[int], penalty: Callable[[list[int]], float]
 ) -> list[int]:
     singles = [(index, step) for index in free for step in (-1, 1)]
 
@@ -48,7 +48,7 @@ def _descend(
             for index, step in move:
                 moved[index] = min(max(moved[index] + step, 1), limits[index])
             neighbours.append(moved)
-        return min(neighbours, key=badness)
+        return min(neighbours, key=penalty)
 
     while True:
         moved = best((single,) for single in singles)

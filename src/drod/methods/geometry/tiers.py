@@ -1,16 +1,16 @@
-"""Solves a whole ladder of budgets, so that each tier contains the next."""
+"""Solves all the budgets of a run, so that each tier contains the next."""
 
 from dataclasses import replace
 
 from drod._utils.errors import DrodError
 from drod.methods.geometry.allowance import Allowance
 from drod.methods.geometry.base import Geometry
-from drod.nn.backbones import ResNet
+from drod.nn.backbones import Backbone
 from drod.nn.shape import Shape
 from drod.settings import Settings
 
 
-def solve_tiers(geometry: Geometry, network: ResNet, settings: Settings) -> tuple[Shape, ...]:
+def solve_tiers(geometry: Geometry, network: Backbone, settings: Settings) -> tuple[Shape, ...]:
     """Each tier's shape, largest first. A tier also holds the exits of all smaller ones."""
     shapes = _cut_each(geometry, network, settings, exits=[])
     exits = [shape.exits[-1] for shape in shapes]
@@ -20,7 +20,7 @@ def solve_tiers(geometry: Geometry, network: ResNet, settings: Settings) -> tupl
     return tuple(replace(shape, exits=tuple(sorted(set(exits[tier:])))) for tier, shape in enumerate(shapes))
 
 
-def _cut_each(geometry: Geometry, network: ResNet, settings: Settings, exits: list[int]) -> list[Shape]:
+def _cut_each(geometry: Geometry, network: Backbone, settings: Settings, exits: list[int]) -> list[Shape]:
     shapes = [network.full]
     for tier, budget in enumerate(settings.fleet.budgets):
         method = settings.method

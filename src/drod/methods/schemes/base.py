@@ -1,4 +1,4 @@
-"""What a scheme is. The defaults give each client a fixed prefix, which it trains whole."""
+"""The base class of schemes, and the arguments of its hooks."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -52,6 +52,8 @@ class Step:
 
 
 class Scheme(Method):
+    """Picks the weights that a client gets and trains. By default that is a fixed prefix, trained whole."""
+
     weighs_by_examples: ClassVar[bool] = True
     """Whether the merge weighs a client by its number of examples, or all clients alike."""
     trains_smaller_tiers: ClassVar[bool] = False
@@ -59,7 +61,7 @@ class Scheme(Method):
     scales_by_width: ClassVar[bool] = False
     """HeteroFL's scaler, which divides what enters each BatchNorm by the width ratio in training."""
     replayable: ClassVar[bool] = False
-    """A promise that `loss` reads only tensors and tiers, so that a CUDA graph can stand in for it."""
+    """Whether `loss` reads only tensors and tiers, so that a step can be captured as a CUDA graph."""
 
     def check(self, settings: Settings) -> None:
         """Raise `DrodError` if the scheme has no meaning under these settings."""

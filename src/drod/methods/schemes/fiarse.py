@@ -69,10 +69,8 @@ def _threshold(assignment: Assignment) -> float:
 def _importance(group: str, assignment: Assignment) -> Tensor:
     """Each channel's mean weight magnitude, summed over the tier's layers that write or read it."""
     scores = []
-    for name, groups in assignment.layout.axes.items():
-        if len(groups) == 2 and group in groups:
-            weight = assignment.weights[name]
-            scores.append(
-                weight.abs().mean([axis for axis in range(weight.dim()) if axis != groups.index(group)])
-            )
+    for name, (axes, role, _) in assignment.layout.wiring.parameters.items():
+        if role == "weight" and group in axes:
+            others = [axis for axis in range(len(axes)) if axis != axes.index(group)]
+            scores.append(assignment.weights[name].abs().mean(others))
     return torch.stack(scores).sum(dim=0)

@@ -4,7 +4,7 @@ from drod.methods.registry import Registry
 from drod.methods.server_rules.base import ServerRule
 from drod.methods.server_rules.mean import Mean
 from drod.methods.server_rules.orthogonal import Orthogonal
-from drod.nn.slicing import Update, merge
+from drod.nn.merge import Update, merge
 
 SERVER_RULES = Registry(
     "method.server",

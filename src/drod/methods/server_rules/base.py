@@ -1,14 +1,19 @@
-"""What a server rule is."""
+"""The base class of server rules."""
 
 from collections.abc import Iterable
 
 from drod.methods.clock import Clock
 from drod.methods.registry import Method
-from drod.nn.slicing import Update
+from drod.nn.backbones import Layout
+from drod.nn.merge import Update
 from drod.nn.tensors import Tensors
 
 
 class ServerRule(Method):
+    def for_layout(self, layout: Layout) -> "ServerRule":
+        """The rule to use for a global model of that layout, if it treats some layers differently."""
+        return self
+
     def aggregate(
         self, weights: Tensors, updates: Iterable[Update], clock: Clock, memory: Tensors
     ) -> Tensors:

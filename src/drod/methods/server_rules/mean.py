@@ -1,10 +1,10 @@
-"""The covering average of FjORD and HeteroFL, which is FedAvg when there is one tier."""
+"""Each weight's mean over the clients that hold it, as in FjORD and HeteroFL. With one tier, FedAvg."""
 
 from collections.abc import Iterable
 
 from drod.methods.clock import Clock
 from drod.methods.server_rules.base import ServerRule
-from drod.nn.slicing import Update, merge
+from drod.nn.merge import Update, merge
 from drod.nn.tensors import Tensors
 
 

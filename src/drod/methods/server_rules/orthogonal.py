@@ -1,10 +1,11 @@
-"""A server step after Muon (Jordan et al., 2024): each convolution moves as far in its weak directions as
+"""A server step after Muon (Jordan et al., 2024): each hidden layer moves as far in its weak directions as
 in its strong ones.
 
 Averaging over clients removes most of the noise in a round's change, which leaves it safe to lengthen.
-Each convolution feeds a BatchNorm, which ignores its length, so a step is measured as a share of that length.
+A normalisation after a layer ignores its weights' length, so a step is measured as a share of that length.
 """
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from drod.methods.clock import Clock
 from drod.methods.server_rules.base import ServerRule
-from drod.nn.slicing import Merge, Update
+from drod.nn.backbones import Layout
+from drod.nn.merge import Merge, Update
 from drod.nn.tensors import Tensors
 from drod.settings.section import BelowOne, CountOrZero, Positive, Share
 
@@ -23,11 +25,11 @@ _TINY = 1e-12
 
 class Orthogonal(ServerRule):
     step: Share = 0.175
-    """How far a convolution moves in a task's first rounds, as a share of its own length."""
+    """How far a layer moves in a task's first rounds, as a share of its own length."""
     stretch: Positive = 50
     """The most times that the merged change is lengthened, so that a model which has converged stays put."""
     shared_stretch: Positive | None = None
-    """A `stretch` for the weights that every client holds, where they are at most half of a convolution.
+    """A `stretch` for the weights that every client holds, where they are at most half of a layer.
 
     They then take a step of their own, so that small tiers can relearn while a pretrained rest moves little.
     """
@@ -39,31 +41,45 @@ class Orthogonal(ServerRule):
     iterations: CountOrZero = 5
     """With none, the change keeps its direction."""
 
+    _rows: dict[str, int]
+    """The number of outputs of each weight that takes this step. The others take the mean."""
+
+    def for_layout(self, layout: Layout) -> ServerRule:
+        rule, weights = self.model_copy(), layout.hidden_weights.items()
+        rule._rows = {name: math.prod(layout.sizes[name][: weight.output_axes]) for name, weight in weights}
+        return rule
+
     def aggregate(
         self, weights: Tensors, updates: Iterable[Update], clock: Clock, memory: Tensors
     ) -> Tensors:
         merging = Merge(weights, updates)
         merged = merging.result()
-        for name, weight in weights.items():
-            if weight.dim() == 4:
-                change = merged[name] - weight
-                memory[name] = change + self.momentum * memory.get(name, 0.0)
-                ahead = change + self.momentum * memory[name]  # Nesterov's form
-                merged[name] = self._turned(weight, change, ahead, merging.totals(name), clock)
+        for name, rows in self._rows.items():
+            weight = weights[name]
+            change = merged[name] - weight
+            memory[name] = change + self.momentum * memory.get(name, 0.0)
+            ahead = change + self.momentum * memory[name]  # Nesterov's form
+            merged[name] = self._turned(weight, change, ahead, merging.totals(name), rows, clock)
         return merged
 
-    def _turned(self, weight: Tensor, change: Tensor, ahead: Tensor, totals: Tensor, clock: Clock) -> Tensor:
-        """All are [outputs, inputs, k, k]. `totals` is the weight of the clients that hold each entry."""
-        moved = weight + self._step(weight, change, ahead, self.stretch, clock)
+    def _turned(
+        self, weight: Tensor, change: Tensor, ahead: Tensor, totals: Tensor, rows: int, clock: Clock
+    ) -> Tensor:
+        """The next `weight`. `totals` is the summed weight of the clients that hold each of its entries."""
+        moved = weight + self._step(weight, change, ahead, self.stretch, rows, clock)
         if self.shared_stretch and (shared := totals == totals.max()).float().mean() <= 0.5:
-            step = self._step(weight * shared, change * shared, ahead * shared, self.shared_stretch, clock)
+            step = self._step(
+                weight * shared, change * shared, ahead * shared, self.shared_stretch, rows, clock
+            )
             moved = _as_long_as(weight, weight + step, shared).where(shared, moved)
         # Growth would go on task after task, until the clients' steps were lost in rounding.
         return _as_long_as(weight, moved, totals > 0)
 
-    def _step(self, weight: Tensor, change: Tensor, ahead: Tensor, stretch: float, clock: Clock) -> Tensor:
+    def _step(
+        self, weight: Tensor, change: Tensor, ahead: Tensor, stretch: float, rows: int, clock: Clock
+    ) -> Tensor:
         # The mask keeps out the weights that no client moved.
-        direction = orthogonalise(ahead.flatten(1), self.iterations).view_as(change) * (change != 0)
+        direction = orthogonalise(ahead.reshape(rows, -1), self.iterations).view_as(change) * (change != 0)
         length = torch.minimum(self.step * weight.norm(), stretch * change.norm())
         return _resized(direction, self._schedule(clock) * length)
 

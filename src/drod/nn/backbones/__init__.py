@@ -1,6 +1,23 @@
-"""Networks as data: which layers a shape has, and how their channels are tied."""
+"""The networks that can be cut into tiers. A new one is a module here and a line in `BACKBONES`.
 
-from drod.nn.backbones.layout import CLASSES, Layout, Unit
+Shapes and costs need no PyTorch.
+"""
+
+from drod._utils.errors import DrodError, suggestion
+from drod.nn.backbones.base import CLASSES, Backbone, Layout
 from drod.nn.backbones.resnet import ResNet
 
-__all__ = ["CLASSES", "Layout", "ResNet", "Unit"]
+BACKBONES: dict[str, type[Backbone]] = {
+    "resnet18": ResNet,
+    "resnet34": ResNet,
+    "resnet50": ResNet,
+}
+
+
+def find_backbone(name: str) -> type[Backbone]:
+    if name not in BACKBONES:
+        raise DrodError(f"model.backbone cannot be {name!r}. {suggestion(name, BACKBONES)}")
+    return BACKBONES[name]
+
+
+__all__ = ["BACKBONES", "CLASSES", "Backbone", "Layout", "find_backbone"]

@@ -11,7 +11,7 @@ _capturing = threading.Lock()
 
 class Recorder(Protocol):
     def __call__(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Do `work` once. The result repeats its kernels on the same memory, without its Python."""
+        """Run `work` once, and return a function that launches its kernels again on the same memory."""
 
 
 class GraphRecorder:

@@ -1,4 +1,4 @@
-"""How a unit is computed. `TorchKernels` with its defaults is the reference that all others are held to."""
+"""Computes a convolution with its BatchNorm. All kernels are tested against the plain `TorchKernels()`."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drod.nn.backbones import Unit
+from drod.nn.layers import TrainMode, Unit
+from drod.nn.tensors import Tensors
 
 Activations = TypeVar("Activations")
 
@@ -29,7 +30,7 @@ class Kernels(Generic[Activations]):
     """Of activations and of the convolutions' copies of the weights. Master weights stay float32."""
 
     def prepare(self) -> None:
-        """Do any slow set-up now, so that it is not booked to training."""
+        """Do any slow set-up now, so that it does not count as training time."""
 
     def activations(self, images: Tensor) -> Activations:
         """Normalised images [N, 3, H, W] in the precision and layout that the units work in."""
@@ -38,6 +39,25 @@ class Kernels(Generic[Activations]):
     def working_copy(self, tensor: Tensor) -> Tensor:
         """A client's own copy of a weight, in the layout that its steps read fastest."""
         raise NotImplementedError
+
+    def run(
+        self,
+        unit: Unit,
+        x: Activations,
+        residual: Activations | None,
+        weights: Tensors,
+        train: TrainMode | None,
+    ) -> Activations:
+        """Run `unit`, adding `residual` before its ReLU. Without `train`, `weights` are folded."""
+        name, weight = unit.name, weights[f"{unit.name}.weight"]
+        if train is None:
+            return self.infer(unit, x, residual, weight, weights[f"{name}.bias"])
+        scale, shift, running = weights[f"{name}.scale"], weights[f"{name}.shift"], train.statistics[name]
+        return self.train(unit, x, residual, weight, Norm(scale, shift, running, train.momentum, train.eps))
+
+    def classify(self, name: str, x: Activations, weights: Tensors) -> Tensor:
+        """Average pooling, then the linear layer `name`."""
+        return F.linear(self.average(x), weights[f"{name}.weight"], weights[f"{name}.bias"])
 
     def train(
         self, unit: Unit, x: Activations, residual: Activations | None, weight: Tensor, norm: Norm

@@ -16,7 +16,7 @@ from drod.settings import Settings
 _CUDA_WORKERS = 4
 # The compiled kernels run a client on one thread. With more than this to spare, PyTorch's use them better.
 _MOST_IDLE_THREADS = 3
-# They also pay for 16 images at the least. Measured: in a network this wide, bf16 wins up to so many.
+# They also compute 16 images at the least. Measured: in a network this wide, bf16 wins up to so many.
 _WIDE_NETWORK, _FEW_IMAGES = 64, 12
 
 
@@ -74,8 +74,8 @@ def choose_runtime(settings: Settings, step_images: int | None = None) -> Runtim
     few_images = step_images is not None and step_images <= _FEW_IMAGES
     leaves_lanes_idle = few_images and settings.model.width >= _WIDE_NETWORK
     # Otherwise even AVX-512's bf16 is slower than the compiled fp32 kernels.
-    bf16_pays = device.type == "cuda" or threads > _MOST_IDLE_THREADS or leaves_lanes_idle
-    bf16 = bf16_pays and has_bf16(device) if asked.precision == "auto" else asked.precision == "bf16"
+    bf16_is_faster = device.type == "cuda" or threads > _MOST_IDLE_THREADS or leaves_lanes_idle
+    bf16 = bf16_is_faster and has_bf16(device) if asked.precision == "auto" else asked.precision == "bf16"
     return Runtime(
         device,
         dtype=torch.bfloat16 if bf16 else torch.float32,

@@ -1,4 +1,4 @@
-"""Threads that work side by side and hand their results back in order."""
+"""A thread pool that returns its results in the order of the jobs."""
 
 import ctypes
 import platform

@@ -1,4 +1,4 @@
-"""Sorts a trained network's channels, so that every prefix keeps those that a narrow network needs most.
+"""Sorts a trained ResNet's channels, so that every prefix keeps those that a narrow network needs most.
 
 A channel's importance is how often it fires. Trained ResNets have many rare detectors, with large weights
 and shifts far below zero. Cut off from most of their inputs, these stay silent or fire at random, and a
@@ -8,7 +8,8 @@ read, since the server has no images.
 
 import torch
 
-from drod.nn.engine import NORM_EPS
+from drod.nn.backbones.resnet import resnet_wiring
+from drod.nn.layers import NORM_EPS
 from drod.nn.model import TierModel
 from drod.nn.slicing import Selection
 from drod.nn.tensors import Tensors
@@ -18,11 +19,11 @@ _CONSTANT_VARIANCE = 0.01
 
 
 def reordered(model: TierModel) -> TierModel:
-    """The same function: every axis of a group is permuted alike."""
+    """`model` with each group's channels sorted by importance. It computes the same function."""
     orders = {
         group: score.argsort(descending=True, stable=True) for group, score in importance(model).items()
     }
-    selection, units = Selection(model.layout, orders), model.layout.wiring.units
+    selection, units = Selection(model.layout, orders), resnet_wiring(model.layout).units
     return TierModel(
         model.layout,
         {name: weight[selection.index(name)] for name, weight in model.weights.items()},
@@ -37,7 +38,7 @@ def importance(model: TierModel) -> Tensors:
     """
     means: Tensors = {}
     variances: Tensors = {}
-    for unit in model.layout.wiring.units:
+    for unit in resnet_wiring(model.layout).units:
         scale, shift = (model.weights[f"{unit.name}.{part}"] for part in ("scale", "shift"))
         incoming = model.statistics[unit.name][1]
         variance = scale.square() * incoming / (incoming + NORM_EPS)

@@ -6,15 +6,25 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from drod.nn.backbones import ResNet
+from drod.nn.backbones.resnet import ResNet, resnet_wiring
 from drod.nn.model import TierModel
+from drod.nn.pretrained.channel_order import reordered
 from drod.nn.pretrained.source import not_a_resnet
+from drod.nn.pretrained.weight_scale import rescaled
 from drod.nn.tensors import Tensors, all_finite
+from drod.settings.model import ModelSettings
+
+
+def load_resnet(path: Path, model: ModelSettings, image_size: int) -> TierModel:
+    """The full network in `path` without its classifier, rescaled, and sorted if `model.reorder` is on."""
+    network = ResNet(model.backbone, model.width, model.stem, image_size, classes=1)
+    backbone = rescaled(read_backbone(path, network, model.pretrained))
+    return reordered(backbone) if model.reorder else backbone
 
 
 def timm_names(network: ResNet) -> dict[str, tuple[str, str]]:
     """The convolution and the BatchNorm that make up each unit of the full network."""
-    wiring = network.layout(network.full).wiring
+    wiring = resnet_wiring(network.layout(network.full))
     names = {wiring.stem.name: ("conv1", "bn1")}
     for index, (block, stage) in enumerate(zip(wiring.blocks, network.stages, strict=True)):
         home = f"layer{stage + 1}.{index - network.stages.index(stage)}"

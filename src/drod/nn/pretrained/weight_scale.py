@@ -1,4 +1,4 @@
-"""Brings a trained network to sizes at which plain SGD can train it with one rate.
+"""Rescales a trained ResNet's weights, so that plain SGD can train them all with one learning rate.
 
 BatchNorm and ReLU make some sizes irrelevant to what a network computes, but not to how it learns. A step
 turns a filter by the rate over its squared length, and moves a classifier's logits by the rate times the
@@ -9,7 +9,9 @@ ones, and faint features. Both would stand nearly still, and the smaller tiers w
 import torch
 
 from drod._utils.seeds import generator
-from drod.nn.engine import NORM_EPS, TorchKernels, training_pass
+from drod.nn.backbones.resnet import resnet_wiring
+from drod.nn.engine import TorchKernels, training_pass
+from drod.nn.layers import NORM_EPS
 from drod.nn.model import TierModel
 
 # Both were chosen on validation images.
@@ -20,7 +22,7 @@ _PROBE_SIZE = (16, 3, 64, 64)
 
 
 def rescaled(model: TierModel) -> TierModel:
-    """The same function, but for one positive factor on the features that the new classifier will read."""
+    """`model` with shorter filters. It computes the same features, up to one positive factor."""
     return _with_shorter_filters(_with_features_times(model, _FEATURE_LENGTH / _feature_length(model)))
 
 
@@ -41,7 +43,7 @@ def _feature_length(model: TierModel) -> float:
 
 def _with_features_times(model: TierModel, factor: float) -> TierModel:
     last, weights = model.layout.wiring.exits[-1].inputs, dict(model.weights)
-    for unit in model.layout.wiring.units:
+    for unit in resnet_wiring(model.layout).units:
         if unit.outputs == last:
             weights |= {name: factor * weights[name] for name in (f"{unit.name}.scale", f"{unit.name}.shift")}
         if unit.inputs == last:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from drod.nn.backbones import Unit
 from drod.nn.engine.simd import winograd
 from drod.nn.engine.simd.products import SUM_ROWS, correlate, multiply
 from drod.nn.engine.simd.vectors import LANES, empty
+from drod.nn.layers import Unit
 
 # Output pixels whose products are summed in registers before they are added to a filter's gradient.
 _PIXELS_PER_RUN = 4

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drod.nn.backbones import Unit
 from drod.nn.engine.kernels import Kernels, Norm
 from drod.nn.engine.simd import convolution, norm
 from drod.nn.engine.simd.vectors import LANES, empty
+from drod.nn.layers import Unit
 
 _NONE = np.empty((0, 1, 1, LANES), np.float32)
 
@@ -47,7 +47,7 @@ class SimdKernels(Kernels[Lanes]):
         return Lanes(blocks.permute(3, 0, 2, 1).contiguous(), count)
 
     def working_copy(self, tensor: Tensor) -> Tensor:
-        if tensor.dim() < 4:
+        if tensor.dim() != 4:
             return tensor.clone()
         return tensor.permute(2, 3, 0, 1).clone(memory_format=torch.contiguous_format).permute(2, 3, 0, 1)
 

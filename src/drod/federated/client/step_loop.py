@@ -1,0 +1,22 @@
+"""The step loop: one optimiser step for each batch, on the tier that was drawn for it."""
+
+import threading
+from collections.abc import Iterable
+from concurrent.futures import CancelledError
+
+from torch import Tensor
+
+from drod.federated.client.trainer import Trainer
+from drod.methods.continual import Batch
+
+
+def run_steps(
+    trainer: Trainer, tiers: list[int], batches: Iterable[Batch], stopping: threading.Event
+) -> float:
+    """Train on `batches`, and return the mean loss. Raises `CancelledError` once `stopping` is set."""
+    total: Tensor | float = 0.0
+    for tier, batch in zip(tiers, batches, strict=True):
+        if stopping.is_set():
+            raise CancelledError
+        total = total + trainer.step(tier, batch)
+    return float(total) / len(tiers)

@@ -1,0 +1,73 @@
+"""One round of training on the server: send each client its slice, and merge what comes back."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from drod.federated.messages import Reply, Request
+from drod.federated.server.checks import checked_weights
+from drod.federated.server.exchange import Exchange
+from drod.federated.server.state import ServerState
+from drod.methods.experiment import Experiment
+from drod.methods.server_rules import ServerRule
+from drod.nn.backbones import CLASSES
+from drod.nn.merge import Merge, Update
+from drod.nn.slicing import Selection
+from drod.nn.tensors import Tensors, prefixed, under
+
+
+def train_round(experiment: Experiment, rule: ServerRule, state: ServerState, exchange: Exchange) -> None:
+    """Replace `state.model` with the next global model, and fill in the round's record."""
+    model, scheme, record = state.model, experiment.scheme, exchange.record
+    statistics = [Merge(tier.statistics) for tier in model.tiers]
+    trained_tiers = set()
+
+    def tiers_run_by(tier: int) -> range:
+        return range(tier, len(model.tiers) if scheme.trains_smaller_tiers else tier + 1)
+
+    def updates() -> Iterator[Update]:
+        for request, reply in exchange.send(
+            "train", exchange.participants(), model, lambda tier: _payload(state, tiers_run_by(tier))
+        ):
+            weight = reply.examples if scheme.weighs_by_examples else 1
+            for index in tiers_run_by(request.tier):
+                statistics[index].add(Update(under(f"statistics/{index}", reply.tensors), weight))
+            trained_tiers.add(request.tier)
+            record.clients += 1
+            record.examples += reply.examples
+            record.loss_sum += reply.examples * reply.loss
+            yield _as_update(request, reply, weight, model.tiers[request.tier].selection)
+
+    weights = rule.aggregate(model.weights, updates(), exchange.clock, state.memory)
+    weights = checked_weights(weights, model.weights, experiment.settings.method.server, exchange.clock)
+    tiers = (
+        replace(tier, statistics=one.result()) for tier, one in zip(model.tiers, statistics, strict=True)
+    )
+    state.model = replace(model, weights=weights, tiers=tuple(tiers))
+    if not trained_tiers:
+        record.warnings.append("In some rounds no client that took part had data, so nothing changed.")
+    elif 0 not in trained_tiers:
+        record.warnings.append(
+            "In some rounds no client of tier 0 trained, so the weights that only it holds stood still."
+        )
+
+
+def _payload(state: ServerState, tiers: range) -> Tensors:
+    """The tensors for a client that runs `tiers`, its own first. It never gets more than its own slice."""
+    selection = state.model.tiers[tiers[0]].selection
+    tensors = prefixed("weights", selection.extract(state.model.weights))
+    for index in tiers:
+        tensors |= prefixed(f"statistics/{index}", state.model.tiers[index].statistics)
+    for name, companion in state.companions.items():
+        tensors |= prefixed(f"companions/{name}", selection.take(companion))
+    if state.previous:
+        tensors |= prefixed("teacher", state.previous.tier_model(tiers[0]).to_tensors())
+    return tensors
+
+
+def _as_update(request: Request, reply: Reply, weight: int, selection: Selection) -> Update:
+    masks = selection.masks(under("weights", request.tensors))
+    if (owned := reply.tensors.get("owned")) is not None:
+        for name, size in selection.layout.sizes.items():
+            if selection.layout.axes[name][0] == CLASSES:
+                masks[name] = masks.get(name, True) & owned.view(-1, *[1] * (len(size) - 1))
+    return Update(under("weights", reply.tensors), weight, selection, masks)
