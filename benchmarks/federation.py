@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from drod.data import Stream
+from drod.data import Scenario
 from drod.federated.client import Client, ClientState
 from drod.federated.server import Schedule, Server, ServerState
 from drod.methods import Fjord, register
 from drod.methods.experiment import assemble
 from drod.nn.engine import Workers, choose_runtime
 from drod.nn.model import GlobalModel
-from drod.runs.simulate.transport import LocalTransport
+from drod.runs.simulator import LocalTransport
 from drod.settings import Settings
 
 CLASSES = 100
@@ -45,7 +45,7 @@ def drod_rounds(settings: Settings, images_per_client: int) -> Iterator[object]:
     images, labels = random_images(len(experiment.client_tiers) * images_per_client, size)
     shards = (tuple(np.arange(len(labels)).reshape(-1, images_per_client)),)
     tasks = (tuple(range(CLASSES)),)
-    stream = Stream((), tasks, images, labels, shards, images[:0], labels[:0], (), "test", "", ())
+    scenario = Scenario((), tasks, images, labels, shards, images[:0], labels[:0], (), "test", "", ())
 
     states = []
     for slots in experiment.buffer_slots:
@@ -57,7 +57,7 @@ def drod_rounds(settings: Settings, images_per_client: int) -> Iterator[object]:
 
     with Workers(runtime) as workers:
         client = Client(experiment, ladder, runtime, workers.stopping)
-        transport = LocalTransport(client, states, stream, runtime, workers)
+        transport = LocalTransport(client, states, scenario, runtime, workers)
         rounds = Server(
             experiment, Schedule(tasks, settings.train.rounds), ServerState(model), transport
         ).rounds()

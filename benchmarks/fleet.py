@@ -14,15 +14,16 @@ import psutil
 
 from drod import Display, fleet, load_settings
 from drod.cli.terminal import print_table
-from drod.fleet.coordinator.public import public_link
 from drod.fleet.flower.client_end import FlowerNode
+from drod.fleet.flower.public_link import public_link
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
 from drod.fleet.link import Link
-from drod.fleet.processes import free_address
-from drod.fleet.wire import Done, Parcel, pack, unpack
+from drod.fleet.services import free_address
+from drod.fleet.tensors import to_arrays
+from drod.fleet.wire import Arrays, Packet, Result, pack, unpack
 from drod.methods.experiment import assemble
 from drod.nn.model import GlobalModel
-from drod.nn.tensors import Tensors, byte_count, prefixed
+from drod.nn.tensors import prefixed
 
 CLASSES, ROUNDS = 100, 7
 
@@ -30,25 +31,27 @@ CLASSES, ROUNDS = 100, 7
 class Echo:
     is_done = False
 
-    def answer(self, parcel: Parcel) -> Parcel:
-        opened = unpack(parcel)
-        return pack(opened.ticket, Done(), {name: tensor + 1 for name, tensor in opened.tensors.items()})
+    def answer(self, packet: Packet) -> Packet:
+        unpacked = unpack(packet)
+        return pack(
+            unpacked.request_id, Result(), {name: array + 1 for name, array in unpacked.arrays.items()}
+        )
 
 
 def echo(folder: Path) -> None:
     FlowerNode(ClientFolder(folder), Display()).serve(Echo())
 
 
-def exchange(link: Link, tensors: Tensors) -> Tensors:
-    parcel = pack("", Done(), tensors)
-    link.send("echo", parcel, reply_limit=2 * len(parcel.body))
+def exchange(link: Link, arrays: Arrays) -> Arrays:
+    packet = pack("", Result(), arrays)
+    link.send("echo", packet, reply_limit=2 * len(packet.body))
     sent = link.now()
     while not (replies := list(link.receive())):
         link.pause(link.now() - sent)
         link.online()
     ((_, reply),) = replies
-    assert isinstance(reply, Parcel)
-    return unpack(reply).tensors
+    assert isinstance(reply, Packet)
+    return unpack(reply).arrays
 
 
 def counters(client: psutil.Process) -> tuple[float, float, float, float]:
@@ -63,14 +66,18 @@ def counters(client: psutil.Process) -> tuple[float, float, float, float]:
     )
 
 
-def measure(link: Link, client: psutil.Process, tensors: Tensors) -> list[str]:
+def measure(link: Link, client: psutil.Process, arrays: Arrays) -> list[str]:
     samples = []
     for _ in range(ROUNDS):
         before = counters(client)
-        tensors = exchange(link, tensors)
+        arrays = exchange(link, arrays)
         samples.append([end - start for start, end in zip(before, counters(client), strict=True)])
     *seconds, wire = (median(column) for column in zip(*samples, strict=True))
-    return [f"{2 * byte_count(tensors):,}", f"{wire:,.0f}", *(f"{value:.2f}" for value in seconds)]
+    return [
+        f"{2 * sum(array.nbytes for array in arrays.values()):,}",
+        f"{wire:,.0f}",
+        *(f"{value:.2f}" for value in seconds),
+    ]
 
 
 def main() -> None:
@@ -90,7 +97,7 @@ def main() -> None:
                 tensors = prefixed("weights", tier.selection.extract(model.weights))
                 for smaller in range(index, len(model.tiers)):
                     tensors |= prefixed(f"statistics/{smaller}", model.tiers[smaller].statistics)
-                rows.append([str(index), *measure(link, psutil.Process(client.pid), tensors)])
+                rows.append([str(index), *measure(link, psutil.Process(client.pid), to_arrays(tensors))])
             client.kill()
     print_table(
         ["Tier", "Tensor bytes", "Bytes on the wire", "Seconds", "Server CPU s", "Client CPU s"], rows

@@ -71,10 +71,10 @@ def _profile(settings: drod.Settings, out: Path) -> list[list[str]]:
             for name in names:
                 stack.enter_context(mock.patch(f"drod.{name}", timed(part, resolve_name(f"drod.{name}"))))
         drod.run(settings, out=out, overrides={"train.rounds": 1}, display=_StopEarly())
-    peak, ledger = peak_bytes(), read_checkpoint(out).ledger
-    tasks = len(ledger.tasks)
-    train = ledger.seconds["train"] / _TASKS_RUN * tasks * settings.train.rounds
-    evaluate = ledger.seconds["evaluate"] * tasks * (tasks + 1) / (_TASKS_RUN * (_TASKS_RUN + 1))
+    peak, history = peak_bytes(), read_checkpoint(out).history
+    tasks = len(history.tasks)
+    train = history.seconds["train"] / _TASKS_RUN * tasks * settings.train.rounds
+    evaluate = history.seconds["evaluate"] * tasks * (tasks + 1) / (_TASKS_RUN * (_TASKS_RUN + 1))
     return [
         *(
             [part, f"{seconds / spent.total():.1%} of the processor time in rounds"]

@@ -44,7 +44,7 @@ def patterns(tmp_path_factory):
 def no_report(monkeypatch):
     """Drawing the report takes as long as a tiny run, and has tests of its own."""
     monkeypatch.setattr(
-        "drod.runs.simulate.in_folder.write_run_report", lambda folder, _: (folder / "report.html").touch()
+        "drod.runs.driver.write_run_report", lambda folder, _: (folder / "report.html").touch()
     )
 
 

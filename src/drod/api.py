@@ -1,4 +1,4 @@
-"""The commands as functions. Heavy imports come late, so that a mistake in a setting is told at once."""
+"""The commands as functions. Heavy imports come late, so that a wrong setting is reported at once."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def run(
     is named after the settings.
     """
     display = display or Display()
-    settings = settle(config, data, overrides, display)
+    settings = resolve_settings(config, data, overrides, display)
     return _train(settings, default_folder(config, settings) if out is None else as_path(out), display)
 
 
@@ -46,7 +46,7 @@ def plan(
     With `latency`, each tier is also timed on this machine.
     """
     display = display or Display()
-    settings = settle(config, data, overrides, display)
+    settings = resolve_settings(config, data, overrides, display)
 
     from drod.deploy.tier_plan import plan_tiers
 
@@ -112,14 +112,14 @@ def export(
 
 
 def _train(settings: Settings, folder: Path, display: Display) -> Results:
-    from drod.runs.simulate import simulate
+    from drod.runs.simulator import simulate
 
     results = simulate(settings, folder, display)
     display.note(f"The model, the results and report.html are in {folder}.")
     return results
 
 
-def settle(
+def resolve_settings(
     config: Config | None, data: Source | None, overrides: Mapping[str, Any] | None, display: Display
 ) -> Settings:
     if config is None and data is not None:

@@ -5,7 +5,7 @@ from PIL import Image
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod.data import load_dataset, make_stream, suggest_settings
+from drod.data import load_dataset, make_scenario, suggest_settings
 from drod.settings import load_settings
 
 
@@ -83,7 +83,7 @@ def test_the_choices_go_with_the_users_own(photos, manifest, overrides):
         chosen = suggest(source, overrides)
         assert chosen.keys().isdisjoint(overrides)
         settings = load_settings("paper", chosen | overrides | {"data.source": source})
-        stream = make_stream(load_dataset(settings.data, Display()), settings)
+        stream = make_scenario(load_dataset(settings.data, Display()), settings)
         assert len(stream.tasks) == (3 if source is manifest else settings.data.tasks)
 
 

@@ -6,13 +6,13 @@ import tiny
 from fleet.sites import SETTINGS
 
 from drod import fleet
-from drod.fleet.coordinator.patience import Patience
-from drod.fleet.coordinator.run import FleetRun
-from drod.fleet.coordinator.settings import server_settings
-from drod.fleet.device.device import Device
-from drod.fleet.device.holdings import OwnImages
+from drod.fleet.client_app.data import OwnDataset
+from drod.fleet.client_app.trainer import training_app
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
-from drod.fleet.wire import Work, unpack
+from drod.fleet.server_app.dispatcher import WaitPolicy
+from drod.fleet.server_app.settings import server_settings
+from drod.fleet.server_app.source import run_server
+from drod.fleet.wire import RoundRequest, unpack
 from drod.methods.experiment import assemble
 from drod.nn.engine import Workers, choose_runtime
 
@@ -29,10 +29,10 @@ class MemoryFleet:
         self.root, self.out = folder, folder / "run"
         self.folders = fleet.init(folder / "fleet", "demo", overrides=SETTINGS | (overrides or {}))
         self.server = ServerFolder.find(folder / "fleet")
-        self.devices, self.notes, self.traffic = {}, {}, []
-        self.meddle = lambda name, request, reply: reply
+        self.clients, self.notes, self.traffic = {}, {}, []
+        self.tamper = lambda name, request, reply: reply
         """Sees each reply, and returns what the server gets."""
-        self.slow = lambda name, letter: 0
+        self.slow = lambda name, message: 0
         self.on_pause = lambda: None
         self._time, self._connections, self._replies = 0.0, {}, {}
         for name, source in data.items():
@@ -41,40 +41,40 @@ class MemoryFleet:
     def switch_on(self, name, source, overrides=None):
         folder, self.notes[name] = ClientFolder.find(self.folders[name]), tiny.Notes()
         settings = folder.settings({"data.source": source} | (overrides or {}))
-        runtime, holdings = choose_runtime(settings), OwnImages(settings.data, self.notes[name])
-        self.devices[name] = Device(
-            folder.path, assemble(settings), holdings, runtime, Workers(runtime), self.notes[name]
+        runtime, data = choose_runtime(settings), OwnDataset(settings.data, self.notes[name])
+        self.clients[name] = training_app(
+            folder.path, assemble(settings), data, runtime, Workers(runtime), self.notes[name]
         )
         self._connections[name] = self._connections.get(name, 0) + 1
         self._replies.pop(name, None)
 
     def switch_off(self, name):
-        del self.devices[name]
+        del self.clients[name]
         self._replies.pop(name, None)
 
-    def run(self, *, out=None, data=None, extend=None, overrides=None, stop_after=None, **patience):
+    def run(self, *, out=None, data=None, extend=None, overrides=None, stop_after=None, **policy):
         out, self.said = out or self.out, tiny.Notes(stop_after)
         self._replies.clear()
         settings = server_settings(self.server, out, data and str(data), extend, overrides or {})
-        return FleetRun(settings, out, Patience(**patience), lambda: nullcontext(self), self.said).run()
+        return run_server(settings, out, WaitPolicy(**policy), lambda: nullcontext(self), self.said)
 
-    def keyed(self):
-        return self.server.listing().clients.keys()
+    def authorised(self):
+        return self.server.fleet_file().clients.keys()
 
     def online(self):
         return {
             name: str(self._connections[name])
-            for name, device in self.devices.items()
-            if not device.is_done or name in self._replies
+            for name, client in self.clients.items()
+            if not client.is_done or name in self._replies
         }
 
-    def send(self, name, parcel, reply_limit):
-        request, reply = unpack(parcel), self.devices[name].answer(parcel)
+    def send(self, name, packet, reply_limit):
+        request, reply = unpack(packet), self.clients[name].answer(packet)
         self.traffic.append((name, request, unpack(reply)))
         assert len(reply.header) + len(reply.body) <= reply_limit
         self._replies[name] = (
-            self._time + self.slow(name, request.letter),
-            self.meddle(name, request, reply),
+            self._time + self.slow(name, request.message),
+            self.tamper(name, request, reply),
         )
 
     def receive(self):
@@ -97,5 +97,5 @@ class MemoryFleet:
         return self._time
 
 
-def is_training(letter, elapsed):
-    return isinstance(letter, Work) and (letter.kind, letter.clock.elapsed) == ("train", elapsed)
+def is_training(message, elapsed):
+    return isinstance(message, RoundRequest) and (message.kind, message.clock.elapsed) == ("train", elapsed)

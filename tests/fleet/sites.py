@@ -4,7 +4,7 @@ import numpy as np
 import tiny
 
 import drod
-from drod.data import load_dataset, make_stream
+from drod.data import load_dataset, make_scenario
 
 ROSTER = {"hall": 0, "porch": 1, "shed": 1}
 SETTINGS = {key: value for key, value in tiny.TINY.items() if key != "fleet.clients"} | {
@@ -21,17 +21,17 @@ class Sites:
     def __init__(self, whole, folder):
         self.whole, self.files, self._folder, self._simulated = whole, {}, folder, {}
         settings = drod.load_settings("demo", SETTINGS | {"data.source": whole})
-        stream = make_stream(load_dataset(settings.data, drod.Display()), settings)
-        names = np.array(stream.classes)
+        scenario = make_scenario(load_dataset(settings.data, drod.Display()), settings)
+        names = np.array(scenario.classes)
         for client, name in enumerate(ROSTER):
-            rows, scored = np.concatenate([task[client] for task in stream.shards]), slice(client, None, 3)
+            rows, scored = np.concatenate([task[client] for task in scenario.shards]), slice(client, None, 3)
             self.files[name] = folder / f"{name}.npz"
             np.savez(
                 self.files[name],
-                x_train=stream.images[rows],
-                y_train=names[stream.labels[rows]],
-                x_test=stream.scored_images[scored],
-                y_test=names[stream.scored_labels[scored]],
+                x_train=scenario.images[rows],
+                y_train=names[scenario.labels[rows]],
+                x_test=scenario.scored_images[scored],
+                y_test=names[scenario.scored_labels[scored]],
             )
 
     def simulated(self, overrides=None):

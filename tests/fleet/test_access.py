@@ -21,14 +21,14 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 
 import drod
 from drod import fleet
-from drod.fleet.flower.calls import open_client
 from drod.fleet.flower.client_end import FlowerNode
+from drod.fleet.flower.http import open_client
 from drod.fleet.flower.server_end import EMPTY_APP
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.reading import ClientFolder
-from drod.fleet.processes import free_address
-from drod.fleet.wire import Census, pack, unpack
+from drod.fleet.services import free_address
+from drod.fleet.wire import ClassList, pack, unpack
 
 pytestmark = pytest.mark.slow
 
@@ -165,9 +165,9 @@ def test_an_oversized_reply_is_rejected_and_named(running):
     class Talkative:
         is_done = False
 
-        def answer(self, parcel):
+        def answer(self, packet):
             self.is_done = True
-            return pack(unpack(parcel).ticket, Census())._replace(body=bytes(range(256)) * 2**17)
+            return pack(unpack(packet).request_id, ClassList())._replace(body=bytes(range(256)) * 2**17)
 
     FlowerNode(ClientFolder.find(running.root / "clients" / "hall"), tiny.Notes()).serve(Talkative())
     running.server.until_it_says("Client hall cannot join: its reply is oversized")

@@ -8,7 +8,7 @@ from fleet.commands import GATED_PLUGIN, assignments, is_alive, until
 from fleet.sites import ROSTER, largest_difference
 
 import drod
-from drod.fleet.processes import free_address
+from drod.fleet.services import free_address
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("caddy", "no_report")]
 

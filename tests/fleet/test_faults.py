@@ -10,7 +10,8 @@ from fleet.sites import largest_difference, write_classes
 import drod
 from drod import fleet
 from drod.fleet import wire
-from drod.fleet.wire import BadParcel, Done, Parcel, Work, pack, unpack
+from drod.fleet.tensors import to_arrays, to_tensors
+from drod.fleet.wire import BadPacket, Packet, Result, RoundRequest, pack, unpack
 from drod.nn.tensors import all_finite
 from drod.runs.checkpoint import CHECKPOINT_FILE, read_checkpoint
 
@@ -27,10 +28,14 @@ def said(real, *words):
     return any(all(word in warning for word in words) for warning in real.said.warnings)
 
 
-def changed(reply, tensors=None, letter=None, ticket=None):
+def changed(reply, tensors=None, message=None, request_id=None):
     """`tensors` takes the reply's, and returns others."""
-    opened = unpack(reply)
-    return pack(ticket or opened.ticket, letter or opened.letter, (tensors or dict)(opened.tensors))
+    unpacked = unpack(reply)
+    return pack(
+        request_id or unpacked.request_id,
+        message or unpacked.message,
+        to_arrays((tensors or dict)(to_tensors(unpacked.arrays))),
+    )
 
 
 def negated(tensors):
@@ -47,7 +52,7 @@ def enormous(tensors):
 
 FAULTS = [
     ("is not finite", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT] * torch.nan})),
-    ("is not finite", lambda reply, _: changed(reply, letter=Done(examples=5, loss=float("inf")))),
+    ("is not finite", lambda reply, _: changed(reply, message=Result(examples=5, loss=float("inf")))),
     (f"in that shape: {WEIGHT}", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT][1:]})),
     (f"in that shape: {WEIGHT}", lambda reply, _: changed(reply, lambda t: t | {WEIGHT: t[WEIGHT].double()})),
     ("in that shape: extra", lambda reply, _: changed(reply, lambda t: t | {"extra": torch.ones(1)})),
@@ -55,15 +60,15 @@ FAULTS = [
     ("too large to merge", lambda reply, _: changed(reply, enormous)),
     ("lacks the tensor", lambda reply, _: changed(reply, lambda t: {WEIGHT: t[WEIGHT]})),
     ("negative variance", lambda reply, _: changed(reply, negated)),
-    ("is stale", lambda reply, _: changed(reply, ticket="long ago")),
+    ("is stale", lambda reply, _: changed(reply, request_id="long ago")),
     ("repeats an earlier one", lambda _, previous: previous),
-    ("is oversized", lambda *_: BadParcel("is oversized")),
-    ("cannot be read", lambda reply, _: Parcel(reply.header, reply.body[:-1])),
+    ("is oversized", lambda *_: BadPacket("is oversized")),
+    ("cannot be read", lambda reply, _: Packet(reply.header, reply.body[:-1])),
     (
         "cannot be read",
-        lambda reply, _: Parcel(reply.header.replace('"examples": ', '"examples": -'), reply.body),
+        lambda reply, _: Packet(reply.header.replace('"examples": ', '"examples": -'), reply.body),
     ),
-    ("of the wrong kind", lambda reply, _: changed(reply, letter=wire.Farewell())),
+    ("of the wrong kind", lambda reply, _: changed(reply, message=wire.FinalModel())),
 ]
 
 
@@ -75,17 +80,17 @@ def test_each_bad_update_is_named_and_leaves_the_weights_as_if_it_never_came(sit
     alone = MemoryFleet(tmp_path / "alone", data, overrides)
     previous = None
 
-    def meddle(name, request, reply):
+    def tamper(name, request, reply):
         nonlocal previous
         if name != "shed":
             return reply
-        if not isinstance(request.letter, Work):
+        if not isinstance(request.message, RoundRequest):
             previous = reply
             return reply
-        bad, previous = FAULTS[request.letter.clock.round][1](reply, previous), reply
+        bad, previous = FAULTS[request.message.clock.round][1](reply, previous), reply
         return bad
 
-    real.meddle = meddle
+    real.tamper = tamper
     results = real.run()
     for number, (fault, _) in enumerate(FAULTS, 1):
         assert said(real, f"client shed in task 1, round {number},", fault)
@@ -106,11 +111,11 @@ def test_each_bad_update_is_named_and_leaves_the_weights_as_if_it_never_came(sit
 def test_misshapen_replies_at_a_tasks_end_are_rejected_too(sites, tmp_path, overrides, kind):
     real = MemoryFleet(tmp_path, sites.files, overrides)
 
-    def meddle(name, request, reply):
-        is_hit = name == "shed" and getattr(request.letter, "kind", request.letter.type) == kind
+    def tamper(name, request, reply):
+        is_hit = name == "shed" and getattr(request.message, "kind", request.message.type) == kind
         return changed(reply, lambda t: {key: t[key][None] for key in t}) if is_hit else reply
 
-    real.meddle = meddle
+    real.tamper = tamper
     real.run()
     assert said(real, "Rejected the reply of client shed")
     assert not said(real, "Rejected", "porch")
@@ -125,8 +130,8 @@ def test_misshapen_replies_at_a_tasks_end_are_rejected_too(sites, tmp_path, over
 )
 def test_a_reply_that_would_overflow_never_reaches_the_checkpoint(sites, tmp_path, overrides, kind):
     real = MemoryFleet(tmp_path, sites.files, overrides | {"data.tasks": 1})
-    real.meddle = lambda name, request, reply: (
-        changed(reply, enormous) if (name, getattr(request.letter, "kind", "")) == ("shed", kind) else reply
+    real.tamper = lambda name, request, reply: (
+        changed(reply, enormous) if (name, getattr(request.message, "kind", "")) == ("shed", kind) else reply
     )
     real.run()
     assert all_finite(read_checkpoint(real.out).server.to_tensors())
@@ -142,8 +147,8 @@ def test_divergence_everywhere_stops_the_run_with_its_cause(sites, tmp_path):
 def test_a_slow_client_misses_its_round_and_is_back_for_a_later_one(sites, tmp_path):
     real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1, "train.rounds": 3})
     delays = {("shed", 0): 130, ("hall", 1): 60}
-    real.slow = lambda name, letter: (
-        delays.get((name, letter.clock.round), 0) if isinstance(letter, Work) else 0
+    real.slow = lambda name, message: (
+        delays.get((name, message.clock.round), 0) if isinstance(message, RoundRequest) else 0
     )
     real.run(deadline=100)
     assert clients_by_round(real) == [2, 3, 3]
@@ -154,7 +159,7 @@ def test_a_slow_client_misses_its_round_and_is_back_for_a_later_one(sites, tmp_p
 @pytest.mark.parametrize("hangs_at", ["plan", "work"])
 def test_a_client_that_hangs_costs_one_deadline(sites, tmp_path, hangs_at):
     real = MemoryFleet(tmp_path, sites.files)
-    real.slow = lambda name, letter: 10**6 * ((name, letter.type) == ("shed", hangs_at))
+    real.slow = lambda name, message: 10**6 * ((name, message.type) == ("shed", hangs_at))
     real.run(deadline=100)
     assert clients_by_round(real) == [2, 2]
     assert sum("past the deadline" in warning for warning in real.said.warnings) == 1
@@ -167,9 +172,9 @@ def test_a_round_waits_for_its_quorum_and_a_restarted_client_repeats_it_exactly(
 
     def crash_after_saving():
         name, request, _ = real.traffic[-1]
-        if "shed" not in real.devices and real.now() > 200 * (2 - len(crashes)):
+        if "shed" not in real.clients and real.now() > 200 * (2 - len(crashes)):
             real.switch_on("shed", sites.files["shed"])
-        elif crashes and name == "shed" and is_training(request.letter, crashes[0]):
+        elif crashes and name == "shed" and is_training(request.message, crashes[0]):
             real.switch_off("shed")
             del crashes[0]
 
@@ -192,16 +197,18 @@ def test_a_late_client_joins_and_a_client_that_missed_the_end_gets_its_tier_late
     real = MemoryFleet(tmp_path, {name: sites.files[name] for name in ("hall", "porch")})
 
     def come_and_go():
-        letter = real.traffic[-1][1].letter
-        if letter.type == "scoring" and "shed" not in real.devices:
+        message = real.traffic[-1][1].message
+        if message.type == "scoring" and "shed" not in real.clients:
             real.switch_on("shed", write_classes(tmp_path / "late.npz", [*"012345", "unheard"]))
-        if is_training(letter, 1) and "porch" in real.devices:
+        if is_training(message, 1) and "porch" in real.clients:
             real.switch_off("porch")
 
     real.on_pause = come_and_go
     results = real.run(deadline=10)
     assert said(real, "Starting without shed")
-    assert ("shed", 1) in {(n, r.letter.clock.task) for n, r, _ in real.traffic if isinstance(r.letter, Work)}
+    assert ("shed", 1) in {
+        (n, r.message.clock.task) for n, r, _ in real.traffic if isinstance(r.message, RoundRequest)
+    }
     assert "left out: unheard" in real.notes["shed"].warnings[0]
     assert said(real, "lack their final tier: porch")
     assert not (real.folders["porch"] / "model.safetensors").exists()
@@ -233,7 +240,7 @@ def test_a_client_that_is_revoked_before_the_start_has_no_say_in_the_classes(sit
     real = MemoryFleet(tmp_path, {"hall": sites.files["hall"], "shed": wrong}, {"data.tasks": 1})
 
     def revoke_once_it_has_joined():
-        if "Client shed has joined." in real.said.notes and "shed" in real.devices:
+        if "Client shed has joined." in real.said.notes and "shed" in real.clients:
             fleet.revoke(real.server.path, "shed")
             real.switch_off("shed")
 
@@ -245,7 +252,7 @@ def test_a_late_client_with_none_of_the_classes_still_gets_its_tier(sites, tmp_p
     real = MemoryFleet(tmp_path, {name: sites.files[name] for name in ("hall", "porch")})
 
     def come():
-        if is_training(real.traffic[-1][1].letter, 0) and "shed" not in real.devices:
+        if is_training(real.traffic[-1][1].message, 0) and "shed" not in real.clients:
             real.switch_on("shed", write_classes(tmp_path / "late.npz", ["unheard"]))
 
     real.on_pause = come
@@ -259,7 +266,7 @@ def test_a_client_with_other_settings_is_told_which(sites, tmp_path):
     real.switch_on("shed", sites.files["shed"], {"train.lr": 0.5, "train.rounds": 9, "runtime.workers": 2})
     real.run(deadline=10)
     difference = "differ in train.lr (0.05 on the server, 0.5 on the client). "
-    assert difference in str(real.devices["shed"].refusal)
+    assert difference in str(real.clients["shed"].refusal)
     assert said(real, "shed cannot join", difference)
     assert clients_by_round(real) == [2]
 
@@ -270,21 +277,21 @@ def test_a_server_cannot_make_a_client_load_a_plugin(sites, tmp_path):
     real = MemoryFleet(tmp_path, sites.files)
     with pytest.raises(StillWaiting):
         real.run(overrides={"plugins": [str(plugin)]})
-    assert "the source of the plugins" in str(real.devices["hall"].refusal)
-    assert not any("marker" in request.letter.model_dump_json() for _, request, _ in real.traffic)
+    assert "the source of the plugins" in str(real.clients["hall"].refusal)
+    assert not any("marker" in request.message.model_dump_json() for _, request, _ in real.traffic)
 
 
 def test_both_sides_are_told_of_another_version(sites, tmp_path):
     real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
 
-    def from_the_future(parcel):
-        return parcel._replace(header=json.dumps(json.loads(parcel.header) | {"drod": "99.0.0"}))
+    def from_the_future(packet):
+        return packet._replace(header=json.dumps(json.loads(packet.header) | {"drod": "99.0.0"}))
 
-    real.meddle = lambda name, request, reply: from_the_future(reply) if name == "shed" else reply
+    real.tamper = lambda name, request, reply: from_the_future(reply) if name == "shed" else reply
     real.run(deadline=10)
     assert said(real, "shed cannot join", "comes from drod 99.0.0")
-    real.devices["shed"].answer(from_the_future(pack("ticket", Done())))
-    assert "comes from drod 99.0.0" in str(real.devices["shed"].refusal)
+    real.clients["shed"].answer(from_the_future(pack("ticket", Result())))
+    assert "comes from drod 99.0.0" in str(real.clients["shed"].refusal)
 
 
 def test_a_client_that_is_added_during_a_run_waits_for_the_next(sites, tmp_path):
@@ -294,7 +301,7 @@ def test_a_client_that_is_added_during_a_run_waits_for_the_next(sites, tmp_path)
     real.folders["attic"] = fleet.add(real.server.path, "attic", tier=0)
     real.switch_on("attic", sites.files["hall"])
     real.run()
-    assert "added after this run began" in str(real.devices["attic"].refusal)
+    assert "added after this run began" in str(real.clients["attic"].refusal)
     assert largest_difference(real.out, sites.simulated()) == 0
 
 

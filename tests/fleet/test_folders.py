@@ -12,12 +12,12 @@ import drod
 from drod import fleet
 from drod.cli import app
 from drod.federated.client import ClientState
-from drod.fleet.coordinator.record import read_record
-from drod.fleet.device.store import START, Moment, StateStore
+from drod.fleet.client_app.store import START, StateStore, Version
 from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
+from drod.fleet.server_app.record import read_record
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -36,7 +36,7 @@ def test_each_secret_is_in_one_folder_that_only_its_owner_can_read(folders, tmp_
     assert {path.parent.name for path in secrets} == {"server", "hall", "shed"}
     assert len(set(secrets.values())) == len(secrets) == 3
     assert "hall" not in "".join(path.read_text() for path in folders["shed"].glob("*.toml"))
-    assert ServerFolder.find(tmp_path / "fleet").listing().roster == {"hall": 0, "shed": 2}
+    assert ServerFolder.find(tmp_path / "fleet").fleet_file().roster == {"hall": 0, "shed": 2}
 
 
 def test_a_clients_name_stays_text(tmp_path):
@@ -46,7 +46,7 @@ def test_a_clients_name_stays_text(tmp_path):
     )
     assert result.exit_code == 0, result.output
     assert len(list((tmp_path / "f" / "clients").iterdir())) == len(names)
-    assert list(ServerFolder.find(tmp_path / "f").listing().clients) == sorted(names)
+    assert list(ServerFolder.find(tmp_path / "f").fleet_file().clients) == sorted(names)
     assert [path.name for path in tmp_path.iterdir()] == ["f"]
 
 
@@ -59,8 +59,8 @@ def test_clients_are_added_and_revoked(folders, tmp_path):
     )
     assert attic.settings({}) == ClientFolder.find(folders["hall"]).settings({})
     fleet.revoke(server.path, "hall")
-    assert server.listing().roster == {"shed": 2, "attic": 1}
-    enrolled = keys.read_public_key(server.listing().clients["attic"].key)
+    assert server.fleet_file().roster == {"shed": 2, "attic": 1}
+    enrolled = keys.read_public_key(server.fleet_file().clients["attic"].key)
     assert enrolled == keys.read_private_key(attic.key()).public_key()
 
 
@@ -68,7 +68,7 @@ def test_files_that_were_saved_on_windows_read_the_same(folders, tmp_path):
     server = ServerFolder.find(tmp_path / "fleet")
 
     def read():
-        return server.listing(), server.settings({}), server.authority()
+        return server.fleet_file(), server.settings({}), server.authority()
 
     before = read()
     for path in server.path.iterdir():
@@ -140,21 +140,21 @@ def test_a_server_stays_on_loopback_unless_its_address_is_elsewhere(address, hos
 
 def test_a_client_keeps_just_enough_history_to_repeat_two_rounds(tmp_path):
     store, empty = StateStore(tmp_path, "run"), ClientState.empty(8, 2, torch.device("cpu"))
-    for number, moment in enumerate([START, *(Moment(round, 0) for round in range(1, 11)), Moment(10, 3)]):
-        store.save(moment, ClientState(empty.images, empty.labels, empty.owned, offers=number))
+    for number, version in enumerate([START, *(Version(round, 0) for round in range(1, 11)), Version(10, 3)]):
+        store.save(version, ClientState(empty.images, empty.labels, empty.owned, offers=number))
     assert len(list(store.folder.iterdir())) == 4
-    asked = (Moment(11, 0), Moment(10, 3), Moment(10, 0), Moment(9, 0), Moment(1, 0))
-    assert [store.before(moment).offers for moment in asked] == [11, 10, 9, 8, 8]
+    asked = (Version(11, 0), Version(10, 3), Version(10, 0), Version(9, 0), Version(1, 0))
+    assert [store.before(version).offers for version in asked] == [11, 10, 9, 8, 8]
 
 
 def test_the_first_formats_still_open(tmp_path):
     server, client = ServerFolder(SAMPLES / "server"), ClientFolder(SAMPLES / "client")
-    assert (server.listing().roster, client.address()) == ({"shed": 1}, ("127.0.0.1", 9443))
+    assert (server.fleet_file().roster, client.address()) == ({"shed": 1}, ("127.0.0.1", 9443))
     assert client.settings({}).model.width == 4
     plan = read_record(SAMPLES / "server" / "run").plan
     state = StateStore(client.path, plan.run).latest()
     assert sorted(plan.classes[label] for label in state.labels) == ["cat", "dog"]
-    assert (state.logits.shape, state.offers, plan.ladder.network.classes) == ((2, 2), 2, 2)
+    assert (state.logits.shape, state.offers, plan.ladder["network"]["classes"]) == ((2, 2), 2, 2)
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
@@ -162,6 +162,6 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     listing, record = folder / "fleet.toml", folder / "run" / "checkpoint" / "fleet.json"
     listing.write_text(listing.read_text().replace("format = 1", "format = 2"))
     record.write_text(json.dumps({"format": 2}))
-    for read in (ServerFolder(folder).listing, lambda: read_record(folder / "run")):
+    for read in (ServerFolder(folder).fleet_file, lambda: read_record(folder / "run")):
         with pytest.raises(drod.DrodError, match="Upgrade drod"):
             read()

@@ -69,7 +69,7 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes_through_a_killed_client(si
     gate.unlink()
     second = commands.start(*arguments, *settings, GATE=str(gate))
     second.until(gate.exists)
-    next(process for process in second.descendants() if process.cmdline()[1] == "-P").kill()
+    next(process for process in second.descendants() if "drod.fleet.loopback" in process.cmdline()).kill()
 
     def open_the_gate():
         gate.unlink(missing_ok=True)

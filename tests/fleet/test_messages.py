@@ -1,10 +1,9 @@
-"""Parcels as Flower's objects, without a network."""
+"""Packets as Flower's objects, without a network."""
 
 import pickle
 
 import numpy as np
 import pytest
-import torch
 from flwr.app import Array, ArrayRecord, Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.proto.message_pb2 import PullObjectResponse, PushObjectResponse
@@ -16,14 +15,14 @@ from flwr.supercore.inflatable.inflatable_object import (
 )
 
 from drod.fleet.flower.messages import PIECE_BYTES, Download, Upload
-from drod.fleet.wire import BadParcel, Done, Parcel, pack, unpack
+from drod.fleet.wire import BadPacket, Packet, Result, pack, unpack
 
 METADATA = Metadata(1, "", 2, 1, "", "", 0.0, 1.0, "query")
 
 
 class Shelf:
-    def __init__(self, parcel):
-        upload, self.contents, self.pulls = Upload(parcel, METADATA), {}, 0
+    def __init__(self, packet):
+        upload, self.contents, self.pulls = Upload(packet, METADATA), {}, 0
         self.tree = upload.tree
         upload.push(self.push, Node(), "", [part.object_id for part in iterate_object_tree(upload.tree)])
 
@@ -41,54 +40,54 @@ class Shelf:
 
 
 def test_tensors_arrive_in_their_order_and_a_download_never_blocks():
-    tensors = {"z": torch.rand(PIECE_BYTES // 4 + 5), "a": torch.tensor([True]), "m": torch.rand(3, 2).T}
-    shelf = Shelf(pack("ticket", Done(examples=3), tensors))
+    tensors = {"z": np.arange(PIECE_BYTES // 8 + 5), "a": np.array(True), "m": np.arange(6.0).reshape(3, 2).T}
+    shelf = Shelf(pack("ticket", Result(examples=3), tensors))
     download, late = shelf.download(2 * PIECE_BYTES), shelf.contents.pop(shelf.tree.object_id)
     assert download.advance() is None
     shelf.contents[shelf.tree.object_id] = late
-    opened = unpack(download.advance())
-    assert (opened.ticket, opened.letter, list(opened.tensors)) == (
+    unpacked = unpack(download.advance())
+    assert (unpacked.request_id, unpacked.message, list(unpacked.arrays)) == (
         "ticket",
-        Done(examples=3),
+        Result(examples=3),
         ["z", "a", "m"],
     )
-    assert all(opened.tensors[name].equal(tensor) for name, tensor in tensors.items())
+    assert all(np.array_equal(unpacked.arrays[name], tensor) for name, tensor in tensors.items())
 
 
-def test_an_oversized_parcel_is_refused_unread_if_its_pieces_give_it_away():
-    shelf = Shelf(Parcel("", np.random.default_rng(0).bytes(2 * PIECE_BYTES)))
-    with pytest.raises(BadParcel, match="oversized, past the limit of 1,000 bytes"):
+def test_an_oversized_packet_is_refused_unread_if_its_pieces_give_it_away():
+    shelf = Shelf(Packet("", np.random.default_rng(0).bytes(2 * PIECE_BYTES)))
+    with pytest.raises(BadPacket, match="oversized, past the limit of 1,000 bytes"):
         shelf.download(1000).advance()
     assert shelf.pulls == 0
 
 
 @pytest.mark.parametrize("body", [bytes(2000), bytes(3 * PIECE_BYTES)], ids=["one piece", "equal pieces"])
-def test_an_oversized_parcel_is_refused_however_it_is_cut(body):
-    with pytest.raises(BadParcel, match="oversized"):
-        Shelf(Parcel("", body)).download(len(body) - 1).advance()
+def test_an_oversized_packet_is_refused_however_it_is_cut(body):
+    with pytest.raises(BadPacket, match="oversized"):
+        Shelf(Packet("", body)).download(len(body) - 1).advance()
 
 
 def test_flowers_arrays_are_not_unpacked():
-    shelf = Shelf(Parcel("", b""))
+    shelf = Shelf(Packet("", b""))
     message = make_message(METADATA, RecordDict({"header": ArrayRecord({"a": Array(np.zeros(1))})}))
     shelf.tree = get_object_tree(message)
     shelf.contents = {name: part.deflate() for name, part in get_all_nested_objects(message).items()}
-    with pytest.raises(BadParcel, match="cannot be read") as caught:
+    with pytest.raises(BadPacket, match="cannot be read") as caught:
         shelf.download(4 * PIECE_BYTES).advance()
     assert str(caught.value.__cause__) == "other objects"
 
 
 @pytest.mark.parametrize(
-    "parcel",
+    "packet",
     [
-        Parcel("[]", b""),
-        Parcel("[" * 100_000, b""),
-        pack("", Done())._replace(body=pickle.dumps({"a": 1})),
-        pack("", Done(), {"a": torch.zeros(1, dtype=torch.float16)}),
-        pack("", Done(), {"a": torch.zeros(1)})._replace(body=pack("", Done()).body),
+        Packet("[]", b""),
+        Packet("[" * 100_000, b""),
+        pack("", Result())._replace(body=pickle.dumps({"a": 1})),
+        pack("", Result(), {"a": np.zeros(1, dtype=np.float16)}),
+        pack("", Result(), {"a": np.zeros(1)})._replace(body=pack("", Result()).body),
     ],
     ids=["no table", "deep", "pickle", "other dtype", "missing tensor"],
 )
-def test_what_is_not_a_parcel_is_refused(parcel):
-    with pytest.raises(BadParcel, match="cannot be read"):
-        unpack(parcel)
+def test_what_is_not_a_packet_is_refused(packet):
+    with pytest.raises(BadPacket, match="cannot be read"):
+        unpack(packet)

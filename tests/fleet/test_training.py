@@ -13,8 +13,8 @@ from PIL import Image
 
 import drod
 from drod import fleet
-from drod.fleet.device.store import RUNS_FOLDER, StateStore
-from drod.fleet.wire import Census, Work
+from drod.fleet.client_app.store import RUNS_FOLDER, StateStore
+from drod.fleet.wire import ClassList, RoundRequest
 from drod.methods.continual import CONTINUAL_METHODS
 from drod.methods.schemes import SCHEMES
 from drod.nn.tensors import under
@@ -65,11 +65,11 @@ def test_a_client_meets_only_its_slice_and_keeps_its_final_tier(sites, tmp_path)
     real = MemoryFleet(tmp_path, sites.files)
     results = real.run(data=sites.whole)
     assert results.fleet == drod.read_results(sites.simulated()).fleet
-    assert not [request for _, request, _ in real.traffic if request.letter.type == "scoring"]
+    assert not [request for _, request, _ in real.traffic if request.message.type == "scoring"]
     for name, request, reply in real.traffic:
-        if isinstance(request.letter, Work):
-            for tensors in (request.tensors, reply.tensors):
-                held = sum(weight.numel() for weight in under("weights", tensors).values())
+        if isinstance(request.message, RoundRequest):
+            for tensors in (request.arrays, reply.arrays):
+                held = sum(weight.size for weight in under("weights", tensors).values())
                 assert held == results.tiers[ROSTER[name]].params
 
     final, own = read_model(real.out).model.tier_model(1), read_model(real.folders["shed"]).model
@@ -140,9 +140,9 @@ def test_tasks_that_the_clients_data_names_are_joined_by_name(tmp_path):
     real = MemoryFleet(tmp_path, data | {"shed": write_classes(tmp_path / "shed.npz", ["a", "d"])})
     assert [set(task) for task in real.run().tasks] == [{"a"}, {"a", "b", "c", "d"}]
     trained = {
-        (name, request.letter.clock.task): reply.letter.examples
+        (name, request.message.clock.task): reply.message.examples
         for name, request, reply in real.traffic
-        if isinstance(request.letter, Work)
+        if isinstance(request.message, RoundRequest)
     }
     assert (trained["porch", 0], trained["shed", 0], trained["shed", 1]) == (0, 12, 12)
     assert trained["porch", 1]
@@ -170,6 +170,6 @@ def test_a_tier_that_no_client_can_run_is_reported_as_unscored(sites, tmp_path, 
 def test_a_client_tells_only_its_classes_and_a_hash(sites, tmp_path):
     real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
     real.run()
-    assert set(Census.model_fields) == {"type", "classes", "tasks", "fingerprint"}
-    sent = {name.partition("/")[0] for _, _, reply in real.traffic for name in reply.tensors}
+    assert set(ClassList.model_fields) == {"type", "classes", "tasks", "fingerprint"}
+    sent = {name.partition("/")[0] for _, _, reply in real.traffic for name in reply.arrays}
     assert sent == {"weights", "statistics", "by_task", "by_class"}

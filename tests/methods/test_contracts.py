@@ -35,8 +35,8 @@ DEFAULTS = [{"method.geometry": "drod"}, {"method.scheme": "fjord"}, {"method.se
 VARIANTS = [variant for variant in VARIANTS if variant not in DEFAULTS]
 
 RESUME = """
-import ast, sys, tiny, drod.runs.simulate.in_folder
-drod.runs.simulate.in_folder.write_run_report = lambda *_: None
+import ast, sys, tiny, drod.runs.driver
+drod.runs.driver.write_run_report = lambda *_: None
 for folder, overrides, stop_after in ast.literal_eval(sys.argv[2]):
     try:
         tiny.run(sys.argv[1], folder, overrides, tiny.Notes(stop_after))

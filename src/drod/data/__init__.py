@@ -4,17 +4,17 @@ from drod.data.auto_settings import suggest_settings
 from drod.data.dataset import Dataset, Labelled, Split
 from drod.data.file_tree import find_images
 from drod.data.load import class_count, load_dataset, load_labelled
-from drod.data.stream import Stream, make_stream
+from drod.data.scenario import Scenario, make_scenario
 
 __all__ = [
     "Dataset",
     "Labelled",
+    "Scenario",
     "Split",
-    "Stream",
     "class_count",
     "find_images",
     "load_dataset",
     "load_labelled",
-    "make_stream",
+    "make_scenario",
     "suggest_settings",
 ]

@@ -11,11 +11,11 @@ from drod.settings import Settings
 
 
 def iid_owners(labels: Integers, clients: int, rng: np.random.Generator) -> Integers:
-    """Deal images [N] like cards, class after class, so that shares differ by one image at most."""
+    """A client for each image [N], in turn and class by class, so that shares differ by one at most."""
     shuffled = rng.permutation(len(labels))
-    dealing_order = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     owners = np.empty(len(labels), np.int64)
-    owners[dealing_order] = rng.permutation(clients)[np.arange(len(labels)) % clients]
+    owners[by_class] = rng.permutation(clients)[np.arange(len(labels)) % clients]
     return owners
 
 

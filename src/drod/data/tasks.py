@@ -1,9 +1,10 @@
-"""The order in which classes and named tasks arrive, and the division of classes into tasks."""
+"""The order of the classes in the head, and their division into tasks."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from drod._utils.errors import DrodError, listing, suggestion
 from drod._utils.seeds import generator
@@ -12,6 +13,41 @@ from drod.settings import Settings
 
 _NUMBER = re.compile(r"[0-9]+")
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d)?")
+
+Tasks = tuple[tuple[int, ...], ...]
+"""Each task's classes, as places in the head. Tasks that the data names may share classes."""
+
+
+class TaskPlan(NamedTuple):
+    classes: tuple[str, ...]
+    """In the head's order, which is the order of first arrival."""
+    tasks: Tasks
+    """The new tasks, without those of a run being extended."""
+    names: tuple[str, ...] = ()
+    """The tasks' names, if the data names them."""
+
+
+def plan_tasks(
+    classes: Sequence[str],
+    taught: Collection[str],
+    named: Mapping[str, Collection[str]],
+    settings: Settings,
+    known: Sequence[str],
+) -> TaskPlan:
+    """Order `classes` for the head, and divide the `taught` ones into tasks.
+
+    `named` has the classes of each task in order of arrival, if the data names tasks. The `known` classes of
+    a run being extended keep their places.
+    """
+    order = order_classes(classes, settings, known)
+    if not named:
+        places = [place for place, name in enumerate(order) if name in taught]
+        return TaskPlan(order, divide_classes(places, settings.data.tasks))
+    arrival = {name: task for task, names in reversed(list(enumerate(named.values()))) for name in names}
+    order = (*known, *sorted(order[len(known) :], key=lambda name: arrival.get(name, len(named))))
+    place = {name: index for index, name in enumerate(order)}
+    tasks = tuple(tuple(sorted(place[name] for name in names)) for names in named.values())
+    return TaskPlan(order, tasks, tuple(named))
 
 
 def order_classes(classes: Sequence[str], settings: Settings, known: Sequence[str] = ()) -> tuple[str, ...]:
@@ -43,7 +79,7 @@ def _resolve(listed: list[str], classes: Sequence[str], known: Sequence[str]) ->
     return listed
 
 
-def divide_classes(classes: Sequence[int], tasks: int | Sequence[int]) -> tuple[tuple[int, ...], ...]:
+def divide_classes(classes: Sequence[int], tasks: int | Sequence[int]) -> Tasks:
     """Cut `classes` into runs of the given sizes, or into `tasks` runs of which the first may be longer."""
     if isinstance(tasks, int):
         if tasks > len(classes):

@@ -1,4 +1,4 @@
-"""The `drod fleet` commands as functions. Heavy imports come late, so that a mistake is told at once."""
+"""The `drod fleet` commands as functions. Heavy imports come late, so that a mistake is reported at once."""
 
 import importlib.metadata
 import os
@@ -9,9 +9,9 @@ from typing import Any
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path
-from drod.api import default_folder, settle
-from drod.fleet.coordinator.patience import Patience
+from drod.api import default_folder, resolve_settings
 from drod.fleet.folders.address import Address
+from drod.fleet.server_app.dispatcher import WaitPolicy
 from drod.results.schema import Results
 from drod.settings import Config
 
@@ -35,11 +35,12 @@ def init(
     """
     _require_flower()
     where, roster = Address.parse(address), {"fleet.roster": dict(clients)} if clients else {}
-    settings = settle(config, data, {**(overrides or {}), **roster}, display or Display())
+    settings = resolve_settings(config, data, {**(overrides or {}), **roster}, display or Display())
 
     from drod.fleet.folders.writing import create_fleet
+    from drod.methods.experiment import assemble
 
-    return create_fleet(as_path(folder), settings, where)
+    return create_fleet(as_path(folder), assemble(settings).settings, where)
 
 
 def add(server: Source, name: str, *, tier: int, out: Source | None = None) -> Path:
@@ -66,8 +67,8 @@ def server(
     out: Source | None = None,
     data: Source | None = None,
     extend: Source | None = None,
-    deadline: float = Patience.deadline,
-    quorum: float = Patience.quorum,
+    deadline: float = WaitPolicy.deadline,
+    quorum: float = WaitPolicy.quorum,
     listen: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     display: Display | None = None,
@@ -78,15 +79,15 @@ def server(
     `deadline` is in seconds, and `quorum` a share of the clients.
     """
     _require_flower()
-    patience, listener = Patience(deadline, quorum), None if listen is None else Address.parse(listen)
+    policy, listener = WaitPolicy(deadline, quorum), None if listen is None else Address.parse(listen)
     if extend is not None and out is None:
         raise DrodError("An extension is a new run, so --extend needs --out.")
 
-    from drod.fleet.coordinator.public import public_link
-    from drod.fleet.coordinator.run import FleetRun
-    from drod.fleet.coordinator.settings import server_settings
     from drod.fleet.flower.proxy import find_proxy
+    from drod.fleet.flower.public_link import public_link
     from drod.fleet.folders.reading import ServerFolder
+    from drod.fleet.server_app.settings import server_settings
+    from drod.fleet.server_app.source import run_server
 
     home, shown = ServerFolder.find(as_path(folder)), display or Display()
     run = home.path / "run" if out is None else as_path(out)
@@ -94,8 +95,8 @@ def server(
     settings = server_settings(home, run, source, earlier, overrides or {})
     bound = listener or home.address().listener()
     find_proxy()
-    with home.claimed():
-        return FleetRun(settings, run, patience, lambda: public_link(home, bound, shown), shown).run()
+    with home.locked():
+        return run_server(settings, run, policy, lambda: public_link(home, bound, shown), shown)
 
 
 def client(
@@ -107,8 +108,8 @@ def client(
 ) -> None:
     """Take part with the images in `data` until the run ends. `folder` then holds the client's final tier."""
     _require_flower()
-    from drod.fleet.device.holdings import OwnImages
-    from drod.fleet.device.joining import join
+    from drod.fleet.client_app.data import OwnDataset
+    from drod.fleet.client_app.trainer import run_client
     from drod.fleet.flower.client_end import FlowerNode
     from drod.fleet.folders.reading import ClientFolder
     from drod.methods.experiment import assemble
@@ -117,9 +118,9 @@ def client(
     home, display = ClientFolder.find(as_path(folder)), display or Display()
     settings = home.settings({**(overrides or {}), "data.source": data})
     experiment, runtime = assemble(settings), choose_runtime(settings)
-    with home.claimed():
+    with home.locked():
         node = FlowerNode(home, display)
-        join(home, node, experiment, OwnImages(settings.data, display), runtime, display)
+        run_client(home.path, node, experiment, OwnDataset(settings.data, display), runtime, display)
 
 
 def local(
@@ -133,14 +134,14 @@ def local(
     """`drod.run`, with a process for each client and Flower between them, all on loopback."""
     _require_flower()
     display = display or Display()
-    settings = settle(config, data, overrides, display)
+    settings = resolve_settings(config, data, overrides, display)
     folder = default_folder(config, settings) if out is None else as_path(out)
     if out is None:  # or a finished simulation of the same settings would be taken for this run
         folder = folder.with_name(f"{folder.name}-fleet")
 
-    from drod.fleet.loopback.run import rehearse
+    from drod.fleet.loopback.run import run_local
 
-    results = rehearse(settings, folder, display)
+    results = run_local(settings, folder, display)
     display.note(f"The model, the results and report.html are in {folder}.")
     return results
 

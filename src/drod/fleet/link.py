@@ -1,24 +1,24 @@
-"""What each side needs of a transport."""
+"""What server and client need of the network. `flower/` provides it, and tests use a stand-in."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
-from drod.fleet.wire import BadParcel, Parcel
+from drod.fleet.wire import BadPacket, Packet
 
 
 class Link(Protocol):
-    """The server's end. A client has at most one parcel to answer at a time."""
+    """The server's end. A client has at most one packet to answer at a time."""
 
-    def keyed(self) -> Collection[str]:
+    def authorised(self) -> Collection[str]:
         """The clients whose keys are valid."""
 
     def online(self) -> Mapping[str, str]:
         """Each connected client, with a text that changes whenever it connects anew."""
 
-    def send(self, name: str, parcel: Parcel, reply_limit: int) -> None:
+    def send(self, name: str, packet: Packet, reply_limit: int) -> None:
         """`reply_limit` is in bytes."""
 
-    def receive(self) -> Iterator[tuple[str, Parcel | BadParcel | None]]:
+    def receive(self) -> Iterator[tuple[str, Packet | BadPacket | None]]:
         """The replies that have come, without waiting. None stands for one that never will."""
 
     def withdraw(self, name: str) -> None:
@@ -31,9 +31,9 @@ class Link(Protocol):
 
 
 class Responder(Protocol):
-    """What a client's end serves."""
+    """The client's side: it turns each packet from the server into a reply."""
 
-    def answer(self, parcel: Parcel) -> Parcel: ...
+    def answer(self, packet: Packet) -> Packet: ...
 
     @property
     def is_done(self) -> bool: ...

@@ -1,37 +1,38 @@
-"""What server and client write to each other: a letter in JSON, and tensors in safetensors' layout."""
+"""The messages between server and client. Each is sent as a JSON header, with its arrays as safetensors.
+
+The `type` tags and the header's keys belong to the wire format, and do not follow the names of the classes.
+"""
 
 import importlib.metadata
 import json
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
-import safetensors.torch
-import torch
+import numpy as np
+import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from drod.federated.messages import Kind
+from drod.data.tasks import TaskPlan, Tasks
 from drod.methods.clock import Clock
-from drod.nn.model import Ladder
-from drod.nn.tensors import Tensors
-from drod.runs.tensor_file import snapshot
 
 WIRE_FORMAT = 1
 MAX_HEADER_BYTES = 4 * 2**20
 CURRENT_CLASSES = "classes/current"
-"""Where a request's `Classes.current` travels among its tensors."""
+"""The name of a request's `Classes.current` among its arrays."""
 
-_DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
+_DTYPES = (np.float32, np.float64, np.int64, np.bool_)
 
+Arrays = dict[str, np.ndarray]
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Name = Annotated[str, Field(min_length=1)]
 
 
-class _Letter(BaseModel):
+class _Message(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class Greeting(_Letter):
-    """Opens each connection. A client answers with its `Census`, or a `Refusal`."""
+class Handshake(_Message):
+    """Opens each connection. A client answers with its `ClassList`, or a `Refusal`."""
 
     type: Literal["greeting"] = "greeting"
     name: str
@@ -39,7 +40,7 @@ class Greeting(_Letter):
     plugin_digests: tuple[str, ...]
 
 
-class Census(_Letter):
+class ClassList(_Message):
     type: Literal["census"] = "census"
     classes: tuple[Name, ...] = ()
     """Those of which the client has training images."""
@@ -48,28 +49,32 @@ class Census(_Letter):
     fingerprint: str = ""
 
 
-class Plan(_Letter):
-    """What the server made of the censuses. It holds for the whole run."""
+class Plan(_Message):
+    """The run's classes, tasks and network, which the server makes from the clients' class lists."""
 
     type: Literal["plan"] = "plan"
     run: RunId
     ancestors: tuple[RunId, ...] = ()
     """The runs that this one extends, the latest first."""
     classes: tuple[str, ...]
-    tasks: tuple[tuple[int, ...], ...]
+    tasks: Tasks
     first_task: int = 0
     """The tasks before this one are the ancestors'."""
     task_names: tuple[str, ...] = ()
     """From `first_task` on, if the clients' data names tasks."""
     budgets: tuple[float, ...]
-    ladder: Ladder
+    ladder: dict[str, Any]
+    """The network and each tier's shape, as JSON."""
+
+    def new_tasks(self) -> TaskPlan:
+        return TaskPlan(self.classes, self.tasks[self.first_task :], self.task_names)
 
 
-class Work(_Letter):
-    """A `Request`, less its tensors."""
+class RoundRequest(_Message):
+    """The round loop's `Request`, without its tensors."""
 
     type: Literal["work"] = "work"
-    kind: Kind
+    kind: Literal["train", "recalibrate", "answer", "close"]
     clock: Clock
     step: int
     """How many exchanges came before this one in its round."""
@@ -79,90 +84,89 @@ class Work(_Letter):
     threshold: float
 
 
-class Scoring(_Letter):
-    """Asks for `Counts` of the enclosed model on the first `tasks` tasks."""
+class ScoreRequest(_Message):
+    """Asks for `Counts` of the attached model on the first `tasks` tasks."""
 
     type: Literal["scoring"] = "scoring"
     tier: int
     tasks: int
 
 
-class Farewell(_Letter):
-    """Encloses the client's final tier."""
+class FinalModel(_Message):
+    """Ends the run. The client's tier of the final model is attached."""
 
     type: Literal["farewell"] = "farewell"
 
 
-class Done(_Letter):
+class Result(_Message):
     type: Literal["done"] = "done"
     examples: Annotated[int, Field(ge=0, le=10**9)] = 0
     loss: float = 0.0
 
 
-class Refusal(_Letter):
+class Refusal(_Message):
     """From either side: the two cannot work together."""
 
     type: Literal["refusal"] = "refusal"
     reason: str
 
 
-Letter = Greeting | Census | Plan | Work | Scoring | Farewell | Done | Refusal
+Message = Handshake | ClassList | Plan | RoundRequest | ScoreRequest | FinalModel | Result | Refusal
 
 
-class Parcel(NamedTuple):
+class Packet(NamedTuple):
+    """A serialised message."""
+
     header: str
     body: bytes
 
 
-class Opened(NamedTuple):
-    ticket: str
-    """Chosen by the server and echoed by the client, which ties a reply to its request."""
-    letter: Letter
-    tensors: Tensors
+class Unpacked(NamedTuple):
+    request_id: str
+    """Chosen by the server and repeated by the client, which ties a reply to its request."""
+    message: Message
+    arrays: Arrays
 
 
-class BadParcel(Exception):
-    """The message completes the sentence "The reply ..."."""
+class BadPacket(Exception):
+    """Its text completes the sentence "The reply ..."."""
 
 
-class OtherVersion(BadParcel):
-    pass
+def to_body(arrays: Arrays) -> bytes:
+    return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
 
 
-def to_body(tensors: Tensors) -> bytes:
-    return safetensors.torch.save(snapshot(tensors))
-
-
-def pack(ticket: str, letter: Letter, tensors: Tensors | None = None, body: bytes | None = None) -> Parcel:
-    """`body` is the `to_body` of `tensors`, if several parcels share it."""
-    tensors = tensors or {}
+def pack(
+    request_id: str, message: Message, arrays: Arrays | None = None, body: bytes | None = None
+) -> Packet:
+    """`body` is the `to_body` of `arrays`, if several packets share it."""
+    arrays = arrays or {}
     header = {
         "format": WIRE_FORMAT,
         "drod": own_version(),
-        "ticket": ticket,
-        "letter": letter.model_dump(),
+        "ticket": request_id,
+        "letter": message.model_dump(),
         # safetensors keeps no order, and the order of a sum over tensors sets its rounding.
-        "names": list(tensors),
+        "names": list(arrays),
     }
-    return Parcel(json.dumps(header), to_body(tensors) if body is None else body)
+    return Packet(json.dumps(header), to_body(arrays) if body is None else body)
 
 
-def unpack(parcel: Parcel) -> Opened:
+def unpack(packet: Packet) -> Unpacked:
     try:
-        header = json.loads(parcel.header)
+        header = json.loads(packet.header)
         version = str(header["drod"])[:40]
         if header["format"] != WIRE_FORMAT or version.split(".")[:2] != own_version().split(".")[:2]:
-            raise OtherVersion(f"comes from drod {version}, which cannot work with drod {own_version()}")
-        loaded = safetensors.torch.load(parcel.body)
-        if sorted(header["names"]) != sorted(loaded) or any(t.dtype not in _DTYPES for t in loaded.values()):
-            raise ValueError("other tensors")
-        # Cloned for their alignment.
-        tensors = {name: loaded[name].clone() for name in header["names"]}
-        return Opened(str(header["ticket"]), _letters().validate_python(header["letter"]), tensors)
-    except BadParcel:
+            raise BadPacket(f"comes from drod {version}, which cannot work with drod {own_version()}")
+        loaded = safetensors.numpy.load(packet.body)
+        if sorted(header["names"]) != sorted(loaded) or any(a.dtype not in _DTYPES for a in loaded.values()):
+            raise ValueError("other arrays")
+        arrays = {name: loaded[name] for name in header["names"]}
+        return Unpacked(str(header["ticket"]), _messages().validate_python(header["letter"]), arrays)
+    except BadPacket:
         raise
     except Exception as error:  # whatever bytes a peer sends, they must not end this process
-        raise BadParcel("cannot be read") from error
+        raise BadPacket("cannot be read") from error
 
 
 @cache
@@ -171,5 +175,5 @@ def own_version() -> str:
 
 
 @cache
-def _letters() -> TypeAdapter[Letter]:
-    return TypeAdapter(Annotated[Letter, Field(discriminator="type")])
+def _messages() -> TypeAdapter[Message]:
+    return TypeAdapter(Annotated[Message, Field(discriminator="type")])

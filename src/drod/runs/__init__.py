@@ -1,1 +1,3 @@
-"""A run's folder, and the files in it."""
+"""The driver of every run, the simulator, and the files in a run's folder."""
+
+CONFIG_FILE = "config.toml"

@@ -1,4 +1,4 @@
-"""`checkpoint/state.safetensors`: the server, every client and the ledger, as of the last whole round."""
+"""`checkpoint/state.safetensors`: the server, every client and the history, as of the last whole round."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from drod.federated.client import ClientState
 from drod.federated.server import ServerState
 from drod.nn.model import Ladder
 from drod.nn.tensors import Tensors, by_prefix, prefixed, under
-from drod.runs.ledger import Ledger
+from drod.runs.history import History
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
 from drod.settings import Settings
 
@@ -25,13 +25,13 @@ class RunState:
     settings: Settings
     server: ServerState
     clients: list[ClientState]
-    ledger: Ledger
+    history: History
 
     def to_stored(self) -> tuple[dict[str, Any], Tensors]:
         header = {
             "settings": self.settings.model_dump(mode="json"),
             "ladder": TypeAdapter(Ladder).dump_python(self.server.model.ladder, mode="json"),
-            "ledger": self.ledger.model_dump(mode="json"),
+            "ledger": self.history.model_dump(mode="json"),
         }
         tensors = prefixed("server", self.server.to_tensors())
         for client, state in enumerate(self.clients):
@@ -47,7 +47,7 @@ class RunState:
                 TypeAdapter(Ladder).validate_python(header["ladder"]), under("server", tensors)
             ),
             [ClientState.from_tensors(clients[str(client)]) for client in range(len(clients))],
-            Ledger.model_validate(header["ledger"]),
+            History.model_validate(header["ledger"]),
         )
 
     def to(self, device: torch.device) -> Self:

@@ -1,4 +1,4 @@
-"""Makes sure that a folder is empty of runs or holds this very one, and that one process works in it."""
+"""Checks that a folder is new or holds the same run, and locks it against other processes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ from drod._utils.errors import DrodError, listing
 from drod._utils.files import PARTIAL_SUFFIX, locked, write_text
 from drod.methods.experiment import assemble
 from drod.results.schema import REPORT_FILE, RESULTS_FILE
+from drod.runs import CONFIG_FILE
 from drod.runs.checkpoint import CHECKPOINT_FILE
 from drod.runs.model_file import MODEL_FILE
 from drod.runs.round_log import ROUNDS_FILE
 from drod.settings import Settings, load_settings, to_toml
 from drod.settings.keys import differences
 
-CONFIG_FILE = "config.toml"
 FLEET_FILE = Path("checkpoint", "fleet.json")
 """Present while the clients' buffers are on their own disks, and not in the checkpoint."""
 _LOCK_FILE = ".lock"

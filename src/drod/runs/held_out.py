@@ -4,14 +4,13 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from drod._utils.errors import DrodError
 from drod._utils.files import replacing
-from drod.data import Stream
+from drod.data import Scenario
 from drod.data.dataset import Images
-from drod.data.stream import HeldOut
-from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
+from drod.data.scenario import HeldOut
+from drod.runs.array_file import read_arrays, write_arrays
 
 # The pixels have a file of their own, which can be mapped, because they need not fit in memory.
 PIXELS_FILE = Path("checkpoint", "held_out.npy")
@@ -21,15 +20,13 @@ HELD_OUT_FORMAT = 1
 _HINT = "Delete the run's report.html, and repeat its command to write it again."
 
 
-def write_held_out(folder: Path, stream: Stream) -> None:
+def write_held_out(folder: Path, scenario: Scenario) -> None:
     with replacing(folder / PIXELS_FILE) as partial, partial.open("wb") as file:
-        np.save(file, stream.scored_images)
-    header = {"tasks": len(stream.scored_by_task), "pixels_crc32": _checksum(stream.scored_images)}
-    arrays = {f"task{task}": rows for task, rows in enumerate(stream.scored_by_task)}
-    tensors = {
-        name: torch.tensor(array) for name, array in (arrays | {"labels": stream.scored_labels}).items()
-    }
-    write_tensors(folder / LABELS_FILE, HELD_OUT_FORMAT, header, snapshot(tensors))
+        np.save(file, scenario.scored_images)
+    header = {"tasks": len(scenario.scored_by_task), "pixels_crc32": _checksum(scenario.scored_images)}
+    arrays = {f"task{task}": rows for task, rows in enumerate(scenario.scored_by_task)}
+    labels = np.ascontiguousarray(scenario.scored_labels)
+    write_arrays(folder / LABELS_FILE, HELD_OUT_FORMAT, header, arrays | {"labels": labels})
 
 
 def has_held_out(folder: Path) -> bool:
@@ -39,15 +36,15 @@ def has_held_out(folder: Path) -> bool:
 def read_held_out(folder: Path) -> HeldOut:
     if not has_held_out(folder):
         raise DrodError(f"{folder} has lost its held-out images, {PIXELS_FILE}. {_HINT}")
-    header, tensors = read_tensors(folder / LABELS_FILE, HELD_OUT_FORMAT, _HINT)
+    header, arrays = read_arrays(folder / LABELS_FILE, HELD_OUT_FORMAT, _HINT)
     try:
         images = np.asarray(np.lib.format.open_memmap(folder / PIXELS_FILE, "r"))
         if _checksum(images) != header["pixels_crc32"]:
             raise ValueError("wrong checksum")
     except (OSError, ValueError) as error:
         raise DrodError(f"{folder / PIXELS_FILE} is damaged. {_HINT}") from error
-    by_task = tuple(tensors[f"task{task}"].numpy() for task in range(header["tasks"]))
-    return HeldOut(images, tensors["labels"].numpy(), by_task)
+    by_task = tuple(arrays[f"task{task}"] for task in range(header["tasks"]))
+    return HeldOut(images, arrays["labels"], by_task)
 
 
 def _checksum(images: Images) -> int:

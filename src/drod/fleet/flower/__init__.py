@@ -7,7 +7,7 @@ message, and run whatever code the server sends. These clients are internal to F
 
 import os
 
-QUIET = {
+OFFLINE_ENVIRONMENT = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
@@ -15,4 +15,4 @@ QUIET = {
 }
 
 # Flower reads these when it is imported.
-os.environ.update(QUIET)
+os.environ.update(OFFLINE_ENVIRONMENT)

@@ -23,18 +23,18 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod.fleet.flower.calls import HEARTBEAT_SECONDS, beating, open_client, pause
+from drod.fleet.flower.http import HEARTBEAT_SECONDS, heartbeats, open_client, pause
 from drod.fleet.flower.messages import Download, Upload
 from drod.fleet.folders.keys import read_private_key
-from drod.fleet.folders.reading import LISTING_FILE, ClientFolder
+from drod.fleet.folders.reading import FLEET_TOML, ClientFolder
 from drod.fleet.link import Responder
-from drod.fleet.wire import BadParcel, Parcel
+from drod.fleet.wire import BadPacket, Packet
 
 # Flower refuses an unknown key just as it does one whose last connection has not yet timed out.
 _SECONDS_OF_REFUSAL = 2 * HEARTBEAT_SECONDS + 5
 _SECONDS_FOR_LAST_REPLY = 30
 _LONGEST_PAUSE, _LONGEST_RETRY = 2.0, 5.0
-_LARGEST_PARCEL = 8 * 2**30
+_LARGEST_PACKET = 8 * 2**30
 
 
 class FlowerNode:
@@ -55,7 +55,7 @@ class FlowerNode:
                     with self._connected():
                         while not responder.is_done:
                             self._answer_one(responder)
-                except (httpx.HTTPError, ObjectPushError, BadParcel) as error:
+                except (httpx.HTTPError, ObjectPushError, BadPacket) as error:
                     if not responder.is_done:
                         self._wait_for_server(error)
 
@@ -72,7 +72,7 @@ class FlowerNode:
         self._node, self._cut_off_since = Node(node_id=self._activate()), None
         beat = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_SECONDS)
         try:
-            with beating(lambda: self._calls.SendNodeHeartbeat(beat)):
+            with heartbeats(lambda: self._calls.SendNodeHeartbeat(beat)):
                 yield
         finally:
             self._disconnect()
@@ -93,7 +93,7 @@ class FlowerNode:
                     raise
                 raise DrodError(
                     f"What answers at {self._address} has no valid certificate of this fleet for that name. "
-                    f"Check the address in {self._folder.path / LISTING_FILE}, and this machine's date."
+                    f"Check the address in {self._folder.path / FLEET_TOML}, and this machine's date."
                 ) from error
             except httpx.HTTPStatusError as error:
                 if error.response.status_code == httpx.codes.UNAUTHORIZED:
@@ -115,8 +115,8 @@ class FlowerNode:
         )
 
     def _answer_one(self, responder: Responder) -> None:
-        envelope, parcel = self._next()
-        reply = self._reply(envelope, responder.answer(parcel))
+        envelope, packet = self._next()
+        reply = self._reply(envelope, responder.answer(packet))
         if responder.is_done:
             # Flower drops the reply of a node that has left.
             request = PullObjectRequest(node=self._node, run_id=envelope.run_id, object_id=reply)
@@ -126,32 +126,32 @@ class FlowerNode:
                     break
                 pause(waited, _LONGEST_PAUSE)
 
-    def _next(self) -> tuple[Envelope, Parcel]:
+    def _next(self) -> tuple[Envelope, Packet]:
         start = time.monotonic()
         while not (pulled := self._calls.PullMessages(PullMessagesRequest(node=self._node))).messages_list:
             pause(time.monotonic() - start, _LONGEST_PAUSE)
         envelope = pulled.messages_list[0].metadata
         tree = pulled.message_object_trees[0]
         start = time.monotonic()
-        download = Download(tree, self._calls.PullObject, self._node, envelope.run_id, _LARGEST_PARCEL)
-        while (parcel := download.advance()) is None:
+        download = Download(tree, self._calls.PullObject, self._node, envelope.run_id, _LARGEST_PACKET)
+        while (packet := download.advance()) is None:
             pause(time.monotonic() - start, _LONGEST_PAUSE)
         self._calls.ConfirmMessageReceived(
             ConfirmMessageReceivedRequest(
                 node=self._node, run_id=envelope.run_id, message_object_id=tree.object_id
             )
         )
-        return envelope, parcel
+        return envelope, packet
 
-    def _reply(self, asked: Envelope, parcel: Parcel) -> str:
+    def _reply(self, asked: Envelope, packet: Packet) -> str:
         ends = (self._node.node_id, asked.src_node_id)
         # The request's own times, which keeps this machine's clock out of Flower's checks.
         times = (asked.created_at, asked.ttl)
-        upload = Upload(parcel, Metadata(asked.run_id, "", *ends, asked.message_id, "", *times, "query"))
-        told = self._calls.PushMessages(
+        upload = Upload(packet, Metadata(asked.run_id, "", *ends, asked.message_id, "", *times, "query"))
+        pushed = self._calls.PushMessages(
             PushMessagesRequest(
                 node=self._node, messages_list=[upload.envelope], message_object_trees=[upload.tree]
             )
         )
-        upload.push(self._calls.PushObject, self._node, told.session_id, told.objects_to_push)
+        upload.push(self._calls.PushObject, self._node, pushed.session_id, pushed.objects_to_push)
         return upload.id

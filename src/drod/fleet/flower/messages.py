@@ -1,4 +1,4 @@
-"""A parcel as a Flower message, which travels as a tree of objects."""
+"""A packet as a Flower message, which travels as a tree of objects."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_protobuf_utils import make_push_object_fn_protobuf
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents, push_objects
 
-from drod.fleet.wire import BadParcel, Parcel
+from drod.fleet.wire import BadPacket, Packet
 
 PIECE_BYTES = 4 * 2**20
 
@@ -38,12 +38,12 @@ _OTHER_OBJECTS = 4
 class Upload:
     """Flower is first told of the `envelope` and the `tree`, and answers with the objects that it lacks."""
 
-    def __init__(self, parcel: Parcel, metadata: Metadata) -> None:
-        content = RecordDict({"header": ConfigRecord({"json": parcel.header})})
-        for piece, start in enumerate(range(0, len(parcel.body), PIECE_BYTES)):
+    def __init__(self, packet: Packet, metadata: Metadata) -> None:
+        content = RecordDict({"header": ConfigRecord({"json": packet.header})})
+        for piece, start in enumerate(range(0, len(packet.body), PIECE_BYTES)):
             # Flower keeps equal pieces once. That suits requests, but among replies it would let one
             # client's upload complete another's, which then fails.
-            piece_bytes = parcel.body[start : start + PIECE_BYTES]
+            piece_bytes = packet.body[start : start + PIECE_BYTES]
             content[str(piece)] = ConfigRecord({"bytes": piece_bytes, "for": metadata.reply_to_message_id})
         message = make_message(metadata, content)
         with no_object_id_recompute():
@@ -64,7 +64,7 @@ class Upload:
 
 @dataclass
 class Download:
-    """Flower's own blocks until the sender has finished, which would let one client outlast a deadline."""
+    """Fetches a packet without blocking. Flower's own download would let one client outlast a deadline."""
 
     tree: ObjectTree
     call: Callable[[PullObjectRequest], PullObjectResponse]
@@ -73,15 +73,15 @@ class Download:
     limit: int
     _contents: dict[str, bytes] = field(default_factory=dict)
 
-    def advance(self) -> Parcel | None:
-        """Fetch what has arrived. Returns the parcel once that is all of it."""
+    def advance(self) -> Packet | None:
+        """Fetch what has arrived. Returns the packet once that is all of it."""
         most = self.limit // PIECE_BYTES + _OTHER_OBJECTS
         if len(objects := list(islice(iterate_object_tree(self.tree), most + 1))) > most:
             raise self._oversized()
         for name in (part.object_id for part in objects if part.object_id not in self._contents):
             pulled = self.call(PullObjectRequest(node=self.node, run_id=self.run_id, object_id=name))
             if not pulled.object_found:
-                raise BadParcel("was cut short")
+                raise BadPacket("was cut short")
             if not pulled.object_available:
                 return None
             self._contents[name] = pulled.object_content
@@ -90,10 +90,10 @@ class Download:
         try:
             header, pieces = self._parts()
         except Exception as error:  # whatever bytes a peer sends, they must not end this process
-            raise BadParcel("cannot be read") from error
+            raise BadPacket("cannot be read") from error
         if sum(map(len, pieces)) > self.limit:  # equal pieces travel once
             raise self._oversized()
-        return Parcel(header, b"".join(pieces))
+        return Packet(header, b"".join(pieces))
 
     def _parts(self) -> tuple[str, list[bytes]]:
         types = {get_object_head_values_from_object_content(one)[0] for one in self._contents.values()}
@@ -109,5 +109,5 @@ class Download:
             raise ValueError("other values")
         return header, pieces
 
-    def _oversized(self) -> BadParcel:
-        return BadParcel(f"is oversized, past the limit of {self.limit:,} bytes")
+    def _oversized(self) -> BadPacket:
+        return BadPacket(f"is oversized, past the limit of {self.limit:,} bytes")

@@ -14,12 +14,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from drod._utils.errors import DrodError
-from drod.fleet.flower.calls import IDLE_SECONDS
+from drod.fleet.flower.http import IDLE_SECONDS
 from drod.fleet.flower.messages import PIECE_BYTES
 from drod.fleet.flower.superlink import SuperLink
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.private import write_private
-from drod.fleet.processes import Process
+from drod.fleet.services import Service
 
 # Matched against the request as it was sent, so that no spelling of another path gets through.
 _FLEET_ROUTES = (
@@ -57,14 +57,14 @@ def require_free(listener: Address) -> None:
 
 
 @contextmanager
-def running_proxy(superlink: SuperLink, listener: Address) -> Iterator[Process]:
+def running_proxy(superlink: SuperLink, listener: Address) -> Iterator[Service]:
     scratch = superlink.scratch
     write_private(scratch / "caddy.json", json.dumps(_configuration(superlink, listener), indent=1))
     command = [find_proxy(), "run", "--config", str(scratch / "caddy.json")]
     environment = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(scratch))
-    with Process("The proxy", command, scratch / "proxy.log", environment) as process:
-        process.await_listener(listener)
-        yield process
+    with Service("The proxy", command, scratch / "proxy.log", environment) as service:
+        service.await_listener(listener)
+        yield service
 
 
 def _configuration(superlink: SuperLink, listener: Address) -> dict[str, Any]:

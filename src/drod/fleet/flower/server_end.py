@@ -28,12 +28,12 @@ from flwr.supercore.runtime import RuntimeHttpClient
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod.fleet.flower.calls import beating, open_client, pause
+from drod.fleet.flower.http import heartbeats, open_client, pause
+from drod.fleet.flower.key_registry import KeyRegistry
 from drod.fleet.flower.messages import Download, Upload
-from drod.fleet.flower.register import Register
 from drod.fleet.flower.superlink import SuperLink
 from drod.fleet.folders.reading import ServerFolder
-from drod.fleet.wire import BadParcel, Parcel
+from drod.fleet.wire import BadPacket, Packet
 
 # Flower wants an app for each run. This one has no code, and nobody loads it.
 EMPTY_APP = b"""
@@ -44,7 +44,7 @@ version = "1.0.0"
 publisher = "drod"
 components = { serverapp = "none:none", clientapp = "none:none" }
 """
-# Deadlines are the dispatcher's business, so a message never expires.
+# The dispatcher keeps the deadlines, so a message never expires.
 _LIFETIME = 10**9
 _LONGEST_PAUSE = 0.5
 _SERVER = Node(node_id=SUPERLINK_NODE_ID)
@@ -59,46 +59,46 @@ class _Awaited:
 
 class FlowerLink:
     def __init__(
-        self, calls: RuntimeHttpClient, run_id: int, register: Register, watch: Callable[[], None]
+        self, calls: RuntimeHttpClient, run_id: int, registry: KeyRegistry, watch: Callable[[], None]
     ) -> None:
-        self._calls, self._run_id, self._register, self._watch = calls, run_id, register, watch
+        self._calls, self._run_id, self._registry, self._watch = calls, run_id, registry, watch
         self._awaited: dict[str, _Awaited] = {}
 
-    def keyed(self) -> Collection[str]:
-        return self._register.nodes.keys()
+    def authorised(self) -> Collection[str]:
+        return self._registry.nodes.keys()
 
     def online(self) -> Mapping[str, str]:
         self._watch()
-        self._register.refresh()
+        self._registry.refresh()
         since = {
             node.node_id: node.last_activated_at for node in self._calls.GetNodes(GetNodesRequest()).nodes
         }
-        return {name: since[node] for name, node in self._register.nodes.items() if node in since}
+        return {name: since[node] for name, node in self._registry.nodes.items() if node in since}
 
-    def send(self, name: str, parcel: Parcel, reply_limit: int) -> None:
-        node = self._register.nodes[name]
+    def send(self, name: str, packet: Packet, reply_limit: int) -> None:
+        node = self._registry.nodes[name]
         metadata = Metadata(
             self._run_id, "", SUPERLINK_NODE_ID, node, "", "", time.time(), _LIFETIME, "query"
         )
-        upload = Upload(parcel, metadata)
-        told = self._calls.PushMessages(
+        upload = Upload(packet, metadata)
+        pushed = self._calls.PushMessages(
             PushAppMessagesRequest(messages_list=[upload.envelope], message_object_trees=[upload.tree])
         )
-        upload.push(self._calls.PushObject, _SERVER, told.session_id, told.objects_to_push)
+        upload.push(self._calls.PushObject, _SERVER, pushed.session_id, pushed.objects_to_push)
         self._awaited[name] = _Awaited(upload.id, reply_limit)
 
-    def receive(self) -> Iterator[tuple[str, Parcel | BadParcel | None]]:
-        for name in self._announced_lost():
+    def receive(self) -> Iterator[tuple[str, Packet | BadPacket | None]]:
+        for name in self._start_downloads():
             self.withdraw(name)
             yield name, None
         for name, awaited in list(self._awaited.items()):
             try:
-                arrival: Parcel | BadParcel | None = awaited.download.advance() if awaited.download else None
-            except BadParcel as fault:
-                arrival = fault
-            if arrival is not None:
+                reply: Packet | BadPacket | None = awaited.download.advance() if awaited.download else None
+            except BadPacket as fault:
+                reply = fault
+            if reply is not None:
                 self.withdraw(name)
-                yield name, arrival
+                yield name, reply
 
     def withdraw(self, name: str) -> None:
         """Frees both messages in the SuperLink, which also stops a transfer that is under way."""
@@ -119,8 +119,8 @@ class FlowerLink:
     def now(self) -> float:
         return time.monotonic()
 
-    def _announced_lost(self) -> list[str]:
-        """Start a download for each reply that is on its way, and name those that Flower has given up on."""
+    def _start_downloads(self) -> list[str]:
+        """Start a download for each reply that is on its way, and return the clients whose reply is lost."""
         names = {awaited.message: name for name, awaited in self._awaited.items() if not awaited.download}
         if not names:
             return []
@@ -141,7 +141,7 @@ def flower_link(
     folder: ServerFolder, superlink: SuperLink, watch: Callable[[], None], display: Display
 ) -> Iterator[FlowerLink]:
     """Every key is registered on entry. `watch` is called often, and raises if a process has died."""
-    superlink.process.await_listener(superlink.address)
+    superlink.service.await_listener(superlink.address)
     place = (superlink.address, folder.certificate())
     signing = SuperExecAuthHttpInterceptor(
         master_secret=superlink.secret, protected_methods=["/flwr.proto.Runtime/AcquireTask"]
@@ -151,17 +151,17 @@ def flower_link(
             open_client(ControlHttpClient, *place) as control,
             open_client(RuntimeHttpClient, *place, signing) as executor,
         ):
-            register = Register(folder, control, display)
-            register.refresh()
+            registry = KeyRegistry(folder, control, display)
+            registry.refresh()
             app, _ = build_fab_from_files({"pyproject.toml": EMPTY_APP})
             run_id = control.StartRun(StartRunRequest(fab=Fab(content=app))).run_id
             token = executor.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token
             with open_client(RuntimeHttpClient, *place, RuntimeTokenHttpInterceptor(token)) as calls:
                 calls.PullTaskInput(PullTaskInputRequest())
-                with beating(lambda: calls.SendTaskHeartbeat(SendTaskHeartbeatRequest())):
-                    yield FlowerLink(calls, run_id, register, watch)
+                with heartbeats(lambda: calls.SendTaskHeartbeat(SendTaskHeartbeatRequest())):
+                    yield FlowerLink(calls, run_id, registry, watch)
     except httpx.HTTPError as error:
-        superlink.process.require_running()
+        superlink.service.require_running()
         raise DrodError(
             f"Flower's SuperLink stopped answering ({type(error).__name__}), as it does after a long "
             "suspension. The same command goes on from the last whole round."

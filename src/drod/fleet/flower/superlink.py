@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from drod._utils.errors import DrodError
-from drod.fleet.flower import QUIET
+from drod.fleet.flower import OFFLINE_ENVIRONMENT
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.private import make_private_folder, write_private
 from drod.fleet.folders.reading import AUTHORITY_FILE, ServerFolder
-from drod.fleet.processes import Process
+from drod.fleet.services import Service
 
 _SCRATCH_FOLDER = "running"
 _PROGRAM = "flower-superlink"
@@ -23,7 +23,7 @@ _PROGRAM = "flower-superlink"
 
 @dataclass(frozen=True)
 class SuperLink:
-    process: Process
+    service: Service
     address: Address
     secret: bytes
     """Without it, no other user of this machine can take up a run and write to the clients."""
@@ -59,14 +59,14 @@ def running_superlink(folder: ServerFolder, address: Address) -> Iterator[SuperL
         f"--superexec-auth-secret-file={secret_file}",
         "--disable-runtime-dependency-installation",
     ]
-    environment = QUIET | {
+    environment = OFFLINE_ENVIRONMENT | {
         "FLWR_HOME": str(scratch),
         "FLWR_LOG_LEVEL": "WARNING",
         # Either would open a second port, on every interface.
         "FLWR_INTERNAL_GRPC_CONTROL_API": "0",
         "FLWR_INTERNAL_GRPC_FLEET_API": "0",
     }
-    with Process("Flower's SuperLink", command, scratch / "superlink.log", environment) as process:
+    with Service("Flower's SuperLink", command, scratch / "superlink.log", environment) as service:
         yield SuperLink(
-            process, address, secret.encode(), scratch, authority_file, certificate_file, key_file
+            service, address, secret.encode(), scratch, authority_file, certificate_file, key_file
         )

@@ -1,4 +1,4 @@
-"""Where a server is found."""
+"""A server's host and port."""
 
 import ipaddress
 import re

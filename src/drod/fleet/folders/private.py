@@ -20,5 +20,5 @@ def write_private(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
-def held(lock_file: Path, seconds: float = 0) -> AbstractContextManager[None]:
+def private_lock(lock_file: Path, seconds: float = 0) -> AbstractContextManager[None]:
     return locked(lock_file, "Stop it, or wait for it.", seconds, mode=0o600)

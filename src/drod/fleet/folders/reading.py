@@ -1,4 +1,4 @@
-"""What is in a server's or a client's folder."""
+"""Reads a server's or a client's folder."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -12,13 +12,13 @@ from drod._utils.errors import DrodError
 from drod._utils.files import read_toml, require_format
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
-from drod.fleet.folders.private import held
-from drod.runs.folder import CONFIG_FILE
+from drod.fleet.folders.private import private_lock
+from drod.runs import CONFIG_FILE
 from drod.settings import Settings, load_settings
 
 FOLDER_FORMAT = 1
 MAX_CLIENTS = 1000
-LISTING_FILE = "fleet.toml"
+FLEET_TOML = "fleet.toml"
 AUTHORITY_FILE = "authority.crt"
 AUTHORITY_KEY_FILE = "authority.key"
 CLIENT_KEY_FILE = "client.key"
@@ -30,21 +30,21 @@ def _public_key(text: str) -> str:
     return text
 
 
-class Enrolled(BaseModel):
+class ClientEntry(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     tier: Annotated[int, Field(ge=0)]
     key: Annotated[str, AfterValidator(_public_key)]
 
 
-class Listing(BaseModel):
+class FleetFile(BaseModel):
     """`fleet.toml`. Only the server's lists clients."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: int = FOLDER_FORMAT
     address: str
-    clients: Annotated[dict[str, Enrolled], Field(max_length=MAX_CLIENTS)] = {}
+    clients: Annotated[dict[str, ClientEntry], Field(max_length=MAX_CLIENTS)] = {}
 
     @property
     def roster(self) -> dict[str, int]:
@@ -55,31 +55,31 @@ class Listing(BaseModel):
 class _Folder:
     path: Path
 
-    def listing(self) -> Listing:
-        table = read_toml(file := self.path / LISTING_FILE)
+    def fleet_file(self) -> FleetFile:
+        table = read_toml(file := self.path / FLEET_TOML)
         require_format(file, table.get("format", FOLDER_FORMAT), FOLDER_FORMAT)
         try:
-            listing = Listing.model_validate(table)
+            parsed = FleetFile.model_validate(table)
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))
             raise DrodError(f"{file} is not valid: {place}: {fault['msg'][:80]}. Mend that line.") from error
-        if len({client.key for client in listing.clients.values()}) < len(listing.clients):
+        if len({client.key for client in parsed.clients.values()}) < len(parsed.clients):
             raise DrodError(f"{file} gives two clients one key. Remove one, and use drod fleet add.")
-        return listing
+        return parsed
 
     def address(self) -> Address:
-        return Address.parse(self.listing().address)
+        return Address.parse(self.fleet_file().address)
 
     def certificate(self) -> str:
-        """The authority's."""
+        """The certificate of the fleet's authority."""
         return self._pem(AUTHORITY_FILE, keys.read_certificate)
 
     def settings(self, overrides: Mapping[str, Any]) -> Settings:
         return load_settings(self.path / CONFIG_FILE, overrides)
 
-    def claimed(self) -> AbstractContextManager[None]:
-        return held(self.path / ".lock")
+    def locked(self) -> AbstractContextManager[None]:
+        return private_lock(self.path / ".lock")
 
     def _pem(self, name: str, check: Callable[[str], object]) -> str:
         try:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod.fleet.device.joining import join
+from drod.fleet.client_app.data import Partition
+from drod.fleet.client_app.trainer import run_client
 from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders.reading import ClientFolder
-from drod.fleet.loopback.share import Share
 from drod.methods.experiment import assemble
 from drod.nn.engine import choose_runtime
 from drod.settings import load_settings
@@ -21,9 +21,11 @@ def main(path: str, config: str) -> None:
     folder, display = ClientFolder.find(Path(path)), Display()
     # With the whole roster, a client gets as many threads as in the simulator, and so the same rounding.
     settings = load_settings(Path(config))
-    with folder.claimed():
+    with folder.locked():
         node = FlowerNode(folder, display)
-        join(folder, node, assemble(settings), Share(folder.path), choose_runtime(settings), display)
+        run_client(
+            folder.path, node, assemble(settings), Partition(folder.path), choose_runtime(settings), display
+        )
 
 
 if __name__ == "__main__":

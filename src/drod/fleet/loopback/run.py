@@ -1,36 +1,32 @@
-"""Lends the simulator's run to real processes, and takes the clients' buffers back at the end."""
+"""The `ClientSource` of `drod fleet local`: the simulator's data, with a process for each client."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.machine import require_memory
-from drod.data import Stream
-from drod.fleet.coordinator.dispatcher import Dispatcher
-from drod.fleet.coordinator.farewell import deliver_tiers
-from drod.fleet.coordinator.patience import Patience
-from drod.fleet.coordinator.record import FleetRecord, new_run_id, read_record
-from drod.fleet.coordinator.remote import RemoteClients
-from drod.fleet.device.store import START, StateStore
+from drod.fleet.client_app.data import PARTITION_FILE, write_partition
+from drod.fleet.client_app.store import START, StateStore
 from drod.fleet.flower.server_end import flower_link
 from drod.fleet.flower.superlink import running_superlink
 from drod.fleet.folders.private import write_private
-from drod.fleet.folders.reading import ClientFolder
 from drod.fleet.folders.writing import check_names, write_fleet
-from drod.fleet.loopback.crew import Crew
-from drod.fleet.loopback.share import SHARE_FILE, write_share
-from drod.fleet.processes import free_address
+from drod.fleet.server_app.dispatcher import Dispatcher, WaitPolicy
+from drod.fleet.server_app.record import FleetRecord, new_plan, read_record
+from drod.fleet.server_app.transport import RemoteTransport, send_final_models
+from drod.fleet.services import Service, free_address
 from drod.fleet.wire import Plan
-from drod.methods.experiment import Experiment
-from drod.nn.engine import Runtime, Workers
 from drod.results.schema import Results
-from drod.runs.checkpoint import CheckpointWriter, RunState
+from drod.runs.checkpoint import CheckpointWriter
+from drod.runs.client_source import Clients, Run
+from drod.runs.driver import drive
 from drod.runs.folder import FLEET_FILE
-from drod.runs.simulate import simulate
-from drod.runs.simulate.transport import Clients
+from drod.runs.simulator import SimulatedClients
 from drod.settings import Settings, to_toml
 
 FLEET_FOLDER = "fleet"
@@ -39,77 +35,107 @@ MAX_LOCAL_CLIENTS = 64
 # The run's own config.toml may have an earlier `runtime`. This file also marks the folder as ours to rewrite.
 _SETTINGS_FILE = "local.toml"
 _BYTES_PER_PROCESS = 400 * 10**6
+_MOST_RESTARTS = 3
 # With every client in every round, the result is the simulator's.
-_EVERYONE = Patience(deadline=math.inf, quorum=1)
+_WAIT_FOR_ALL = WaitPolicy(deadline=math.inf, quorum=1)
 
 
-def rehearse(settings: Settings, out: Path, display: Display) -> Results:
+def run_local(settings: Settings, out: Path, display: Display) -> Results:
     names, hint = list(settings.fleet.members()), "Lower fleet.clients, or use drod run."
     if len(names) > MAX_LOCAL_CLIENTS:
         raise DrodError(f"A local fleet starts a process for each client, up to {MAX_LOCAL_CLIENTS}. {hint}")
     check_names(names)
     require_memory(len(names) * _BYTES_PER_PROCESS, f"Starting {len(names)} clients", hint)
     home = out / FLEET_FOLDER
-    if not (config := home / _SETTINGS_FILE).exists() and any(home.glob("[!.]*")):
+    if not (home / _SETTINGS_FILE).exists() and any(home.glob("[!.]*")):
         raise DrodError(
             f"{home} is not a local fleet's folder, and would be overwritten. Choose another --out."
         )
+    return drive(settings, out, LoopbackClients(settings, out, display), display)
+
+
+class LoopbackClients(SimulatedClients):
+    def __init__(self, settings: Settings, out: Path, display: Display) -> None:
+        super().__init__(settings, display)
+        self._out = out
 
     @contextmanager
-    def connect(
-        experiment: Experiment, runtime: Runtime, stream: Stream, state: RunState, workers: Workers
-    ) -> Iterator[Clients]:
-        address = free_address()
-        write_private(config, to_toml(experiment.settings))
-        server, folders = write_fleet(home, experiment.settings, address)
-        plan = _hand_over(experiment, stream, state, folders, out)
+    def connect(self, run: Run) -> Iterator[Clients]:
+        settings, display, address = run.experiment.settings, self._display, free_address()
+        config = self._out / FLEET_FOLDER / _SETTINGS_FILE
+        write_private(config, to_toml(settings))
+        server, clients = write_fleet(config.parent, settings, address)
+        folders = {name: client.path for name, client in clients.items()}
+        plan = self._move_buffers_to_clients(run, folders)
         with ExitStack() as stack:
             superlink = stack.enter_context(running_superlink(server, address))
             for client, folder in enumerate(folders.values()):
-                stack.callback((folder.path / SHARE_FILE).unlink, missing_ok=True)
-                write_share(folder.path, stream, client)
-            runtime.kernels.prepare()  # compiled once, for every client to find in the cache
-            crew = stack.enter_context(Crew(folders, config, display))
-            link = stack.enter_context(flower_link(server, superlink, crew.watch, display))
+                stack.callback((folder / PARTITION_FILE).unlink, missing_ok=True)
+                write_partition(folder, run.scenario, client)
+            run.runtime.kernels.prepare()  # compiled once, for every client to find in the cache
+            processes = stack.enter_context(closing(_ClientProcesses(folders, config, display)))
+            link = stack.enter_context(flower_link(server, superlink, processes.restart_killed, display))
             display.note(f"Starting {len(folders)} clients, with Flower's SuperLink on {address}.")
-            crew.start()
-            dispatcher = Dispatcher(link, experiment, _EVERYONE, display)
+            for name in folders:
+                processes.start(name)
+            dispatcher = Dispatcher(link, settings, run.experiment.plugin_digests, _WAIT_FOR_ALL, display)
             dispatcher.announce(plan)
-            dispatcher.gather()
-            yield Clients(RemoteClients(dispatcher, experiment, state, display))
-            deliver_tiers(dispatcher, experiment, state.server.model, folders, await_absent=True)
-        _take_back(plan, state, folders, out)
+            dispatcher.wait_for_clients()
+            yield Clients(RemoteTransport(dispatcher, run, display))
+            send_final_models(dispatcher, run.state.server.model, settings.fleet.members(), await_absent=True)
+        # With the buffers back in its checkpoint, the folder is a simulated run's, for `drod extend`.
+        run.state.clients = [StateStore(folder, plan.run).latest() for folder in folders.values()]
+        with CheckpointWriter(self._out) as checkpoints:
+            checkpoints.save(run.state)
+        (self._out / FLEET_FILE).unlink()
 
-    return simulate(settings, out, display, connect)
-
-
-def _hand_over(
-    experiment: Experiment, stream: Stream, state: RunState, folders: dict[str, ClientFolder], out: Path
-) -> Plan:
-    """Move the buffers from the checkpoint to the clients, unless they have them already."""
-    if record := read_record(out):
-        for folder in folders.values():
-            if StateStore(folder.path, record.plan.run).is_empty():
-                raise DrodError(
-                    f"{folder.path} has lost its replay buffer. Restore it, or choose another --out."
-                )
-        return record.plan
-    plan = Plan(
-        run=new_run_id(),
-        classes=stream.classes,
-        tasks=stream.tasks,
-        budgets=experiment.settings.fleet.budgets,
-        ladder=state.server.model.ladder,
-    )
-    for folder, own in zip(folders.values(), state.clients, strict=True):
-        StateStore(folder.path, plan.run).save(START, own)
-    FleetRecord(plan=plan).write(out)
-    return plan
+    def _move_buffers_to_clients(self, run: Run, folders: Mapping[str, Path]) -> Plan:
+        """Returns the run's plan. A resumed run's clients have their buffers already."""
+        if record := read_record(self._out):
+            for folder in folders.values():
+                if StateStore(folder, record.plan.run).is_empty():
+                    raise DrodError(
+                        f"{folder} has lost its replay buffer. Restore it, or choose another --out."
+                    )
+            return record.plan
+        plan = new_plan(run)
+        for folder, state in zip(folders.values(), run.state.clients, strict=True):
+            StateStore(folder, plan.run).save(START, state)
+        FleetRecord(plan=plan).write(self._out)
+        return plan
 
 
-def _take_back(plan: Plan, state: RunState, folders: dict[str, ClientFolder], out: Path) -> None:
-    """The folder is then a simulated run's in every way, and `drod extend` works on it."""
-    state.clients = [StateStore(folder.path, plan.run).latest() for folder in folders.values()]
-    with CheckpointWriter(out) as checkpoints:
-        checkpoints.save(state)
-    (out / FLEET_FILE).unlink()
+class _ClientProcesses:
+    def __init__(self, folders: Mapping[str, Path], config: Path, display: Display) -> None:
+        self._folders, self._config, self._display = folders, config.absolute(), display
+        self._services: dict[str, Service] = {}
+        self._restarts: Counter[str] = Counter()
+
+    def start(self, name: str) -> None:
+        folder = self._folders[name]
+        # -P, because a file in the working folder must not stand in for a library.
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "drod.fleet.loopback",
+            str(folder.absolute()),
+            str(self._config),
+        ]
+        self._services[name] = Service(f"Client {name}", command, folder / "client.log", environment={})
+
+    def restart_killed(self) -> None:
+        """Restart the clients that a signal ended. One that failed by itself would only fail again."""
+        for name, service in self._services.items():
+            if status := service.process.poll():
+                self._restarts[name] += 1
+                if status > 0 or self._restarts[name] > _MOST_RESTARTS:
+                    raise service.failure()
+                self._display.warn(f"Client {name} was killed, and is started again.")
+                service.stop()
+                self.start(name)
+
+    def close(self) -> None:
+        for end in (Service.ask_to_stop, Service.stop):
+            for service in self._services.values():
+                end(service)

@@ -60,6 +60,6 @@ def check_unchanged(finished: Settings, settings: Settings) -> None:
         )
 
 
-def check_apart(run: Path, out: Path) -> None:
+def check_outside(run: Path, out: Path) -> None:
     if out.resolve().is_relative_to(run.resolve()):
         raise DrodError(f"Extending leaves {run} as it is, so --out must be a folder outside it.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.machine import usable_cores
-from drod.data import Dataset, load_dataset, make_stream
+from drod.data import Dataset, load_dataset, make_scenario
 from drod.results.schema import Results, read_results
 from drod.settings import load_settings
 from drod.settings.data import DataSettings
@@ -32,14 +32,14 @@ def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
 
 def _check_layouts(dataset: Dataset, cells: Sequence[Cell]) -> None:
     for cell in {one.settings.fleet.model_dump_json(): one for one in cells}.values():
-        make_stream(dataset, cell.settings)
+        make_scenario(dataset, cell.settings)
 
 
 def check_machine(cells: Sequence[Cell], jobs: int) -> None:
     """Raise now if a cell would fail as it starts, as with a model that is too large or a missing GPU."""
     import torch
 
-    from drod.runs.simulate.in_folder import prepare
+    from drod.runs.slice_learner import check_setup
 
     share = divide_machine(jobs, usable_cores(), gpus=0)[-1]
     # Asking a GPU for its memory would tie this process to it for the whole sweep.
@@ -48,7 +48,7 @@ def check_machine(cells: Sequence[Cell], jobs: int) -> None:
     with tempfile.TemporaryDirectory() as empty:  # a fault in one cell's own folder must not stop the others
         for cell in distinct.values():
             try:
-                prepare(load_settings(share.applied_to(cell.settings), on_cpu), Path(empty))
+                check_setup(load_settings(share.applied_to(cell.settings), on_cpu), Path(empty))
             except DrodError as error:
                 raise DrodError(f"{error}\nThat is in the cell {cell.folder.name}.") from error
 

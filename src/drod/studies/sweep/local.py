@@ -5,7 +5,6 @@ outlive a killed parent, and it imports the caller's script again.
 """
 
 import json
-import os
 import queue
 import subprocess
 import sys
@@ -17,9 +16,10 @@ from typing import Any, NamedTuple
 
 from drod._utils.display import Display
 from drod._utils.machine import usable_cores
+from drod._utils.processes import ChildProcess, same_import_path
 from drod.settings import Settings
 from drod.studies.sweep.cells import Cell
-from drod.studies.sweep.worker import Failure, kill_children
+from drod.studies.sweep.worker import Failure
 
 # Ctrl-C reaches the whole process group. The sweep answers it, by ending its workers.
 _BOOT = (
@@ -97,12 +97,9 @@ class _Worker:
     def __init__(self, share: Share, events: _Events) -> None:
         self.share = share
         limits = dict.fromkeys(_THREAD_LIMITS, str(share.cores))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **limits, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
-        )
+        command, pipe = [sys.executable, "-P", "-c", _BOOT], subprocess.PIPE
+        self._child = ChildProcess(command, limits | same_import_path(), stdin=pipe, stdout=pipe)
+        self._process = self._child.process
         threading.Thread(target=self._relay, args=(events,), daemon=True).start()
 
     def start(self, cell: Cell) -> None:
@@ -114,10 +111,7 @@ class _Worker:
 
     def stop(self) -> None:
         assert self._process.stdin
-        if self._process.poll() is None:
-            kill_children(self._process.pid)
-            self._process.kill()
-        self._process.wait()
+        self._child.stop()  # a checkpoint is replaced atomically, so no moment is a bad one
         with suppress(OSError):
             self._process.stdin.close()
 

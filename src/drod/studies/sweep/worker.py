@@ -2,7 +2,6 @@
 
 import json
 import os
-import queue
 import sys
 import threading
 import time
@@ -10,9 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, NoReturn
-
-import psutil
+from typing import NamedTuple
 
 from drod._utils.display import Advance, Display
 from drod._utils.errors import DrodError
@@ -31,7 +28,7 @@ class Failure(NamedTuple):
 
 
 def attempt(settings: Settings, folder: Path, display: Display) -> Failure | None:
-    from drod.runs.simulate import simulate
+    from drod.runs.simulator import simulate
 
     try:
         simulate(settings, folder, display)
@@ -42,7 +39,7 @@ def attempt(settings: Settings, folder: Path, display: Display) -> Failure | Non
     return None
 
 
-def serve() -> NoReturn:
+def serve() -> None:
     # Replies keep standard output to themselves. What a plugin prints goes to standard error.
     replies = os.fdopen(os.dup(1), "w", encoding="ascii", buffering=1)
     os.dup2(2, 1)
@@ -53,27 +50,10 @@ def serve() -> NoReturn:
         with lock, suppress(OSError):
             replies.write(json.dumps([kind, content]) + "\n")
 
-    jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(jobs,), daemon=True).start()
-    while True:
-        settings, folder = json.loads(jobs.get())
+    # Read only between cells: on Windows, a thread that is blocked on standard input can deadlock imports.
+    for job in sys.stdin.buffer:
+        settings, folder = json.loads(job)
         reply("ended", attempt(Settings.model_validate(settings), Path(folder), _Relay(reply)))
-
-
-def _listen(jobs: "queue.SimpleQueue[bytes]") -> None:
-    """The pipe closes however the sweep ends, even by `kill -9`, and this process ends with it."""
-    with os.fdopen(os.dup(0), "rb") as pipe:
-        for line in pipe:
-            jobs.put(line)
-    kill_children(os.getpid())
-    os._exit(0)  # a checkpoint is replaced atomically, so no moment is a bad one
-
-
-def kill_children(pid: int) -> None:
-    with suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.Error):
-                child.kill()
 
 
 class _Relay(Display):

@@ -1,0 +1,158 @@
+"""A real client that trains its slice of the network, with the simulator's step loop."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from drod._utils.display import Display
+from drod._utils.machine import require_memory
+from drod.federated.client import Client, ClientState, Shard
+from drod.federated.evaluation import ScoredSet, count
+from drod.federated.memory import training_bytes
+from drod.federated.messages import Request
+from drod.fleet.client_app.app import ClientApp
+from drod.fleet.client_app.data import ClientData
+from drod.fleet.client_app.store import START, StateStore, Version, same_state
+from drod.fleet.flower.client_end import FlowerNode
+from drod.fleet.tensors import to_arrays, to_tensors
+from drod.fleet.wire import CURRENT_CLASSES, Arrays, BadPacket, Plan, Result, RoundRequest, ScoreRequest
+from drod.methods.continual import Classes
+from drod.methods.experiment import Experiment
+from drod.nn.engine import Runtime, Workers
+from drod.nn.model import GlobalModel, Ladder, Tier, TierModel
+from drod.nn.preprocessing import resident
+from drod.nn.slicing import Selection
+from drod.runs.extension.growth import grown_client
+from drod.runs.held_out import LABELS_FILE, PIXELS_FILE, has_held_out, read_held_out, write_held_out
+from drod.runs.model_file import TrainedModel, write_model
+from drod.settings import Settings
+
+
+def run_client(
+    folder: Path,
+    node: FlowerNode,
+    experiment: Experiment,
+    data: ClientData,
+    runtime: Runtime,
+    display: Display,
+) -> None:
+    """Answer the server until the run ends. Raises if either side refuses the other."""
+    with Workers(runtime) as workers:
+        app = training_app(folder, experiment, data, runtime, workers, display)
+        node.serve(app)
+    if app.refusal:
+        raise app.refusal
+
+
+def training_app(
+    folder: Path, own: Experiment, data: ClientData, runtime: Runtime, workers: Workers, display: Display
+) -> ClientApp:
+    """`own` comes from the client's own settings. It alone decides which code is loaded."""
+
+    def join_run(name: str, settings: Settings, plan: Plan) -> SliceTrainer:
+        return SliceTrainer(
+            folder, name, replace(own, settings=settings), plan, data, runtime, workers, display
+        )
+
+    return ClientApp(own.settings, own.plugin_digests, data.class_list, join_run)
+
+
+class SliceTrainer:
+    """The `RunHandler` of a client that trains."""
+
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        experiment: Experiment,
+        plan: Plan,
+        data: ClientData,
+        runtime: Runtime,
+        workers: Workers,
+        display: Display,
+    ) -> None:
+        try:
+            self._ladder = TypeAdapter(Ladder).validate_python(plan.ladder)
+        except ValidationError as error:
+            raise BadPacket("cannot be read") from error
+        self._folder, self._experiment, self._plan, self._display = folder, experiment, plan, display
+        self._runtime, self._workers, self._id = runtime, workers, experiment.client_names.index(name)
+        self._tier, self._store = experiment.client_tiers[self._id], StateStore(folder, plan.run)
+
+        earlier = [store for run in plan.ancestors if not (store := StateStore(folder, run)).is_empty()]
+        held_out = next((read_held_out(one.folder) for one in earlier if has_held_out(one.folder)), None)
+        self._scenario = scenario = data.scenario(plan, held_out)
+        for warning in scenario.warnings:
+            display.warn(warning)
+        self._require_memory()
+        if len(scenario.scored_labels):
+            write_held_out(self._store.folder, scenario)
+        if self._store.is_empty():
+            self._store.save(START, self._first_state(earlier[0] if earlier else None))
+        self._images = resident(scenario.images, runtime.device)
+        self._client = Client(experiment, self._ladder, runtime, workers.stopping)
+        buffered = len(self._store.latest().labels)
+        display.note(f"Joined as {name}, in tier {self._tier}, with {buffered:,} buffered images.")
+
+    def handle(self, request: RoundRequest, arrays: Arrays) -> tuple[Result, Arrays]:
+        """The new state is on disk before the reply is sent."""
+        device, clock = self._runtime.device, request.clock
+        tensors = to_tensors(arrays, device)
+        classes = Classes(request.old_classes, request.seen_classes, tensors.pop(CURRENT_CLASSES))
+        (rows,) = self._scenario.shards[clock.task]
+        version = Version(clock.elapsed + 1, request.step)
+        stored = self._store.before(version).to_tensors()
+        state = ClientState.from_tensors({name: tensor.to(device) for name, tensor in stored.items()})
+        reply, after = self._client.handle(
+            Request(request.kind, self._id, clock, classes, request.tier, tensors, request.threshold),
+            Shard(self._images, rows, self._scenario.labels[rows]),
+            state,
+        )
+        if not same_state(state, after):
+            self._store.save(version, after)
+        if request.kind == "train":
+            outcome = f"{reply.examples:,} images, loss {reply.loss:.2f}" if reply.examples else "no images"
+            self._display.note(f"{str(clock).capitalize()}: {outcome}.")
+        return Result(examples=reply.examples, loss=reply.loss), to_arrays(reply.tensors)
+
+    def score(self, request: ScoreRequest, arrays: Arrays) -> Arrays:
+        scenario, runtime = self._scenario, self._runtime
+        model = TierModel.from_tensors(self._ladder.layouts[request.tier], to_tensors(arrays, runtime.device))
+        images = resident(scenario.scored_images, torch.device("cpu"))
+        scored = ScoredSet(images, scenario.scored_labels, scenario.scored_by_task)
+        counts = count(model, scored, scenario.tasks[: request.tasks], runtime.exact_kernels, self._workers)
+        return asdict(counts)
+
+    def save_final_model(self, arrays: Arrays) -> None:
+        """The client's folder becomes a finished run with one tier. Each run's own folder has a copy."""
+        ladder = Ladder(self._ladder.network, (self._ladder.shapes[self._tier],))
+        own = TierModel.from_tensors(ladder.layouts[0], to_tensors(arrays))
+        model = GlobalModel(ladder, own.weights, (Tier(Selection(own.layout), own.statistics),))
+        trained = TrainedModel(model, self._plan.classes, self._experiment.settings.data.resize)
+        for name in (PIXELS_FILE, LABELS_FILE):  # an earlier run's, whose labels may mean other classes
+            (self._folder / name).unlink(missing_ok=True)
+        for folder in (self._store.folder, self._folder):
+            write_model(folder, trained)
+        if len(self._scenario.scored_labels):
+            write_held_out(self._folder, self._scenario)
+        self._store.forget_history()
+        self._display.note(
+            f"The run is over. {self._folder} holds this client's final model, for predict and export."
+        )
+
+    def _first_state(self, earlier: StateStore | None) -> ClientState:
+        classes = len(self._plan.classes)
+        if earlier:
+            return grown_client(earlier.latest(), self._id, self._plan.first_task, self._experiment, classes)
+        return ClientState.empty(self._experiment.settings.data.image_size, classes, torch.device("cpu"))
+
+    def _require_memory(self) -> None:
+        images = self._experiment.step_images(self._scenario.largest_shard)
+        require_memory(
+            training_bytes(self._ladder.layouts[self._tier], images),
+            f"Training tier {self._tier}",
+            "Put this client in a smaller tier, or lower train.batch.",
+            available=self._runtime.memory_bytes(),
+        )

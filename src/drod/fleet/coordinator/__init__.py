@@ -1,1 +1,0 @@
-"""The server of a real fleet: the simulator's round loop, with clients that come and go."""

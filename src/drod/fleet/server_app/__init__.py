@@ -1,0 +1,1 @@
+"""A fleet's server: it admits the clients, sends them the driver's requests, and checks their replies."""

@@ -1,0 +1,199 @@
+"""Sends requests to the clients and collects their replies, under a deadline and a quorum."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
+from drod.fleet.link import Link
+from drod.fleet.server_app.client_manager import ClientManager, Received, Stage
+from drod.fleet.wire import Arrays, BadPacket, ClassList, Message, Plan, Result, to_body
+from drod.settings import Settings
+
+_SECONDS_BEFORE_NOTE = 15
+
+
+@dataclass(frozen=True)
+class WaitPolicy:
+    deadline: float = 600.0
+    """Seconds that the clients have for one request."""
+    quorum: float = 0.5
+    """The share of the clients without which the server does not go on."""
+
+    def __post_init__(self) -> None:
+        if not self.deadline > 0:
+            raise DrodError(f"--deadline is in seconds and must be above 0, not {self.deadline:g}.")
+        if not 0 < self.quorum <= 1:
+            raise DrodError(f"--quorum is a share of the clients, above 0 and up to 1, not {self.quorum:g}.")
+
+
+class Instruction(NamedTuple):
+    message: Message
+    arrays: Arrays
+
+
+class Response(NamedTuple):
+    result: Result
+    arrays: Arrays
+
+
+Check = Callable[[str, Response], str | None]
+"""Takes a client's name and its response, and returns what is wrong with that, if anything."""
+
+
+@dataclass
+class _Exchange:
+    label: str
+    instructions: Mapping[str, Instruction]
+    check: Check
+    request_ids: dict[str, str] = field(default_factory=dict)
+    responses: dict[str, Response] = field(default_factory=dict)
+    rejected: list[str] = field(default_factory=list)
+    bodies: dict[int, bytes] = field(default_factory=dict)
+    """Clients of one tier share their arrays, which are then serialised once."""
+
+    def unanswered(self) -> list[str]:
+        return [
+            name for name in self.instructions if name not in self.responses and name not in self.rejected
+        ]
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        link: Link,
+        settings: Settings,
+        plugin_digests: Mapping[str, str],
+        policy: WaitPolicy,
+        display: Display,
+    ) -> None:
+        self._link, self._policy, self._display = link, policy, display
+        self._clients = ClientManager(link, settings, plugin_digests, display)
+
+    def wait_for_clients(self) -> list[ClassList]:
+        """Wait for every client to join; or, past the deadline, for the quorum."""
+        clients, wait = self._clients, _Wait(self._link, self._policy, self._display)
+        while True:
+            clients.poll()
+            joined = clients.names_at(Stage.JOINED, Stage.READY)
+            absent = [name for name in clients.expected() if name not in joined]
+            if len(joined) >= self._quorum() and (not absent or wait.is_overdue()):
+                if absent:
+                    self._display.warn(f"Starting without {listing(absent)}, which can join later.")
+                return [clients.class_lists[name] for name in self.expected() if name in clients.class_lists]
+            wait.pause(clients.last_event, absent, has_quorum=len(joined) >= self._quorum())
+
+    def announce(self, plan: Plan) -> None:
+        """Send `plan` to every client that has joined, or joins later."""
+        self._clients.plan = plan
+
+    def expected(self) -> list[str]:
+        return self._clients.expected()
+
+    def exchange(
+        self, label: str, instructions: Mapping[str, Instruction], check: Check
+    ) -> dict[str, Response]:
+        """The responses that came in time and passed `check`. `label` names the exchange in warnings.
+
+        A client is not waited for if it is away, or still at an earlier request. Those that were not asked
+        count towards the quorum, so that a tier with a single client cannot hold up the rest.
+        """
+        clients, wait = self._clients, _Wait(self._link, self._policy, self._display)
+        exchange = _Exchange(label, instructions, check)
+        while unanswered := self._advance(exchange):
+            not_asked = clients.names_at(Stage.JOINED, Stage.READY) - instructions.keys()
+            has_quorum = len(exchange.responses) + len(not_asked) >= self._quorum()
+            working = [name for name in unanswered if self._is_working(name, exchange)]
+            if has_quorum and (not working or wait.is_overdue()):
+                if working:
+                    self._display.warn(f"Going on without {listing(working)}, past the deadline in {label}.")
+                for name in working:
+                    clients.connected[name].has_missed_deadline = True
+                break
+            wait.pause(clients.last_event, working if has_quorum else unanswered, has_quorum)
+            self._require_enough(exchange)
+        self._require_enough(exchange)
+        return exchange.responses
+
+    def deliver(self, instructions: Mapping[str, Instruction], await_absent: bool) -> set[str]:
+        """Those that confirmed their instruction within the deadline. No quorum is needed."""
+        clients, wait = self._clients, _Wait(self._link, self._policy, self._display)
+        exchange = _Exchange("sending the final model", instructions, lambda name, response: None)
+        while unanswered := self._advance(exchange):
+            reachable = clients.connected.keys() - clients.names_at(Stage.CLOSED)
+            awaited = [name for name in unanswered if await_absent or name in reachable]
+            if not awaited or wait.is_overdue():
+                break
+            wait.pause(clients.last_event, awaited, has_quorum=True)
+        return set(exchange.responses)
+
+    def _advance(self, exchange: _Exchange) -> list[str]:
+        """Take in what has come, and send what can be sent. Returns those that have yet to answer."""
+        for received in self._clients.poll():
+            self._accept_or_reject(received, exchange)
+        for name in (unanswered := exchange.unanswered()):
+            client, (message, arrays) = self._clients.connected.get(name), exchange.instructions[name]
+            if client and client.stage is Stage.READY and client.awaited is None:
+                if id(arrays) not in exchange.bodies:
+                    exchange.bodies[id(arrays)] = to_body(arrays)
+                exchange.request_ids[name] = self._clients.send(
+                    name, message, arrays, exchange.bodies[id(arrays)]
+                )
+        return unanswered
+
+    def _accept_or_reject(self, received: Received, exchange: _Exchange) -> None:
+        name, content, fault = received.name, received.content, None
+        if received.request_id != exchange.request_ids.get(name):
+            self._display.warn(f"Rejected a reply of client {name}, which is stale: it missed its deadline.")
+            return
+        if isinstance(content, BadPacket):
+            fault = str(content)
+        elif not isinstance(content.message, Result):
+            fault = "is of the wrong kind"
+        elif not (fault := exchange.check(name, response := Response(content.message, content.arrays))):
+            exchange.responses[name] = response
+            return
+        exchange.rejected.append(name)
+        self._display.warn(f"Rejected the reply of client {name} in {exchange.label}, which {fault}.")
+
+    def _is_working(self, name: str, exchange: _Exchange) -> bool:
+        """Whether it is busy with this instruction, or with joining, for which it gets one deadline."""
+        if (client := self._clients.connected.get(name)) is None or client.stage is Stage.CLOSED:
+            return False
+        if client.stage is Stage.READY:
+            return client.awaited == exchange.request_ids.get(name)
+        return not client.has_missed_deadline
+
+    def _quorum(self) -> int:
+        # Rounded first, because 0.7 × 10 is a little over 7.
+        return max(1, math.ceil(round(self._policy.quorum * len(self.expected()), 9)))
+
+    def _require_enough(self, exchange: _Exchange) -> None:
+        if exchange.rejected and len(set(self.expected()) - set(exchange.rejected)) < self._quorum():
+            raise DrodError(
+                f"The replies of {listing(exchange.rejected)} in {exchange.label} were rejected, "
+                "which leaves no quorum.\nIf training has diverged, lower train.lr and run into a new folder."
+            )
+
+
+class _Wait:
+    """The deadline of one exchange, with a note to the user if it takes long."""
+
+    def __init__(self, link: Link, policy: WaitPolicy, display: Display) -> None:
+        self._link, self._deadline, self._display = link, policy.deadline, display
+        self._start = self._last_note = link.now()
+        self._last_text = ""
+
+    def is_overdue(self) -> bool:
+        return self._link.now() - self._start >= self._deadline
+
+    def pause(self, last_event: float, awaited: list[str], has_quorum: bool) -> None:
+        now = self._link.now()
+        if now - max(self._last_note, last_event) >= _SECONDS_BEFORE_NOTE:
+            until = f"until the deadline of {self._deadline:g} s" if has_quorum else "to make up the quorum"
+            if (text := f"Waiting for {listing(awaited) or 'a client'}, {until}.") != self._last_text:
+                self._display.note(text)
+                self._last_text, self._last_note = text, now
+        self._link.pause(now - last_event)

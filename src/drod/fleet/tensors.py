@@ -1,0 +1,15 @@
+"""Between PyTorch's tensors, which train, and NumPy's arrays, which cross the wire."""
+
+import torch
+
+from drod.fleet.wire import Arrays
+from drod.nn.tensors import Tensors
+
+
+def to_arrays(tensors: Tensors) -> Arrays:
+    return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+
+
+def to_tensors(arrays: Arrays, device: torch.device | str = "cpu") -> Tensors:
+    # Copied, because some kernels' rounding depends on alignment, and PyTorch aligns its own memory.
+    return {name: torch.tensor(array, device=device) for name, array in arrays.items()}

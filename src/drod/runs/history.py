@@ -1,0 +1,160 @@
+"""A run's scores, traffic, times and warnings so far, from which its results are made."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterable
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from drod._utils.display import Display
+from drod.data import Scenario
+from drod.federated.evaluation import Score
+from drod.federated.server import RoundRecord
+from drod.results import metrics
+from drod.results.schema import Extension, OldAndNew, Results, Scores, Seconds, TierPlan, TierResult
+from drod.settings import Settings
+
+
+class TierHistory(BaseModel):
+    class_il: list[list[float | None]] = []
+    task_il: list[list[float | None]] = []
+    hits: list[int] = []
+    images: list[int] = []
+    """Of each class, as last scored. In a real fleet, only clients that can run the tier count."""
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
+class Inherited(BaseModel):
+    """The size and final accuracy of the run that this one extends."""
+
+    classes: int
+    tasks: int
+    rounds: int
+    accuracies: tuple[float | None, ...]
+    """Each tier's, per image."""
+
+
+class History(BaseModel):
+    classes: tuple[str, ...]
+    tasks: tuple[tuple[int, ...], ...]
+    scored_on: Literal["test", "validation"]
+    scored_images: tuple[int, ...]
+    """Of each class."""
+    data_fingerprint: str
+    plugin_digests: dict[str, str]
+    tiers: list[TierHistory]
+    seconds: dict[str, float] = dict.fromkeys(Seconds.model_fields, 0.0)
+    warnings: list[str] = []
+    inherited: Inherited | None = None
+
+    @classmethod
+    def empty(cls, scenario: Scenario, tiers: int, plugin_digests: dict[str, str]) -> Self:
+        scored = scenario.scored_labels[np.unique(np.concatenate(scenario.scored_by_task))]
+        return cls(
+            classes=scenario.classes,
+            tasks=scenario.tasks,
+            scored_on=scenario.scored_on,
+            scored_images=tuple(np.bincount(scored, minlength=len(scenario.classes)).tolist()),
+            data_fingerprint=scenario.fingerprint,
+            plugin_digests=plugin_digests,
+            tiers=[TierHistory() for _ in range(tiers)],
+        )
+
+    @property
+    def first_round(self) -> int:
+        return self.inherited.rounds if self.inherited else 0
+
+    def continue_from(self, earlier: "History", rounds: int) -> None:
+        """Continue the accuracy matrices of a finished run. Traffic and seconds start again from 0."""
+        self.tiers = [TierHistory(class_il=tier.class_il, task_il=tier.task_il) for tier in earlier.tiers]
+        self.inherited = Inherited(
+            classes=len(earlier.classes),
+            tasks=len(earlier.tasks),
+            rounds=rounds,
+            accuracies=tuple(earlier._accuracy(tier, slice(None)) for tier in earlier.tiers),
+        )
+
+    def add_round(self, record: RoundRecord) -> None:
+        for tier, sent, received in zip(self.tiers, record.sent, record.received, strict=True):
+            tier.bytes_sent += sent
+            tier.bytes_received += received
+
+    def add_scores(self, scores: list[Score]) -> None:
+        for tier, score in zip(self.tiers, scores, strict=True):
+            tier.class_il.append(score.class_il)
+            tier.task_il.append(score.task_il)
+            tier.hits, tier.images = score.hits, score.images
+
+    def warn_once(self, warnings: Iterable[str], display: Display) -> None:
+        for warning in warnings:
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+                display.warn(warning)
+
+    def latest_scores(self) -> dict[str, float]:
+        """Each tier's accuracy after the last finished task, named like `class_il/0`."""
+        return {
+            f"{name}/{index}": accuracy
+            for index, tier in enumerate(self.tiers)
+            for name, matrix in (("class_il", tier.class_il), ("task_il", tier.task_il))
+            if matrix and (accuracy := metrics.mean(matrix[-1])) is not None
+        }
+
+    def mean_class_il(self) -> float | None:
+        return metrics.mean(metrics.mean(tier.class_il[-1]) for tier in self.tiers if tier.class_il)
+
+    def results(self, settings: Settings, plans: tuple[TierPlan, ...], hardware: dict[str, str]) -> Results:
+        tiers = [self._tier_result(tier, plan) for tier, plan in zip(self.tiers, plans, strict=True)]
+        fleet = {name: metrics.mean(getattr(tier, name) for tier in tiers) for name in Scores.model_fields}
+        versions = {name: importlib.metadata.version(name) for name in ("drod", "torch", "numpy")}
+        return Results(
+            config=settings,
+            classes=self.classes,
+            tasks=tuple(tuple(self.classes[label] for label in task) for task in self.tasks),
+            scored_on=self.scored_on,
+            fleet=Scores.model_validate(fleet),
+            tiers=tuple(tiers),
+            seconds=Seconds(**self.seconds),
+            data_fingerprint=self.data_fingerprint,
+            plugin_digests=self.plugin_digests,
+            warnings=tuple(self.warnings),
+            versions=versions | {"python": platform.python_version()},
+            hardware=hardware,
+            extension=self._extension(),
+        )
+
+    def _extension(self) -> Extension | None:
+        if not (inherited := self.inherited):
+            return None
+        old, new = slice(inherited.classes), slice(inherited.classes, None)
+        tiers = tuple(
+            OldAndNew(old_before=before, old=self._accuracy(tier, old), new=self._accuracy(tier, new))
+            for tier, before in zip(self.tiers, inherited.accuracies, strict=True)
+        )
+        return Extension(old_classes=inherited.classes, old_tasks=inherited.tasks, tiers=tiers)
+
+    def _accuracy(self, tier: TierHistory, classes: slice) -> float | None:
+        return metrics.percent(sum(tier.hits[classes]), sum(self._images(tier)[classes]))
+
+    def _images(self, tier: TierHistory) -> tuple[int, ...]:
+        return tuple(tier.images) or self.scored_images
+
+    def _tier_result(self, tier: TierHistory, plan: TierPlan) -> TierResult:
+        measured = {
+            "class_il": metrics.mean(tier.class_il[-1]),
+            "task_il": metrics.mean(tier.task_il[-1]),
+            "forgetting": metrics.forgetting(tier.class_il),
+            "backward_transfer": metrics.backward_transfer(tier.class_il),
+            "class_il_matrix": tier.class_il,
+            "task_il_matrix": tier.task_il,
+            "test_images": self._images(tier),
+            "test_hits": tier.hits,
+            "accuracy_per_image": self._accuracy(tier, slice(None)),
+            "accuracy_per_class": metrics.mean(map(metrics.percent, tier.hits, self._images(tier))),
+            "bytes_sent": tier.bytes_sent,
+            "bytes_received": tier.bytes_received,
+        }
+        return TierResult.model_validate(plan.model_dump() | measured)

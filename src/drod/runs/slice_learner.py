@@ -1,0 +1,148 @@
+"""The part of a run that is particular to training slices of one network by gradient descent."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from drod._utils.display import Display
+from drod._utils.machine import require_memory
+from drod.data import Scenario
+from drod.federated.client import ClientState
+from drod.federated.evaluation import Score, ScoredSet, score
+from drod.federated.memory import check_memory, round_bytes
+from drod.federated.server import RoundRecord, Schedule, Server, ServerState
+from drod.methods.experiment import Experiment, assemble
+from drod.methods.one_way import clear, closed_blocks
+from drod.nn.engine import Workers, choose_runtime
+from drod.nn.model import GlobalModel
+from drod.nn.preprocessing import resident
+from drod.results.schema import TierPlan
+from drod.runs.checkpoint import CHECKPOINT_FILE, RunState
+from drod.runs.client_source import ClientSource, Run
+from drod.runs.extension.growth import grown_clients, grown_ladder, grown_server
+from drod.runs.folder import check_folder
+from drod.runs.history import History
+from drod.runs.limits import limit_warnings, meet_limits
+from drod.runs.model_file import TrainedModel, write_model
+from drod.runs.pretrained_start import read_pretrained, with_pretrained
+from drod.runs.round_log import require_tensorboard
+from drod.runs.tier_plans import budget_warnings, describe_tiers
+from drod.settings import Settings
+
+
+class Training(NamedTuple):
+    rounds: Iterator[RoundRecord]
+    """Runs one round for each item, and updates the run's state in place."""
+    rounds_left: int
+    score: Callable[[RoundRecord], list[Score]]
+    """Scores each tier after a task's last round."""
+
+
+def check_setup(settings: Settings, out: Path) -> Experiment:
+    """Make every check that needs no data, and return the methods that `settings` name."""
+    experiment, runtime = assemble(settings), choose_runtime(settings)
+    if settings.runtime.tensorboard:
+        require_tensorboard()
+    check_memory(experiment, experiment.ladder(classes=2), runtime, largest_shard=1, images=0)
+    check_folder(out, experiment.settings)
+    return experiment
+
+
+class SliceLearner:
+    """The driver calls these methods in order."""
+
+    def __init__(
+        self, settings: Settings, out: Path, source: ClientSource, parent: RunState | None, display: Display
+    ) -> None:
+        """Fails early: before any image is decoded, and before `out` is tied to these settings."""
+        self._out, self._source, self._parent = out, source, parent
+        # `fleet.limits` become budgets once the number of classes is known. An extension keeps its shapes.
+        self._needs_budgets = bool(settings.fleet.limits) and not parent
+        if self._needs_budgets and (classes := source.class_count(settings)) is not None:
+            settings, self._needs_budgets = meet_limits(settings, classes), False
+        self.experiment = assemble(settings) if self._needs_budgets else check_setup(settings, out)
+        is_new = not parent and not (out / CHECKPOINT_FILE).exists()
+        self._pretrained = (
+            read_pretrained(settings, display) if is_new and settings.model.pretrained else None
+        )
+
+    def size_for(self, scenario: Scenario) -> None:
+        """Choose the tiers' shapes and the runtime, and refuse a run that does not fit in memory."""
+        classes, parent = len(scenario.classes), self._parent
+        if self._needs_budgets:
+            self.experiment = check_setup(meet_limits(self.experiment.settings, classes), self._out)
+        experiment, settings = self.experiment, self.experiment.settings
+        self._ladder = (
+            grown_ladder(parent.server.model.ladder, classes) if parent else experiment.ladder(classes)
+        )
+        if len(scenario.labels):
+            self._runtime = choose_runtime(settings, experiment.step_images(scenario.largest_shard))
+        else:  # a real fleet's server, which trains nothing
+            self._runtime = choose_runtime(settings)
+        check_memory(experiment, self._ladder, self._runtime, scenario.largest_shard, len(scenario.labels))
+        if self._source.holds_all_replies:
+            sizes = [round_bytes([layout]) for layout in self._ladder.layouts]
+            require_memory(
+                sum(sizes[tier] for tier in experiment.client_tiers),
+                f"A round with {len(experiment.client_tiers):,} clients",
+                "Lower model.width, or put clients in smaller tiers.",
+            )
+
+    def start(self, scenario: Scenario, checkpoint: RunState | None) -> RunState:
+        """The state for the next round, on the runtime's device: `checkpoint`, or else a first one."""
+        return (checkpoint or self._first_state(scenario)).to(self._runtime.device)
+
+    def describe_tiers(self, state: RunState) -> tuple[tuple[TierPlan, ...], list[str]]:
+        """Each tier's shape and cost, and a warning for each that misses its budget or limit."""
+        ladder, settings = state.server.model.ladder, self.experiment.settings
+        plans = describe_tiers(ladder, self.experiment)
+        # An extension's shapes were matched for a smaller head, and are not solved again.
+        return plans, limit_warnings(ladder, settings) if self._parent else budget_warnings(plans, settings)
+
+    @contextmanager
+    def training(self, scenario: Scenario, state: RunState) -> Iterator[Training]:
+        """Connect to the clients, for the rounds that remain."""
+        experiment, runtime, server, tasks = self.experiment, self._runtime, state.server, scenario.tasks
+        schedule = Schedule(tasks, scenario.pooled_tasks * experiment.settings.train.rounds)
+        images = resident(scenario.scored_images, runtime.device)
+        scored = ScoredSet(images, scenario.scored_labels, scenario.scored_by_task)
+
+        def score_on_server(_: RoundRecord) -> list[Score]:
+            kernels = runtime.exact_kernels if server.task == len(tasks) else runtime.kernels
+            models = map(server.model.tier_model, range(len(server.model.tiers)))
+            return [score(model, scored, tasks[: server.task], kernels, workers) for model in models]
+
+        with (
+            Workers(runtime) as workers,
+            self._source.connect(Run(experiment, scenario, state, runtime, workers)) as clients,
+        ):
+            yield Training(
+                rounds=Server(experiment, schedule, server, clients.transport).rounds(),
+                rounds_left=(len(tasks) - server.task) * schedule.rounds - server.round,
+                score=clients.score or score_on_server,
+            )
+
+    def write_model(self, state: RunState) -> None:
+        resize = self.experiment.settings.data.resize
+        write_model(self._out, TrainedModel(state.server.model, state.history.classes, resize))
+
+    def describe_hardware(self) -> dict[str, str]:
+        return self._runtime.describe()
+
+    def _first_state(self, scenario: Scenario) -> RunState:
+        experiment, settings, ladder = self.experiment, self.experiment.settings, self._ladder
+        history = History.empty(scenario, len(settings.fleet.budgets), experiment.plugin_digests)
+        if parent := self._parent:
+            history.continue_from(parent.history, parent.server.elapsed)
+            clients = grown_clients(parent, experiment, len(scenario.classes))
+            return RunState(settings, grown_server(parent.server, ladder, settings), clients, history)
+        model = GlobalModel.initial(ladder, ladder.layouts[0].initial_weights(settings.seed))
+        if experiment.is_one_way:
+            clear(model.weights, closed_blocks(ladder.layouts))
+        if self._pretrained:
+            model = with_pretrained(model, self._pretrained)
+        empty = ClientState.empty(settings.data.image_size, len(scenario.classes), torch.device("cpu"))
+        return RunState(settings, ServerState(model), [empty] * len(experiment.client_tiers), history)
