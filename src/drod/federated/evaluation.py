@@ -56,7 +56,7 @@ class Counts:
 def logits_in_batches(
     model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: AnyKernels, workers: Workers
 ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
-    """Some of `rows` at a time, with the logits [len(rows), classes] of those uint8 `images`."""
+    """Yields batches of `rows`, each with the logits [len(rows), classes] of those uint8 `images`."""
     device = next(iter(model.weights.values())).device
 
     @torch.no_grad()

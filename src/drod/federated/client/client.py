@@ -24,7 +24,8 @@ from drod.methods.experiment import Experiment
 from drod.methods.favour_own_tier import favour_own_tier
 from drod.methods.prior_correction import log_prior
 from drod.nn.engine import Runtime, training_pass
-from drod.nn.model import Ladder, TierModel
+from drod.nn.ladder import Ladder
+from drod.nn.model import TierModel
 from drod.nn.tensors import under
 
 _RECALIBRATION_IMAGES = 512
@@ -67,10 +68,8 @@ class Client:
         rng = self._rng("batches", request)
         plans = list(plan_batches(fresh, buffer, offering, continual.replay_draws, settings.train, rng))
 
-        replayed = local.labels[np.concatenate([buffered, buffer.held])]
-        prior = local.upload(
-            log_prior(local.labels[fresh], replayed, classes, settings.train.prior_correction)
-        )
+        new, replayed = local.labels[fresh], local.labels[np.concatenate([buffered, buffer.held])]
+        prior = local.upload(log_prior(new, replayed, classes, settings.train.prior_correction))
         rng = self._rng("augmentation", request)
         steps = load_batches(plans, local, request.classes, prior, settings.data, rng)
         trainer, logits = self._trainer(request, state.owned), None
@@ -90,11 +89,9 @@ class Client:
     def _draw_tiers(self, request: Request, steps: int) -> list[int]:
         budgets, rng = self._settings.fleet.budgets, self._rng("tiers", request)
         tiers = self._experiment.scheme.draw_tiers(request.tier, budgets, steps, rng)
-        return (
-            favour_own_tier(tiers, request.tier, budgets, rng)
-            if self._settings.train.favour_own_tier
-            else tiers
-        )
+        if self._settings.train.favour_own_tier:
+            return favour_own_tier(tiers, request.tier, budgets, rng)
+        return tiers
 
     def _trainer(self, request: Request, owned: Tensor) -> Trainer:
         arguments = (self._experiment, self._ladder, self._runtime.kernels, request, owned)
@@ -138,16 +135,14 @@ class Client:
     def _split(self, request: Request, local: LocalData) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows that are buffered, fresh and held out. These stay the same all through a task."""
         rng = generator(self._settings.seed, "hold-out", request.clock.task, request.client)
-        held_out = self._continual.hold_out(
-            local.labels[: local.buffered], local.labels[local.buffered :], rng
-        )
+        buffered, fresh = np.split(local.labels, [local.buffered])
+        held_out = self._continual.hold_out(buffered, fresh, rng)
         rows = np.delete(np.arange(len(local.labels)), held_out)
         return rows[rows < local.buffered], rows[rows >= local.buffered], held_out
 
     def _rng(self, purpose: str, request: Request) -> np.random.Generator:
-        return generator(
-            self._settings.seed, purpose, request.clock.task, request.clock.round, request.client
-        )
+        clock = request.clock
+        return generator(self._settings.seed, purpose, clock.task, clock.round, request.client)
 
 
 def _refill(

@@ -13,7 +13,7 @@ from drod.federated.messages import Request
 from drod.methods.continual import Batch
 from drod.methods.experiment import Experiment
 from drod.nn.engine import AnyKernels, Recorder
-from drod.nn.model import Ladder
+from drod.nn.ladder import Ladder
 from drod.nn.tensors import Tensors
 
 # Libraries set themselves up in the first steps, which cannot be recorded. Rare kinds never get further.

@@ -1,11 +1,12 @@
-"""All that the server needs to go on from the end of a round."""
+"""The server's state between rounds, which a checkpoint stores."""
 
 from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 
-from drod.nn.model import GlobalModel, Ladder
+from drod.nn.ladder import Ladder
+from drod.nn.model import GlobalModel
 from drod.nn.tensors import Tensors, by_prefix, prefixed, under
 
 

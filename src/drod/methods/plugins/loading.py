@@ -1,4 +1,4 @@
-"""Imports plugins, again when they change, and keeps those with like names apart."""
+"""Imports plugins, again when they change, and keeps apart those whose modules share a name."""
 
 import hashlib
 import importlib.util

@@ -59,29 +59,26 @@ class Orthogonal(ServerRule):
             change = merged[name] - weight
             memory[name] = change + self.momentum * memory.get(name, 0.0)
             ahead = change + self.momentum * memory[name]  # Nesterov's form
-            merged[name] = self._turned(weight, change, ahead, merging.totals(name), rows, clock)
+            merged[name] = self._next_weight(weight, change, ahead, merging.totals(name), rows, clock)
         return merged
 
-    def _turned(
+    def _next_weight(
         self, weight: Tensor, change: Tensor, ahead: Tensor, totals: Tensor, rows: int, clock: Clock
     ) -> Tensor:
-        """The next `weight`. `totals` is the summed weight of the clients that hold each of its entries."""
-        moved = weight + self._step(weight, change, ahead, self.stretch, rows, clock)
+        """`totals` is the summed weight of the clients that hold each entry of `weight`."""
+
+        def step(weight: Tensor, change: Tensor, ahead: Tensor, stretch: float) -> Tensor:
+            direction = orthogonalise(ahead.reshape(rows, -1), self.iterations).view_as(change)
+            length = torch.minimum(self.step * weight.norm(), stretch * change.norm())
+            # The mask keeps out the weights that no client moved.
+            return _resized(direction * (change != 0), self._schedule(clock) * length)
+
+        moved = weight + step(weight, change, ahead, self.stretch)
         if self.shared_stretch and (shared := totals == totals.max()).float().mean() <= 0.5:
-            step = self._step(
-                weight * shared, change * shared, ahead * shared, self.shared_stretch, rows, clock
-            )
-            moved = _as_long_as(weight, weight + step, shared).where(shared, moved)
+            apart = weight + step(weight * shared, change * shared, ahead * shared, self.shared_stretch)
+            moved = _as_long_as(weight, apart, shared).where(shared, moved)
         # Growth would go on task after task, until the clients' steps were lost in rounding.
         return _as_long_as(weight, moved, totals > 0)
-
-    def _step(
-        self, weight: Tensor, change: Tensor, ahead: Tensor, stretch: float, rows: int, clock: Clock
-    ) -> Tensor:
-        # The mask keeps out the weights that no client moved.
-        direction = orthogonalise(ahead.reshape(rows, -1), self.iterations).view_as(change) * (change != 0)
-        length = torch.minimum(self.step * weight.norm(), stretch * change.norm())
-        return _resized(direction, self._schedule(clock) * length)
 
     def _schedule(self, clock: Clock) -> float:
         progress = clock.round / (clock.rounds - 1) if clock.rounds > 1 else 0.5

@@ -2,16 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 
 _capturing = threading.Lock()
 
-
-class Recorder(Protocol):
-    def __call__(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Run `work` once, and return a function that launches its kernels again on the same memory."""
+Recorder = Callable[[Callable[[], object]], Callable[[], None]]
+"""Runs a function once, and returns one that launches its kernels again on the same memory."""
 
 
 class GraphRecorder:
