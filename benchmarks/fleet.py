@@ -15,7 +15,7 @@ import psutil
 from drod import Display, fleet, load_settings
 from drod.cli.terminal import print_table
 from drod.fleet.flower.client_end import FlowerNode
-from drod.fleet.flower.public_link import public_link
+from drod.fleet.flower.proxy import public_link
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
 from drod.fleet.link import Link
 from drod.fleet.services import free_address

@@ -7,7 +7,7 @@ from fleet.sites import SETTINGS
 
 from drod import fleet
 from drod.fleet.client_app.data import OwnDataset
-from drod.fleet.client_app.trainer import training_app
+from drod.fleet.client_app.trainer import SliceTrainer
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
 from drod.fleet.server_app.dispatcher import WaitPolicy
 from drod.fleet.server_app.settings import server_settings
@@ -42,9 +42,9 @@ class MemoryFleet:
         folder, self.notes[name] = ClientFolder.find(self.folders[name]), tiny.Notes()
         settings = folder.settings({"data.source": source} | (overrides or {}))
         runtime, data = choose_runtime(settings), OwnDataset(settings.data, self.notes[name])
-        self.clients[name] = training_app(
+        self.clients[name] = SliceTrainer(
             folder.path, assemble(settings), data, runtime, Workers(runtime), self.notes[name]
-        )
+        ).app()
         self._connections[name] = self._connections.get(name, 0) + 1
         self._replies.pop(name, None)
 

@@ -83,8 +83,7 @@ def server(
     if extend is not None and out is None:
         raise DrodError("An extension is a new run, so --extend needs --out.")
 
-    from drod.fleet.flower.proxy import find_proxy
-    from drod.fleet.flower.public_link import public_link
+    from drod.fleet.flower.proxy import find_proxy, public_link
     from drod.fleet.folders.reading import ServerFolder
     from drod.fleet.server_app.settings import server_settings
     from drod.fleet.server_app.source import run_server
@@ -110,17 +109,11 @@ def client(
     _require_flower()
     from drod.fleet.client_app.data import OwnDataset
     from drod.fleet.client_app.trainer import run_client
-    from drod.fleet.flower.client_end import FlowerNode
     from drod.fleet.folders.reading import ClientFolder
-    from drod.methods.experiment import assemble
-    from drod.nn.engine import choose_runtime
 
     home, display = ClientFolder.find(as_path(folder)), display or Display()
     settings = home.settings({**(overrides or {}), "data.source": data})
-    experiment, runtime = assemble(settings), choose_runtime(settings)
-    with home.locked():
-        node = FlowerNode(home, display)
-        run_client(home.path, node, experiment, OwnDataset(settings.data, display), runtime, display)
+    run_client(home, settings, lambda: OwnDataset(settings.data, display), display)
 
 
 def local(

@@ -1,6 +1,6 @@
 """A client's reply to each of the server's messages. What it computes is up to its `RunHandler`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 from drod._utils.errors import DrodError
@@ -11,7 +11,10 @@ from drod.settings import Settings, load_settings
 
 
 class RunHandler(Protocol):
-    """A client's work in one run."""
+    """What a client computes."""
+
+    def join(self, name: str, settings: Settings, plan: wire.Plan) -> None:
+        """Get ready for a run, with the settings that were agreed. Called again on each new connection."""
 
     def handle(self, request: wire.RoundRequest, arrays: Arrays) -> tuple[Result, Arrays]: ...
 
@@ -25,14 +28,12 @@ class ClientApp:
         self,
         settings: Settings,
         plugin_digests: Mapping[str, str],
-        class_list: wire.ClassList,
-        join_run: Callable[[str, Settings, wire.Plan], RunHandler],
+        classes: wire.ClassList,
+        handler: RunHandler,
     ) -> None:
-        """`join_run` gets this client's name, the agreed settings and the server's plan."""
         self._own_settings, self._plugin_digests = settings, plugin_digests
-        self._class_list, self._join_run = class_list, join_run
-        self._name: str | None = None
-        self._run: RunHandler | None = None
+        self._class_list, self._handler = classes, handler
+        self._name, self._has_joined = "", False
         self.is_done = False
         self.refusal: DrodError | None = None
         """Why it is done, if not because the run is over."""
@@ -53,19 +54,20 @@ class ClientApp:
                 except DrodError as error:
                     self._refuse(str(error))
                     return Refusal(reason=str(error)), {}
-                self._name, self._run = message.name, None
+                self._name, self._has_joined = message.name, False
                 return self._class_list, {}
             case Refusal():
                 self._refuse(f"The server turns this client away. {message.reason}")
-            case wire.Plan() if self._name is not None:
+            case wire.Plan() if self._name:
                 settings = load_settings(self._settings, {"fleet.budgets": message.budgets})
-                self._run = self._join_run(self._name, settings, message)
-            case wire.RoundRequest() if self._run:
-                return self._run.handle(message, arrays)
-            case wire.ScoreRequest() if self._run:
-                return Result(), self._run.score(message, arrays)
-            case wire.FinalModel() if self._run:
-                self._run.save_final_model(arrays)
+                self._handler.join(self._name, settings, message)
+                self._has_joined = True
+            case wire.RoundRequest() if self._has_joined:
+                return self._handler.handle(message, arrays)
+            case wire.ScoreRequest() if self._has_joined:
+                return Result(), self._handler.score(message, arrays)
+            case wire.FinalModel() if self._has_joined:
+                self._handler.save_final_model(arrays)
                 self.is_done = True
             case _:  # sent before this client was restarted; the server will repeat the handshake
                 return Refusal(reason="It has had no handshake."), {}

@@ -1,6 +1,7 @@
 """A real client that trains its slice of the network, with the simulator's step loop."""
 
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,11 +17,12 @@ from drod.fleet.client_app.app import ClientApp
 from drod.fleet.client_app.data import ClientData
 from drod.fleet.client_app.store import START, StateStore, Version, same_state
 from drod.fleet.flower.client_end import FlowerNode
+from drod.fleet.folders.reading import ClientFolder
 from drod.fleet.tensors import to_arrays, to_tensors
 from drod.fleet.wire import CURRENT_CLASSES, Arrays, BadPacket, Plan, Result, RoundRequest, ScoreRequest
 from drod.methods.continual import Classes
-from drod.methods.experiment import Experiment
-from drod.nn.engine import Runtime, Workers
+from drod.methods.experiment import Experiment, assemble
+from drod.nn.engine import Runtime, Workers, choose_runtime
 from drod.nn.model import GlobalModel, Ladder, Tier, TierModel
 from drod.nn.preprocessing import resident
 from drod.nn.slicing import Selection
@@ -31,59 +33,49 @@ from drod.settings import Settings
 
 
 def run_client(
-    folder: Path,
-    node: FlowerNode,
-    experiment: Experiment,
-    data: ClientData,
-    runtime: Runtime,
-    display: Display,
+    folder: ClientFolder, settings: Settings, load: Callable[[], ClientData], display: Display
 ) -> None:
-    """Answer the server until the run ends. Raises if either side refuses the other."""
-    with Workers(runtime) as workers:
-        app = training_app(folder, experiment, data, runtime, workers, display)
+    """Answer the server until the run ends. Raises if either side refuses the other.
+
+    `load` reads the images, which can take long, so it is called after every other check.
+    """
+    experiment, runtime = assemble(settings), choose_runtime(settings)
+    with folder.locked(), Workers(runtime) as workers:
+        node = FlowerNode(folder, display)
+        app = SliceTrainer(folder.path, experiment, load(), runtime, workers, display).app()
         node.serve(app)
     if app.refusal:
         raise app.refusal
 
 
-def training_app(
-    folder: Path, own: Experiment, data: ClientData, runtime: Runtime, workers: Workers, display: Display
-) -> ClientApp:
-    """`own` comes from the client's own settings. It alone decides which code is loaded."""
-
-    def join_run(name: str, settings: Settings, plan: Plan) -> SliceTrainer:
-        return SliceTrainer(
-            folder, name, replace(own, settings=settings), plan, data, runtime, workers, display
-        )
-
-    return ClientApp(own.settings, own.plugin_digests, data.class_list, join_run)
-
-
+@dataclass
 class SliceTrainer:
     """The `RunHandler` of a client that trains."""
 
-    def __init__(
-        self,
-        folder: Path,
-        name: str,
-        experiment: Experiment,
-        plan: Plan,
-        data: ClientData,
-        runtime: Runtime,
-        workers: Workers,
-        display: Display,
-    ) -> None:
+    _folder: Path
+    _own: Experiment
+    """From the client's own settings. It alone decides which code is loaded."""
+    _data: ClientData
+    _runtime: Runtime
+    _workers: Workers
+    _display: Display
+
+    def app(self) -> ClientApp:
+        return ClientApp(self._own.settings, self._own.plugin_digests, self._data.class_list, self)
+
+    def join(self, name: str, settings: Settings, plan: Plan) -> None:
         try:
             self._ladder = TypeAdapter(Ladder).validate_python(plan.ladder)
         except ValidationError as error:
             raise BadPacket("cannot be read") from error
-        self._folder, self._experiment, self._plan, self._display = folder, experiment, plan, display
-        self._runtime, self._workers, self._id = runtime, workers, experiment.client_names.index(name)
+        folder, runtime, display = self._folder, self._runtime, self._display
+        self._experiment = experiment = replace(self._own, settings=settings)
+        self._plan, self._id = plan, experiment.client_names.index(name)
         self._tier, self._store = experiment.client_tiers[self._id], StateStore(folder, plan.run)
 
         earlier = [store for run in plan.ancestors if not (store := StateStore(folder, run)).is_empty()]
         held_out = next((read_held_out(one.folder) for one in earlier if has_held_out(one.folder)), None)
-        self._scenario = scenario = data.scenario(plan, held_out)
+        self._scenario = scenario = self._data.scenario(plan, held_out)
         for warning in scenario.warnings:
             display.warn(warning)
         self._require_memory()
@@ -92,7 +84,7 @@ class SliceTrainer:
         if self._store.is_empty():
             self._store.save(START, self._first_state(earlier[0] if earlier else None))
         self._images = resident(scenario.images, runtime.device)
-        self._client = Client(experiment, self._ladder, runtime, workers.stopping)
+        self._client = Client(experiment, self._ladder, runtime, self._workers.stopping)
         buffered = len(self._store.latest().labels)
         display.note(f"Joined as {name}, in tier {self._tier}, with {buffered:,} buffered images.")
 

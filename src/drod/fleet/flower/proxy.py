@@ -13,13 +13,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.fleet.flower.http import IDLE_SECONDS
 from drod.fleet.flower.messages import PIECE_BYTES
+from drod.fleet.flower.server_end import flower_link
 from drod.fleet.flower.superlink import SuperLink
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.private import write_private
-from drod.fleet.services import Service
+from drod.fleet.folders.reading import ServerFolder
+from drod.fleet.link import Link
+from drod.fleet.services import Service, free_address
 
 # Matched against the request as it was sent, so that no spelling of another path gets through.
 _FLEET_ROUTES = (
@@ -40,7 +44,7 @@ def find_proxy() -> str:
     return program
 
 
-def require_free(listener: Address) -> None:
+def _require_free(listener: Address) -> None:
     """Caddy would share a port with another Caddy, and say nothing."""
     end = time.monotonic() + _SECONDS_FOR_PORT
     while True:
@@ -57,14 +61,34 @@ def require_free(listener: Address) -> None:
 
 
 @contextmanager
-def running_proxy(superlink: SuperLink, listener: Address) -> Iterator[Service]:
+def public_link(folder: ServerFolder, listener: Address, display: Display) -> Iterator[Link]:
+    """The `Link` of a deployed server: the SuperLink on loopback, and Caddy on `listener`."""
+    _require_free(listener)
+    services: list[Service] = []
+
+    def watch() -> None:
+        for service in services:
+            service.require_running()
+
+    with (
+        SuperLink(folder, free_address()) as superlink,
+        flower_link(folder, superlink, watch, display) as link,
+        # Last, so that no client finds the port open before its key is registered.
+        _start_proxy(superlink, listener) as proxy,
+    ):
+        services += [superlink, proxy]
+        proxy.await_listener(listener)
+        where = listener if listener.host else f"port {listener.port} of every interface"
+        display.note(f"Listening on {where}, for clients that call {folder.address()}.")
+        yield link
+
+
+def _start_proxy(superlink: SuperLink, listener: Address) -> Service:
     scratch = superlink.scratch
     write_private(scratch / "caddy.json", json.dumps(_configuration(superlink, listener), indent=1))
     command = [find_proxy(), "run", "--config", str(scratch / "caddy.json")]
     environment = dict.fromkeys(("XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(scratch))
-    with Service("The proxy", command, scratch / "proxy.log", environment) as service:
-        service.await_listener(listener)
-        yield service
+    return Service("The proxy", command, scratch / "proxy.log", environment)
 
 
 def _configuration(superlink: SuperLink, listener: Address) -> dict[str, Any]:

@@ -141,10 +141,10 @@ def flower_link(
     folder: ServerFolder, superlink: SuperLink, watch: Callable[[], None], display: Display
 ) -> Iterator[FlowerLink]:
     """Every key is registered on entry. `watch` is called often, and raises if a process has died."""
-    superlink.service.await_listener(superlink.address)
+    superlink.await_listener(superlink.address)
     place = (superlink.address, folder.certificate())
     signing = SuperExecAuthHttpInterceptor(
-        master_secret=superlink.secret, protected_methods=["/flwr.proto.Runtime/AcquireTask"]
+        master_secret=superlink.secret.encode(), protected_methods=["/flwr.proto.Runtime/AcquireTask"]
     )
     try:
         with (
@@ -161,7 +161,7 @@ def flower_link(
                 with heartbeats(lambda: calls.SendTaskHeartbeat(SendTaskHeartbeatRequest())):
                     yield FlowerLink(calls, run_id, registry, watch)
     except httpx.HTTPError as error:
-        superlink.service.require_running()
+        superlink.require_running()
         raise DrodError(
             f"Flower's SuperLink stopped answering ({type(error).__name__}), as it does after a long "
             "suspension. The same command goes on from the last whole round."

@@ -33,7 +33,7 @@ from drod.settings import Settings, to_toml
 
 MAX_NAME_LENGTH = 100
 
-# A fleet's folders settle these in other ways: by `fleet.toml`, and by what each machine is given.
+# These come from `fleet.toml`, or from each machine's own command.
 _NOT_IN_CONFIG = {"data": ("source", "extends", "partition", "alpha"), "fleet": ("clients", "roster")}
 _EDITING_LOCK, _EDITING_SECONDS = ".editing", 10
 

@@ -8,10 +8,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.fleet.client_app.data import Partition
 from drod.fleet.client_app.trainer import run_client
-from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders.reading import ClientFolder
-from drod.methods.experiment import assemble
-from drod.nn.engine import choose_runtime
 from drod.settings import load_settings
 
 
@@ -21,11 +18,7 @@ def main(path: str, config: str) -> None:
     folder, display = ClientFolder.find(Path(path)), Display()
     # With the whole roster, a client gets as many threads as in the simulator, and so the same rounding.
     settings = load_settings(Path(config))
-    with folder.locked():
-        node = FlowerNode(folder, display)
-        run_client(
-            folder.path, node, assemble(settings), Partition(folder.path), choose_runtime(settings), display
-        )
+    run_client(folder, settings, lambda: Partition(folder.path), display)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ from drod._utils.machine import require_memory
 from drod.fleet.client_app.data import PARTITION_FILE, write_partition
 from drod.fleet.client_app.store import START, StateStore
 from drod.fleet.flower.server_end import flower_link
-from drod.fleet.flower.superlink import running_superlink
+from drod.fleet.flower.superlink import SuperLink
 from drod.fleet.folders.private import write_private
 from drod.fleet.folders.writing import check_names, write_fleet
+from drod.fleet.server_app.client_manager import ClientManager
 from drod.fleet.server_app.dispatcher import Dispatcher, WaitPolicy
 from drod.fleet.server_app.record import FleetRecord, new_plan, read_record
 from drod.fleet.server_app.transport import RemoteTransport, send_final_models
@@ -68,7 +69,7 @@ class LoopbackClients(SimulatedClients):
         folders = {name: client.path for name, client in clients.items()}
         plan = self._move_buffers_to_clients(run, folders)
         with ExitStack() as stack:
-            superlink = stack.enter_context(running_superlink(server, address))
+            superlink = stack.enter_context(SuperLink(server, address))
             for client, folder in enumerate(folders.values()):
                 stack.callback((folder / PARTITION_FILE).unlink, missing_ok=True)
                 write_partition(folder, run.scenario, client)
@@ -78,8 +79,9 @@ class LoopbackClients(SimulatedClients):
             display.note(f"Starting {len(folders)} clients, with Flower's SuperLink on {address}.")
             for name in folders:
                 processes.start(name)
-            dispatcher = Dispatcher(link, settings, run.experiment.plugin_digests, _WAIT_FOR_ALL, display)
-            dispatcher.announce(plan)
+            manager = ClientManager(link, settings, run.experiment.plugin_digests, display)
+            manager.plan = plan
+            dispatcher = Dispatcher(manager, _WAIT_FOR_ALL, display)
             dispatcher.wait_for_clients()
             yield Clients(RemoteTransport(dispatcher, run, display))
             send_final_models(dispatcher, run.state.server.model, settings.fleet.members(), await_absent=True)

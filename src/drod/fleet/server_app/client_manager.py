@@ -4,25 +4,14 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
 
 from drod._utils.display import Display
+from drod.fleet import wire
 from drod.fleet.link import Link
 from drod.fleet.shared_settings import handshake
-from drod.fleet.wire import (
-    MAX_HEADER_BYTES,
-    Arrays,
-    BadPacket,
-    ClassList,
-    FinalModel,
-    Message,
-    Packet,
-    Plan,
-    Refusal,
-    Result,
-    Unpacked,
-    pack,
-    unpack,
-)
+from drod.fleet.wire import BadPacket, Unpacked
 from drod.settings import Settings
 
 # A reply may have float64 where its request had float32, and a few arrays more.
@@ -46,14 +35,13 @@ class Connection:
     stage: Stage = Stage.NEW
     awaited: str | None = None
     """The id of the request that it has yet to answer."""
-    asked: Message | None = None
+    asked: wire.Message | None = None
     answered: str | None = None
     """The id of the request that it answered last."""
     has_missed_deadline: bool = False
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(NamedTuple):
     name: str
     request_id: str
     content: Unpacked | BadPacket
@@ -63,22 +51,20 @@ class ClientManager:
     def __init__(
         self, link: Link, settings: Settings, plugin_digests: Mapping[str, str], display: Display
     ) -> None:
-        self._link, self._settings, self._plugin_digests, self._display = (
-            link,
-            settings,
-            plugin_digests,
-            display,
-        )
-        self._names = settings.fleet.members()
+        self.link, self._display, self._names = link, display, settings.fleet.members()
+        self._handshake = partial(handshake, settings, plugin_digests)
         self.connected: dict[str, Connection] = {}
-        self.class_lists: dict[str, ClassList] = {}
-        self.plan: Plan | None = None
+        self._class_lists: dict[str, wire.ClassList] = {}
+        self.plan: wire.Plan | None = None
         """Once it is set, each client is sent it and becomes ready."""
         self.last_event = link.now()
 
     def expected(self) -> list[str]:
         """The clients of this run that are not revoked."""
-        return [name for name in self._names if name in self._link.authorised()]
+        return [name for name in self._names if name in self.link.authorised()]
+
+    def class_lists(self) -> list[wire.ClassList]:
+        return [self._class_lists[name] for name in self.expected() if name in self._class_lists]
 
     def names_at(self, *stages: Stage) -> set[str]:
         return {name for name, client in self.connected.items() if client.stage in stages}
@@ -87,8 +73,8 @@ class ClientManager:
         """Move each joining client a step on, and return the replies of ready clients."""
         self._update_connections()
         replies = []
-        for name, received in self._link.receive():
-            client, self.last_event = self.connected[name], self._link.now()
+        for name, received in self.link.receive():
+            client, self.last_event = self.connected[name], self.link.now()
             request_id, client.awaited = client.awaited, None
             if received is None or request_id is None:
                 continue
@@ -97,7 +83,7 @@ class ClientManager:
                 self._handle_joining_reply(name, client, content)
                 continue
             replies.append(Received(name, request_id, content))
-            if isinstance(client.asked, FinalModel):
+            if isinstance(client.asked, wire.FinalModel):
                 client.stage = Stage.CLOSED
         for name, client in self.connected.items():
             if client.awaited is None:
@@ -105,20 +91,20 @@ class ClientManager:
         return replies
 
     def send(
-        self, name: str, message: Message, arrays: Arrays | None = None, body: bytes | None = None
+        self, name: str, message: wire.Message, arrays: wire.Arrays | None = None, body: bytes | None = None
     ) -> str:
         """Returns the request's id."""
         client, request_id = self.connected[name], secrets.token_hex(8)
-        packet = pack(request_id, message, arrays, body)
-        allowance = MAX_HEADER_BYTES if client.stage is Stage.NEW else _REPLY_ALLOWANCE
-        self._link.send(name, packet, _REPLY_FACTOR * len(packet.body) + allowance)
-        client.awaited, client.asked, self.last_event = request_id, message, self._link.now()
+        packet = wire.pack(request_id, message, arrays, body)
+        allowance = wire.MAX_HEADER_BYTES if client.stage is Stage.NEW else _REPLY_ALLOWANCE
+        self.link.send(name, packet, _REPLY_FACTOR * len(packet.body) + allowance)
+        client.awaited, client.asked, self.last_event = request_id, message, self.link.now()
         return request_id
 
     def _update_connections(self) -> None:
-        online = self._link.online()
+        online = self.link.online()
         for name in [name for name, client in self.connected.items() if online.get(name) != client.id]:
-            self._link.withdraw(name)
+            self.link.withdraw(name)
             if self.connected.pop(name).stage is not Stage.CLOSED:
                 self._display.note(f"Client {name} has left.")
         for name in online.keys() - self.connected.keys():
@@ -128,25 +114,25 @@ class ClientManager:
         if client.stage is Stage.NEW and name not in self._names:
             reason = "It was added after this run began, and can join the next run or extension."
             self._display.warn(f"Client {name} is turned away. {reason}")
-            self.send(name, Refusal(reason=reason))
+            self.send(name, wire.Refusal(reason=reason))
             client.stage = Stage.CLOSED
         elif client.stage is Stage.NEW:
-            self.send(name, handshake(self._settings, self._plugin_digests, name))
+            self.send(name, self._handshake(name))
         elif client.stage is Stage.JOINED and self.plan:
             self.send(name, self.plan)
 
     def _handle_joining_reply(self, name: str, client: Connection, content: Unpacked | BadPacket) -> None:
         match client.stage, content if isinstance(content, BadPacket) else content.message:
-            case Stage.NEW, ClassList() as class_list:
-                client.stage, self.class_lists[name] = Stage.JOINED, class_list
+            case Stage.NEW, wire.ClassList() as class_list:
+                client.stage, self._class_lists[name] = Stage.JOINED, class_list
                 self._display.note(f"Client {name} has joined.")
                 return
-            case Stage.JOINED, Result():
+            case Stage.JOINED, wire.Result():
                 client.stage = Stage.READY
                 return
             case Stage.CLOSED, _:
                 return
-            case _, Refusal(reason=reason):
+            case _, wire.Refusal(reason=reason):
                 one_line = " ".join(reason[:_LONGEST_REASON].split())
                 self._display.warn(f"Client {name} cannot join. {one_line}")
             case _, fault:
@@ -156,12 +142,12 @@ class ClientManager:
 
 
 def _unpack_reply(
-    received: Packet | BadPacket, request_id: str, previous: str | None
+    received: wire.Packet | BadPacket, request_id: str, previous: str | None
 ) -> Unpacked | BadPacket:
     if isinstance(received, BadPacket):
         return received
     try:
-        unpacked = unpack(received)
+        unpacked = wire.unpack(received)
     except BadPacket as fault:
         return fault
     if unpacked.request_id == request_id:

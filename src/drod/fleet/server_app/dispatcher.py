@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
-from drod.fleet.link import Link
 from drod.fleet.server_app.client_manager import ClientManager, Received, Stage
-from drod.fleet.wire import Arrays, BadPacket, ClassList, Message, Plan, Result, to_body
-from drod.settings import Settings
+from drod.fleet.wire import Arrays, BadPacket, ClassList, Message, Result, to_body
 
 _SECONDS_BEFORE_NOTE = 15
 
@@ -61,20 +59,12 @@ class _Exchange:
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        link: Link,
-        settings: Settings,
-        plugin_digests: Mapping[str, str],
-        policy: WaitPolicy,
-        display: Display,
-    ) -> None:
-        self._link, self._policy, self._display = link, policy, display
-        self._clients = ClientManager(link, settings, plugin_digests, display)
+    def __init__(self, clients: ClientManager, policy: WaitPolicy, display: Display) -> None:
+        self.clients, self._policy, self._display = clients, policy, display
 
     def wait_for_clients(self) -> list[ClassList]:
         """Wait for every client to join; or, past the deadline, for the quorum."""
-        clients, wait = self._clients, _Wait(self._link, self._policy, self._display)
+        clients, wait = self.clients, _Wait(self.clients, self._policy, self._display)
         while True:
             clients.poll()
             joined = clients.names_at(Stage.JOINED, Stage.READY)
@@ -82,15 +72,8 @@ class Dispatcher:
             if len(joined) >= self._quorum() and (not absent or wait.is_overdue()):
                 if absent:
                     self._display.warn(f"Starting without {listing(absent)}, which can join later.")
-                return [clients.class_lists[name] for name in self.expected() if name in clients.class_lists]
-            wait.pause(clients.last_event, absent, has_quorum=len(joined) >= self._quorum())
-
-    def announce(self, plan: Plan) -> None:
-        """Send `plan` to every client that has joined, or joins later."""
-        self._clients.plan = plan
-
-    def expected(self) -> list[str]:
-        return self._clients.expected()
+                return clients.class_lists()
+            wait.pause(absent, has_quorum=len(joined) >= self._quorum())
 
     def exchange(
         self, label: str, instructions: Mapping[str, Instruction], check: Check
@@ -100,7 +83,7 @@ class Dispatcher:
         A client is not waited for if it is away, or still at an earlier request. Those that were not asked
         count towards the quorum, so that a tier with a single client cannot hold up the rest.
         """
-        clients, wait = self._clients, _Wait(self._link, self._policy, self._display)
+        clients, wait = self.clients, _Wait(self.clients, self._policy, self._display)
         exchange = _Exchange(label, instructions, check)
         while unanswered := self._advance(exchange):
             not_asked = clients.names_at(Stage.JOINED, Stage.READY) - instructions.keys()
@@ -112,33 +95,33 @@ class Dispatcher:
                 for name in working:
                     clients.connected[name].has_missed_deadline = True
                 break
-            wait.pause(clients.last_event, working if has_quorum else unanswered, has_quorum)
+            wait.pause(working if has_quorum else unanswered, has_quorum)
             self._require_enough(exchange)
         self._require_enough(exchange)
         return exchange.responses
 
     def deliver(self, instructions: Mapping[str, Instruction], await_absent: bool) -> set[str]:
         """Those that confirmed their instruction within the deadline. No quorum is needed."""
-        clients, wait = self._clients, _Wait(self._link, self._policy, self._display)
+        clients, wait = self.clients, _Wait(self.clients, self._policy, self._display)
         exchange = _Exchange("sending the final model", instructions, lambda name, response: None)
         while unanswered := self._advance(exchange):
             reachable = clients.connected.keys() - clients.names_at(Stage.CLOSED)
             awaited = [name for name in unanswered if await_absent or name in reachable]
             if not awaited or wait.is_overdue():
                 break
-            wait.pause(clients.last_event, awaited, has_quorum=True)
+            wait.pause(awaited, has_quorum=True)
         return set(exchange.responses)
 
     def _advance(self, exchange: _Exchange) -> list[str]:
         """Take in what has come, and send what can be sent. Returns those that have yet to answer."""
-        for received in self._clients.poll():
+        for received in self.clients.poll():
             self._accept_or_reject(received, exchange)
         for name in (unanswered := exchange.unanswered()):
-            client, (message, arrays) = self._clients.connected.get(name), exchange.instructions[name]
+            client, (message, arrays) = self.clients.connected.get(name), exchange.instructions[name]
             if client and client.stage is Stage.READY and client.awaited is None:
                 if id(arrays) not in exchange.bodies:
                     exchange.bodies[id(arrays)] = to_body(arrays)
-                exchange.request_ids[name] = self._clients.send(
+                exchange.request_ids[name] = self.clients.send(
                     name, message, arrays, exchange.bodies[id(arrays)]
                 )
         return unanswered
@@ -160,7 +143,7 @@ class Dispatcher:
 
     def _is_working(self, name: str, exchange: _Exchange) -> bool:
         """Whether it is busy with this instruction, or with joining, for which it gets one deadline."""
-        if (client := self._clients.connected.get(name)) is None or client.stage is Stage.CLOSED:
+        if (client := self.clients.connected.get(name)) is None or client.stage is Stage.CLOSED:
             return False
         if client.stage is Stage.READY:
             return client.awaited == exchange.request_ids.get(name)
@@ -168,10 +151,10 @@ class Dispatcher:
 
     def _quorum(self) -> int:
         # Rounded first, because 0.7 × 10 is a little over 7.
-        return max(1, math.ceil(round(self._policy.quorum * len(self.expected()), 9)))
+        return max(1, math.ceil(round(self._policy.quorum * len(self.clients.expected()), 9)))
 
     def _require_enough(self, exchange: _Exchange) -> None:
-        if exchange.rejected and len(set(self.expected()) - set(exchange.rejected)) < self._quorum():
+        if exchange.rejected and len(set(self.clients.expected()) - set(exchange.rejected)) < self._quorum():
             raise DrodError(
                 f"The replies of {listing(exchange.rejected)} in {exchange.label} were rejected, "
                 "which leaves no quorum.\nIf training has diverged, lower train.lr and run into a new folder."
@@ -181,19 +164,19 @@ class Dispatcher:
 class _Wait:
     """The deadline of one exchange, with a note to the user if it takes long."""
 
-    def __init__(self, link: Link, policy: WaitPolicy, display: Display) -> None:
-        self._link, self._deadline, self._display = link, policy.deadline, display
-        self._start = self._last_note = link.now()
+    def __init__(self, clients: ClientManager, policy: WaitPolicy, display: Display) -> None:
+        self._clients, self._deadline, self._display = clients, policy.deadline, display
+        self._start = self._last_note = clients.link.now()
         self._last_text = ""
 
     def is_overdue(self) -> bool:
-        return self._link.now() - self._start >= self._deadline
+        return self._clients.link.now() - self._start >= self._deadline
 
-    def pause(self, last_event: float, awaited: list[str], has_quorum: bool) -> None:
-        now = self._link.now()
+    def pause(self, awaited: list[str], has_quorum: bool) -> None:
+        now, last_event = self._clients.link.now(), self._clients.last_event
         if now - max(self._last_note, last_event) >= _SECONDS_BEFORE_NOTE:
             until = f"until the deadline of {self._deadline:g} s" if has_quorum else "to make up the quorum"
             if (text := f"Waiting for {listing(awaited) or 'a client'}, {until}.") != self._last_text:
                 self._display.note(text)
                 self._last_text, self._last_note = text, now
-        self._link.pause(now - last_event)
+        self._clients.link.pause(now - last_event)

@@ -16,6 +16,7 @@ from drod.data.names import distinct_spellings, tidy
 from drod.data.scenario import split_by_task
 from drod.data.tasks import TaskPlan, plan_tasks, task_order
 from drod.fleet.link import Link
+from drod.fleet.server_app.client_manager import ClientManager
 from drod.fleet.server_app.dispatcher import Dispatcher, WaitPolicy
 from drod.fleet.server_app.record import FleetRecord, digest, new_plan, read_record
 from drod.fleet.server_app.settings import NO_SOURCE
@@ -96,7 +97,7 @@ class FleetClients:
         self._record = self._record or self._write_record(run)
         # A run that stopped before its first checkpoint has had its shapes solved again.
         self._record.plan = self._record.plan.model_copy(update={"ladder": new_plan(run).ladder})
-        self._dispatcher.announce(self._record.plan)
+        self._dispatcher.clients.plan = self._record.plan
         if not self._has_waited and run.state.server.task < len(run.scenario.tasks):
             self._wait_for_clients()
         transport = RemoteTransport(self._dispatcher, run, self._display)
@@ -107,8 +108,9 @@ class FleetClients:
         record, tiers = self._record, self._experiment.settings.fleet.members()
         if not record or set(tiers) <= set(record.delivered):
             return
-        self._dispatcher.announce(record.plan)
-        owed = {name: tiers[name] for name in self._dispatcher.expected() if name not in record.delivered}
+        clients = self._dispatcher.clients
+        clients.plan = record.plan
+        owed = {name: tiers[name] for name in clients.expected() if name not in record.delivered}
         # If no round was left, the clients have not yet had time to find the server.
         sent = send_final_models(self._dispatcher, read_model(self._out).model, owed, not self._has_waited)
         record.delivered += sorted(sent)
@@ -122,7 +124,9 @@ class FleetClients:
     @cached_property
     def _dispatcher(self) -> Dispatcher:
         settings, plugins = self._experiment.settings, self._experiment.plugin_digests
-        return Dispatcher(self._link(), settings, plugins, self._policy, self._display)
+        return Dispatcher(
+            ClientManager(self._link(), settings, plugins, self._display), self._policy, self._display
+        )
 
     def _wait_for_clients(self) -> list[ClassList]:
         self._has_waited = True
