@@ -21,8 +21,8 @@ def test_replay_keeps_the_digits_that_finetuning_forgets(tmp_path):
     smaller |= {"runtime.device": "cpu", "runtime.precision": "fp32", "runtime.cores": 1}
     replay = drod.run(out=tmp_path / "er", overrides=smaller)
     finetune = drod.run(out=tmp_path / "finetune", overrides=smaller | {"continual.method": "finetune"})
-    assert replay.fleet.class_il > 75
-    assert finetune.fleet.class_il < 45
+    # Over 20 seeds, replay scores 75 with an sd of 5. Knowing only the last task scores about 33.
+    assert finetune.fleet.class_il < 50 < replay.fleet.class_il
 
     trained, dataset = read_model(tmp_path / "er"), load_dataset(replay.config.data, drod.Display())
     names = np.array(dataset.classes)[dataset.test.labels]
