@@ -4,6 +4,17 @@ import torch
 from torch import nn
 
 
+def clear_of_the_kinks(weights):
+    """Shift channels far above and far below zero by turns, in place.
+
+    Rounding then tips no ReLU, and one tip would change a gradient by about a percent.
+    """
+    for name, shift in weights.items():
+        if name.endswith(".shift"):
+            shift[0::2], shift[1::2] = 5, -5
+    return weights
+
+
 class Unit(nn.Sequential):
     def __init__(self, inputs, outputs, kernel, stride):
         super().__init__(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from plain import PlainResNet
+from plain import PlainResNet, clear_of_the_kinks
 from tiny import CLASSES, Bench, random_batch, same_tensors
 
 from drod.federated.client.trainer import Trainer
@@ -21,6 +21,8 @@ def trainer_for(bench, tier):
 @pytest.mark.parametrize(("own", "drawn"), [(0, 0), (0, 1), (1, 2)])
 def test_steps_equal_those_of_torch_nn_and_sgd(own, drawn, optimiser, kernels):
     bench = Bench({"model.width": 8, "train.lr": 0.01, "runtime.kernels": kernels} | optimiser)
+    if kernels == "fast":  # the reference kernels round as torch.nn does
+        clear_of_the_kinks(bench.model.weights)
     train, trainer = bench.settings.train, trainer_for(bench, own)
     plain = PlainResNet(bench.ladder.shapes[drawn], CLASSES).load_prefix(bench.model.weights)
     sgd = torch.optim.SGD(plain.parameters(), train.lr, train.momentum, weight_decay=train.weight_decay)
@@ -37,7 +39,7 @@ def test_steps_equal_those_of_torch_nn_and_sgd(own, drawn, optimiser, kernels):
     for name, expected in plain.weights().items():
         errors.append((corner(outcome[f"weights/{name}"], expected.shape) - expected).flatten())
         changes.append((corner(bench.model.weights[name], expected.shape) - expected).flatten())
-    assert torch.cat(errors).norm() < {"reference": 1e-4, "fast": 0.03}[kernels] * torch.cat(changes).norm()
+    assert torch.cat(errors).norm() < {"reference": 1e-4, "fast": 1e-3}[kernels] * torch.cat(changes).norm()
     torch.testing.assert_close(
         under(f"statistics/{drawn}", outcome), plain.statistics(), rtol=1e-3, atol=1e-4
     )

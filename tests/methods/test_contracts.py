@@ -86,5 +86,8 @@ def test_any_scheme_runs_with_any_continual_method(scheme, patterns, tmp_path):
         tiny.run(
             patterns, tmp_path / method, short | {"continual.method": method, "method.geometry": geometry}
         )
+        tensors = tiny.final_tensors(tmp_path / method)
+        assert all(tensor.isfinite().all() for tensor in tensors.values())
+        assert (tensors["weights/stem.scale"] != 1).any()  # where it starts
         models.add((tmp_path / method / "model.safetensors").read_bytes())
     assert len(models) == len(CONTINUAL_METHODS.shipped)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from plain import clear_of_the_kinks
 from tiny import Bench, random_batch
 
 from drod.nn.engine import TorchKernels, training_pass
@@ -92,7 +93,7 @@ def test_whole_networks_have_the_reference_gradients(overrides, kernels):
         weights = {
             # At full scale, sixteen untrained bottlenecks blow rounding errors up to several percent.
             name: kernels.working_copy(weight / 10 if "conv3.scale" in name else weight).requires_grad_()
-            for name, weight in layout.initial_weights(0).items()
+            for name, weight in clear_of_the_kinks(layout.initial_weights(0)).items()
         }
         exits = training_pass(
             layout, weights, layout.initial_statistics(), batch.images, kernels, all_exits=True
@@ -101,8 +102,7 @@ def test_whole_networks_have_the_reference_gradients(overrides, kernels):
         return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(weights.values()))])
 
     found, expected = gradient(kernels), gradient(TorchKernels())
-    # Rounding tips a few ReLUs that sit at zero, and each tip changes a gradient by a finite amount.
-    assert (found - expected).norm() < 0.05 * expected.norm()
+    assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
 def test_bf16_keeps_master_weights_and_statistics_in_float32():
