@@ -1,30 +1,15 @@
-from ._utils.display import Display
-from ._utils.errors import DrodError
-from .api import evaluate, export, extend, plan, predict, run
-from .deploy.return_types import Evaluation, Export, Prediction
-from .results.schema import Results, TierPlan, read_results
-from .settings import Settings, load_settings
-from .studies.report import report
-from .studies.sweep import SweepOutcome, sweep
-
-__all__ = [
-    "Display",
-    "DrodError",
-    "Evaluation",
-    "Export",
-    "Prediction",
-    "Results",
-    "Settings",
-    "SweepOutcome",
-    "TierPlan",
-    "evaluate",
-    "export",
-    "extend",
-    "load_settings",
-    "plan",
-    "predict",
-    "read_results",
-    "report",
-    "run",
-    "sweep",
-]
+from ._utils.display import Display as Display
+from ._utils.errors import DrodError as DrodError
+from .api import (
+    evaluate as evaluate,
+    export as export,
+    extend as extend,
+    plan as plan,
+    predict as predict,
+    run as run,
+)
+from .deploy.return_types import Evaluation as Evaluation, Export as Export, Prediction as Prediction
+from .results.schema import Results as Results, TierPlan as TierPlan, read_results as read_results
+from .settings import Settings as Settings, load_settings as load_settings
+from .studies.report import report as report
+from .studies.sweep import SweepOutcome as SweepOutcome, sweep as sweep

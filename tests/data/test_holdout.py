@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from data.samples import split_of
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from drod.data.holdout import hold_out
 

@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from data.samples import dataset_of, split_of
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from drod._utils.errors import DrodError
 from drod.data import Dataset, Split, make_scenario

@@ -7,8 +7,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from plain import PlainResNet
 from tiny import CLASSES, Bench, shard
 

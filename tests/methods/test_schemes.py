@@ -13,8 +13,9 @@ from drod.methods.clock import Clock
 from drod.methods.schemes import SCHEMES, Assignment, Step
 from drod.methods.schemes.fiarse import Fiarse
 from drod.nn.backbones import Layout
-from drod.nn.engine import TorchKernels, training_pass
+from drod.nn.engine import TorchKernels
 from drod.nn.layers import NORM_EPS
+from drod.nn.model import training_pass
 from drod.nn.slicing import Selection
 from drod.nn.tensors import under
 

@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from plain import clear_of_the_kinks
 from tiny import Bench, random_batch
 
-from drod.nn.engine import TorchKernels, training_pass
+from drod.nn.engine import TorchKernels
 from drod.nn.engine.kernels import Norm
 from drod.nn.engine.simd import SimdKernels, vectors
 from drod.nn.layers import Unit
+from drod.nn.model import training_pass
 
 
 def as_images(x):

@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from plain import PlainResNet
 from tiny import CLASSES, Bench, random_batch, same_tensors
 

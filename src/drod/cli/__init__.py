@@ -4,11 +4,13 @@ import io
 import sys
 from typing import Annotated
 
+import click
 import typer
 
 from drod._utils.errors import DrodError
 from drod.cli import fleet, models, studies, training
-from drod.cli.help import PlainCommand
+from drod.cli.options import PlainCommand
+from drod.cli.terminal import printable
 
 USER_ERROR = 2
 
@@ -48,8 +50,6 @@ def _options(
 
 
 def main() -> None:
-    import click
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A redirected output on Windows has a legacy encoding, and names come in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -59,8 +59,6 @@ def main() -> None:
         error.show()
         status = USER_ERROR
     except (DrodError, click.UsageError, OSError) as error:
-        from drod.cli.terminal import printable
-
         if isinstance(error, OSError) and error.filename is None:
             raise
         if isinstance(error, click.UsageError):

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from drod._utils.errors import DrodError
-from drod.cli.help import PlainCommand
-from drod.cli.options import ConfigArgument, DataOption, OutOption, SetOption
+from drod.cli.options import ConfigArgument, DataOption, OutOption, PlainCommand, SetOption, parse_set
+from drod.cli.terminal import Terminal, print_line, print_table
 from drod.cli.training import resumable
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The same training on real machines.")
@@ -34,10 +34,8 @@ def init(
 ) -> None:
     """Write a folder for the server and one for each client, with settings and keys."""
     from drod import fleet
-    from drod.cli.terminal import Terminal, print_line, print_table
-    from drod.settings.keys import parse_assignments
 
-    overrides, roster = parse_assignments(assignments or []), _roster(members or [])
+    overrides, roster = parse_set(assignments), _roster(members or [])
     folders = fleet.init(
         folder, config, address=address, clients=roster, data=data, overrides=overrides, display=Terminal()
     )
@@ -59,7 +57,6 @@ def add(
 ) -> None:
     """Give a new client a key and a folder."""
     from drod import fleet
-    from drod.cli.terminal import print_line
 
     folder = fleet.add(server, name, tier=tier, out=out)
     print_line(
@@ -71,7 +68,6 @@ def add(
 def revoke(server: ServerArgument, name: NameArgument) -> None:
     """Refuse a client's key from now on, also on a server that is running."""
     from drod import fleet
-    from drod.cli.terminal import print_line
 
     fleet.revoke(server, name)
     print_line(f"The key of {name} is revoked.")
@@ -105,9 +101,8 @@ def server(
     """Run the rounds with real clients. The same command resumes a run that was cut short."""
     from drod import fleet
     from drod.cli.tables import print_results
-    from drod.settings.keys import parse_assignments
 
-    overrides = parse_assignments(assignments or [])
+    overrides = parse_set(assignments)
     with resumable() as terminal:
         results = fleet.server(
             folder,
@@ -133,9 +128,8 @@ def client(
 ) -> None:
     """Take part in a fleet's run, until it ends. FOLDER then holds this client's final model."""
     from drod import fleet
-    from drod.settings.keys import parse_assignments
 
-    overrides = parse_assignments(assignments or [])
+    overrides = parse_set(assignments)
     with resumable() as terminal:
         fleet.client(folder, data=data, overrides=overrides, display=terminal)
 
@@ -150,9 +144,8 @@ def local(
     """Do what `drod run` does, with a process for each client and Flower between them, on loopback."""
     from drod import fleet
     from drod.cli.tables import print_results
-    from drod.settings.keys import parse_assignments
 
-    overrides = parse_assignments(assignments or [])
+    overrides = parse_set(assignments)
     with resumable() as terminal:
         print_results(fleet.local(config, data=data, out=out, overrides=overrides, display=terminal))
 

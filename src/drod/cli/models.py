@@ -9,6 +9,7 @@ import typer
 
 import drod
 from drod.cli.options import JsonOption, RunArgument
+from drod.cli.terminal import Terminal
 
 TierOption = Annotated[int, typer.Option(metavar="N", help="The tier to use. 0 is the largest.")]
 LabelledOption = Annotated[
@@ -30,7 +31,6 @@ def predict(
 ) -> None:
     """Predict the class of each image, with its probability."""
     from drod.cli.tables import print_predictions
-    from drod.cli.terminal import Terminal
 
     predictions = drod.predict(run, images, tier=tier, display=Terminal())
     if as_json:
@@ -47,7 +47,6 @@ def evaluate(
 ) -> None:
     """Score each tier on labelled images, and show the weakest classes."""
     from drod.cli.tables import print_evaluation
-    from drod.cli.terminal import Terminal
 
     evaluation = drod.evaluate(run, data=data, label_column=label_column, display=Terminal())
     if as_json:
@@ -73,7 +72,6 @@ def export(
 ) -> None:
     """Write one tier as a small model that runs without drod, and check it against the original."""
     from drod.cli.tables import print_export
-    from drod.cli.terminal import Terminal
 
     written = drod.export(
         run,

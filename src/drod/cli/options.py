@@ -1,8 +1,9 @@
-"""Arguments that several commands share."""
+"""The arguments and the help format that the commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import click
 import typer
 
 ConfigArgument = Annotated[
@@ -25,3 +26,17 @@ SetOption = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.rounds=5. Repeatable."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+
+
+def parse_set(assignments: list[str] | None) -> dict[str, Any]:
+    from drod.settings.keys import parse_assignments
+
+    return parse_assignments(assignments or [])
+
+
+class PlainCommand(typer.core.TyperCommand):
+    """Help as plain text, which avoids Rich's slow import."""
+
+    def get_help(self, ctx: click.Context) -> str:
+        # Typer escapes "[required]" for Rich, even where Rich does not print it.
+        return super().get_help(ctx).replace("\\[", "[")

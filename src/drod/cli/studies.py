@@ -9,7 +9,8 @@ import typer
 
 import drod
 from drod._utils.errors import DrodError
-from drod.cli.options import DataOption, SetOption
+from drod.cli.options import DataOption, SetOption, parse_set
+from drod.cli.terminal import Terminal, print_line, print_table
 from drod.cli.training import resumable
 
 FAILED_CELLS_STATUS = 1
@@ -42,16 +43,13 @@ def sweep(
     ] = None,
 ) -> None:
     """Run a grid of settings and seeds. The same command resumes an interrupted sweep."""
-    from drod.cli.terminal import print_line
-    from drod.settings.keys import parse_assignments
-
     with resumable("each cell's last whole round") as terminal:
         outcome = drod.sweep(
             grid,
             preset=preset,
             data=data,
             out=out,
-            overrides=parse_assignments(assignments or ()),
+            overrides=parse_set(assignments),
             jobs=jobs,
             shard=None if shard is None else _parse_shard(shard),
             ray=ray,
@@ -82,7 +80,6 @@ def report(
     ] = None,
 ) -> None:
     """Make tables and figures from runs or sweeps, as HTML, Markdown, CSV, LaTeX and PDF."""
-    from drod.cli.terminal import Terminal, print_line, print_table
     from drod.results.document import Table, text_of
     from drod.studies.report import write_study
 

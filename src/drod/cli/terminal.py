@@ -1,15 +1,11 @@
-"""Terminal output: tables, and progress as a bar, or as plain lines when piped."""
+"""Terminal output: tables, and progress as a bar, or as plain lines when piped. Rich loads on first use."""
 
 import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
+from typing import Any
 
 from drod._utils.display import Advance, Display
 
@@ -25,7 +21,9 @@ def printable(text: str) -> str:
     )
 
 
-def _console(*, stderr: bool) -> Console:
+def _console(*, stderr: bool) -> Any:
+    from rich.console import Console
+
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
@@ -37,6 +35,9 @@ def print_line(text: str) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for column, header in enumerate(headers):
         table.add_column(Text(printable(header)), justify="right" if column else "left", overflow="fold")
@@ -59,6 +60,8 @@ class Terminal(Display):
 
     @contextmanager
     def progress(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
         if not self._console.is_terminal:
             yield self._lines(title, total, done)
             return

@@ -10,7 +10,16 @@ import typer
 
 import drod
 from drod._utils.display import Display
-from drod.cli.options import ConfigArgument, DataOption, JsonOption, OutOption, RunArgument, SetOption
+from drod.cli.options import (
+    ConfigArgument,
+    DataOption,
+    JsonOption,
+    OutOption,
+    RunArgument,
+    SetOption,
+    parse_set,
+)
+from drod.cli.terminal import Terminal
 
 
 def run(
@@ -21,11 +30,10 @@ def run(
 ) -> None:
     """Train a simulated fleet. The same command resumes a run that was interrupted."""
     from drod.cli.tables import print_results
-    from drod.settings.keys import parse_assignments
 
-    overrides = parse_assignments(assignments or [])
     with resumable() as terminal:
-        print_results(drod.run(config, data=data, out=out, overrides=overrides, display=terminal))
+        results = drod.run(config, data=data, out=out, overrides=parse_set(assignments), display=terminal)
+    print_results(results)
 
 
 def extend(
@@ -38,16 +46,14 @@ def extend(
 ) -> None:
     """Continue a finished run with new images. That run is left unchanged."""
     from drod.cli.tables import print_results
-    from drod.settings.keys import parse_assignments
 
-    overrides = parse_assignments(assignments or [])
     with resumable() as terminal:
-        print_results(drod.extend(run, data=data, out=out, overrides=overrides, display=terminal))
+        results = drod.extend(run, data=data, out=out, overrides=parse_set(assignments), display=terminal)
+    print_results(results)
 
 
 @contextmanager
 def resumable(checkpoint: str = "the last whole round") -> Iterator[Display]:
-    from drod.cli.terminal import Terminal
 
     terminal = Terminal()
     try:
@@ -66,11 +72,10 @@ def plan(
 ) -> None:
     """Show each tier's shape and cost, without training or downloading."""
     from drod.cli.tables import print_plan
-    from drod.cli.terminal import Terminal
-    from drod.settings.keys import parse_assignments
 
-    overrides = parse_assignments(assignments or [])
-    tiers = drod.plan(config, data=data, overrides=overrides, latency=latency, display=Terminal())
+    tiers = drod.plan(
+        config, data=data, overrides=parse_set(assignments), latency=latency, display=Terminal()
+    )
     if as_json:
         print(json.dumps({"tiers": [tier.model_dump(mode="json") for tier in tiers]}))
     else:

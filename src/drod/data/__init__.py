@@ -5,16 +5,3 @@ from drod.data.dataset import Dataset, Labelled, Split
 from drod.data.file_tree import find_images
 from drod.data.load import class_count, load_dataset, load_labelled
 from drod.data.scenario import Scenario, make_scenario
-
-__all__ = [
-    "Dataset",
-    "Labelled",
-    "Scenario",
-    "Split",
-    "class_count",
-    "find_images",
-    "load_dataset",
-    "load_labelled",
-    "make_scenario",
-    "suggest_settings",
-]

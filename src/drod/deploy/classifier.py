@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from drod._utils.errors import DrodError
 from drod.data.dataset import Images, Integers
-from drod.nn.engine import TorchKernels, inference_pass
+from drod.nn.engine import TorchKernels
 from drod.nn.model import TierModel
 from drod.nn.preprocessing import MEAN, STD
 from drod.runs.model_file import TrainedModel
@@ -27,7 +27,7 @@ class Classifier(nn.Module):
 
     def __init__(self, model: TierModel) -> None:
         super().__init__()
-        self._layout = model.layout
+        self._wiring = model.layout.wiring
         self.register_buffer("mean", torch.tensor(MEAN)[:, None, None])
         self.register_buffer("std", torch.tensor(STD)[:, None, None])
         # The smaller tiers' exits are for training alone.
@@ -43,7 +43,7 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         folded = {name: getattr(self, buffer_name) for name, buffer_name in self._buffer_names.items()}
-        return inference_pass(self._layout, folded, (images - self.mean) / self.std, TorchKernels())
+        return self._wiring.forward(folded, (images - self.mean) / self.std, TorchKernels(), None, False)[-1]
 
     @torch.no_grad()
     def logits(self, inputs: Floats) -> Floats:

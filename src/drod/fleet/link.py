@@ -1,4 +1,4 @@
-"""What server and client need of the network. `flower/` provides it, and tests use a stand-in."""
+"""What the server needs of the network. `flower/` provides it, and tests use a stand-in."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
@@ -28,12 +28,3 @@ class Link(Protocol):
         """Wait a moment, given how long nothing has happened."""
 
     def now(self) -> float: ...
-
-
-class Responder(Protocol):
-    """The client's side: it turns each packet from the server into a reply."""
-
-    def answer(self, packet: Packet) -> Packet: ...
-
-    @property
-    def is_done(self) -> bool: ...

@@ -1,29 +1,8 @@
-from .clock import Clock
-from .continual import Batch, Continual, TaskEnd, Visit
-from .continual.er import ER
-from .experiment import register
-from .geometry import Allowance, Geometry, Shape
-from .schemes import Assignment, Scheme, Selection, Step
-from .schemes.fjord import Fjord
-from .server_rules import ServerRule, Update, merge
-
-__all__ = [
-    "ER",
-    "Allowance",
-    "Assignment",
-    "Batch",
-    "Clock",
-    "Continual",
-    "Fjord",
-    "Geometry",
-    "Scheme",
-    "Selection",
-    "ServerRule",
-    "Shape",
-    "Step",
-    "TaskEnd",
-    "Update",
-    "Visit",
-    "merge",
-    "register",
-]
+from .clock import Clock as Clock
+from .continual import Batch as Batch, Continual as Continual, TaskEnd as TaskEnd, Visit as Visit
+from .continual.er import ER as ER
+from .experiment import register as register
+from .geometry import Allowance as Allowance, Geometry as Geometry, Shape as Shape
+from .schemes import Assignment as Assignment, Scheme as Scheme, Selection as Selection, Step as Step
+from .schemes.fjord import Fjord as Fjord
+from .server_rules import ServerRule as ServerRule, Update as Update, merge as merge

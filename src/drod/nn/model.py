@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from drod.nn.backbones import Layout
-from drod.nn.engine import AnyKernels, inference_pass
-from drod.nn.ladder import Ladder as Ladder
+from drod.nn.engine import AnyKernels
+from drod.nn.ladder import Ladder
+from drod.nn.layers import NORM_EPS, NORM_MOMENTUM, TrainMode
 from drod.nn.slicing import Selection
 from drod.nn.tensors import Tensors, prefixed, under
 
@@ -30,7 +31,7 @@ class TierModel:
 
     def logits(self, images: Tensor, kernels: AnyKernels) -> Tensor:
         """Normalised images [N, 3, H, W] to logits [N, classes]."""
-        return inference_pass(self.layout, self.folded, images, kernels)
+        return self.layout.wiring.forward(self.folded, images, kernels, None, all_exits=False)[-1]
 
     def to_tensors(self) -> Tensors:
         return prefixed("weights", self.weights) | prefixed("statistics", self.statistics)
@@ -99,3 +100,21 @@ class GlobalModel:
         return cls(
             ladder, {name: tensors[f"weights/{name}"] for name in ladder.layouts[0].axes}, tuple(tiers)
         )
+
+
+def training_pass(
+    layout: Layout,
+    weights: Tensors,
+    statistics: Tensors,
+    images: Tensor,
+    kernels: AnyKernels,
+    momentum: float = NORM_MOMENTUM,
+    eps: float = NORM_EPS,
+    all_exits: bool = False,
+) -> list[Tensor]:
+    """Images [N, 3, H, W] to the logits of the last exit or of each. Updates `statistics` in place."""
+    forward, train = layout.wiring.forward, TrainMode(statistics, momentum, eps)
+    if len(images) > 1:
+        return forward(weights, images, kernels, train, all_exits)
+    # BatchNorm needs two values per channel, and the last feature map can be a single pixel.
+    return [logits[:1] for logits in forward(weights, torch.cat([images, images]), kernels, train, all_exits)]

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from drod.federated.client import ClientState
 from drod.federated.server import ServerState
-from drod.nn.model import Ladder
+from drod.nn.ladder import Ladder
 from drod.nn.tensors import Tensors, by_prefix, prefixed, under
 from drod.runs.history import History
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors

@@ -9,7 +9,7 @@ from drod._utils.errors import DrodError
 from drod.federated.memory import file_bytes
 from drod.methods.experiment import assemble
 from drod.nn.backbones import Layout
-from drod.nn.model import Ladder
+from drod.nn.ladder import Ladder
 from drod.settings import Settings, load_settings
 from drod.settings.limits import Limit, parse_limit
 

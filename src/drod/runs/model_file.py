@@ -7,7 +7,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from drod._utils.errors import DrodError
-from drod.nn.model import GlobalModel, Ladder
+from drod.nn.ladder import Ladder
+from drod.nn.model import GlobalModel
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
 
 MODEL_FILE = "model.safetensors"

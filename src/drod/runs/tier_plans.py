@@ -5,7 +5,7 @@ from statistics import fmean
 from drod.federated.memory import file_bytes, round_bytes, training_bytes
 from drod.methods.experiment import Experiment
 from drod.methods.geometry import TOLERANCE, Allowance
-from drod.nn.model import Ladder
+from drod.nn.ladder import Ladder
 from drod.results.labels import cost_and_target, cost_name
 from drod.results.schema import TierPlan
 from drod.settings import Settings

@@ -2,5 +2,3 @@
 
 from drod.settings.config_file import PRESETS, Config, load_settings, to_toml
 from drod.settings.schema import Settings
-
-__all__ = ["PRESETS", "Config", "Settings", "load_settings", "to_toml"]

@@ -3,5 +3,3 @@
 from drod.federated.client.client import Client
 from drod.federated.client.local_data import Shard
 from drod.federated.client.state import ClientState
-
-__all__ = ["Client", "ClientState", "Shard"]

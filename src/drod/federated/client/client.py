@@ -23,9 +23,9 @@ from drod.methods.continual.joint import rows_for_round
 from drod.methods.experiment import Experiment
 from drod.methods.favour_own_tier import favour_own_tier
 from drod.methods.prior_correction import log_prior
-from drod.nn.engine import Runtime, training_pass
+from drod.nn.engine import Runtime
 from drod.nn.ladder import Ladder
-from drod.nn.model import TierModel
+from drod.nn.model import TierModel, training_pass
 from drod.nn.tensors import under
 
 _RECALIBRATION_IMAGES = 512

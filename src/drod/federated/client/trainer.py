@@ -12,10 +12,10 @@ from drod.methods.experiment import Experiment
 from drod.methods.one_way import clear, closed_blocks
 from drod.methods.schemes import Step
 from drod.nn.backbones import Layout
-from drod.nn.engine import AnyKernels, training_pass
+from drod.nn.engine import AnyKernels
 from drod.nn.ladder import Ladder
 from drod.nn.layers import NORM_EPS, NORM_MOMENTUM
-from drod.nn.model import TierModel
+from drod.nn.model import TierModel, training_pass
 from drod.nn.slicing import Selection
 from drod.nn.tensors import Tensors, by_prefix, corner, prefixed, under
 

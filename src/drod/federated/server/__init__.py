@@ -3,5 +3,3 @@
 from drod.federated.server.exchange import RoundRecord
 from drod.federated.server.rounds import Schedule, Server
 from drod.federated.server.state import ServerState
-
-__all__ = ["RoundRecord", "Schedule", "Server", "ServerState"]

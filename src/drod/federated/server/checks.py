@@ -47,9 +47,8 @@ def _wrong_contents(request: Request, tensors: Tensors, layout: Layout, continua
         case "train":
             if absent := weights.keys() - under("weights", tensors).keys():
                 return f"lacks the tensor weights/{min(absent)}"
-            return _wrong_shape(tensors, _expected_from_training(request)) or _negative_variance(
-                under("statistics", tensors)
-            )
+            statistics = under("statistics", tensors)
+            return _wrong_shape(tensors, _expected_from_training(request)) or _negative_variance(statistics)
         case "recalibrate":
             return _wrong_shape(tensors, layout.initial_statistics()) or _negative_variance(tensors)
         case "answer":
@@ -69,12 +68,13 @@ def _expected_from_training(request: Request) -> Tensors:
 
 def _wrong_shape(tensors: Tensors, expected: Mapping[str, Tensor]) -> str | None:
     for name, tensor in tensors.items():
-        if name not in expected or (tensor.shape, tensor.dtype) != (
-            expected[name].shape,
-            expected[name].dtype,
-        ):
+        if name not in expected or not _same_shape_and_type(tensor, expected[name]):
             return f"has a tensor that was not asked for in that shape: {name[:80]}"
     return None
+
+
+def _same_shape_and_type(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype) == (second.shape, second.dtype)
 
 
 def _too_large(request: Request, tensors: Tensors) -> str | None:
@@ -101,7 +101,7 @@ def _has_diverged(reply: Reply) -> bool:
 def checked_weights(new: Tensors, old: Tensors, rule: str, clock: Clock) -> Tensors:
     """A server rule's result, in the order and layout that a checkpoint would bring it back in."""
     for name, weight in old.items():
-        if name not in new or (new[name].shape, new[name].dtype) != (weight.shape, weight.dtype):
+        if name not in new or not _same_shape_and_type(new[name], weight):
             raise DrodError(
                 f"The server rule {rule} returned no float32 {name} of shape {tuple(weight.shape)}."
             )

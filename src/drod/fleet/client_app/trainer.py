@@ -23,7 +23,8 @@ from drod.fleet.wire import CURRENT_CLASSES, Arrays, BadPacket, Plan, Result, Ro
 from drod.methods.continual import Classes
 from drod.methods.experiment import Experiment, assemble
 from drod.nn.engine import Runtime, Workers, choose_runtime
-from drod.nn.model import GlobalModel, Ladder, Tier, TierModel
+from drod.nn.ladder import Ladder
+from drod.nn.model import GlobalModel, Tier, TierModel
 from drod.nn.preprocessing import resident
 from drod.nn.slicing import Selection
 from drod.runs.extension.growth import grown_client

@@ -13,8 +13,7 @@ from flwr.proto.fleet_pb2 import (
     PushMessagesRequest,
 )
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
-from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, PullObjectRequest
-from flwr.proto.message_pb2 import Metadata as Envelope
+from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, Metadata as Envelope, PullObjectRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
@@ -23,11 +22,11 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod.fleet.client_app.app import ClientApp
 from drod.fleet.flower.http import HEARTBEAT_SECONDS, heartbeats, open_client, pause
 from drod.fleet.flower.messages import Download, Upload
 from drod.fleet.folders.keys import read_private_key
 from drod.fleet.folders.reading import FLEET_TOML, ClientFolder
-from drod.fleet.link import Responder
 from drod.fleet.wire import BadPacket, Packet
 
 # Flower refuses an unknown key just as it does one whose last connection has not yet timed out.
@@ -47,16 +46,16 @@ class FlowerNode:
         self._node = Node()
         self._cut_off_since: float | None = None
 
-    def serve(self, responder: Responder) -> None:
+    def serve(self, app: ClientApp) -> None:
         """After any fault we connect anew, which makes the server send again what it was waiting for."""
         with self._calls:
-            while not responder.is_done:
+            while not app.is_done:
                 try:
                     with self._connected():
-                        while not responder.is_done:
-                            self._answer_one(responder)
+                        while not app.is_done:
+                            self._answer_one(app)
                 except (httpx.HTTPError, ObjectPushError, BadPacket) as error:
-                    if not responder.is_done:
+                    if not app.is_done:
                         self._wait_for_server(error)
 
     def _wait_for_server(self, error: Exception) -> None:
@@ -114,10 +113,10 @@ class FlowerNode:
             "drod fleet add, on the server, makes a folder with a new key."
         )
 
-    def _answer_one(self, responder: Responder) -> None:
+    def _answer_one(self, app: ClientApp) -> None:
         envelope, packet = self._next()
-        reply = self._reply(envelope, responder.answer(packet))
-        if responder.is_done:
+        reply = self._reply(envelope, app.answer(packet))
+        if app.is_done:
             # Flower drops the reply of a node that has left.
             request = PullObjectRequest(node=self._node, run_id=envelope.run_id, object_id=reply)
             start = time.monotonic()

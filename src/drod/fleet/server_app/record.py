@@ -8,7 +8,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from drod._utils.files import read_json, write_text
 from drod.fleet.wire import Plan
-from drod.nn.model import Ladder
+from drod.nn.ladder import Ladder
 from drod.runs.client_source import Run
 from drod.runs.folder import FLEET_FILE
 

@@ -27,5 +27,3 @@ CONTINUAL_METHODS = Registry(
         "joint": Joint,
     },
 )
-
-__all__ = ["CONTINUAL_METHODS", "Batch", "Classes", "Continual", "Examples", "TaskEnd", "Visit"]

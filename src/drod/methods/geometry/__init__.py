@@ -20,5 +20,3 @@ GEOMETRIES = Registry(
         "depth": Depth,
     },
 )
-
-__all__ = ["GEOMETRIES", "TOLERANCE", "Allowance", "Geometry", "Shape", "solve_tiers"]

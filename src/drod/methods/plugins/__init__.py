@@ -2,5 +2,3 @@
 
 from drod.methods.plugins.loading import load_plugin, note_registered, stand_ins
 from drod.methods.plugins.sources import plugin_sources
-
-__all__ = ["load_plugin", "note_registered", "plugin_sources", "stand_ins"]

@@ -22,5 +22,3 @@ SCHEMES = Registry(
         "scalefl": ScaleFL,
     },
 )
-
-__all__ = ["SCHEMES", "Assignment", "Scheme", "Selection", "Step"]

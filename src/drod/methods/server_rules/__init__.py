@@ -14,5 +14,3 @@ SERVER_RULES = Registry(
         "orthogonal": Orthogonal,
     },
 )
-
-__all__ = ["SERVER_RULES", "ServerRule", "Update", "merge"]

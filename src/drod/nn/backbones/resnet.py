@@ -17,11 +17,7 @@ if TYPE_CHECKING:
 
 _IMAGE = "image"
 # Blocks per stage, and how many times wider a block's stream is than its branch.
-_ARCHITECTURES = {
-    "resnet18": ((2, 2, 2, 2), 1),
-    "resnet34": ((3, 4, 6, 3), 1),
-    "resnet50": ((3, 4, 6, 3), 4),
-}
+_ARCHITECTURES = {"resnet18": ((2, 2, 2, 2), 1), "resnet34": ((3, 4, 6, 3), 1), "resnet50": ((3, 4, 6, 3), 4)}
 
 
 class ResNet(Backbone):

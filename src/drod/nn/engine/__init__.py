@@ -1,18 +1,6 @@
 """How the arithmetic is done: on which device, in which precision and layout, and by how many threads."""
 
-from drod.nn.engine.forward import inference_pass, training_pass
 from drod.nn.engine.graphs import Recorder
 from drod.nn.engine.kernels import AnyKernels, TorchKernels
 from drod.nn.engine.runtime import Runtime, choose_runtime
 from drod.nn.engine.workers import Workers
-
-__all__ = [
-    "AnyKernels",
-    "Recorder",
-    "Runtime",
-    "TorchKernels",
-    "Workers",
-    "choose_runtime",
-    "inference_pass",
-    "training_pass",
-]

@@ -10,9 +10,9 @@ import torch
 
 from drod._utils.seeds import generator
 from drod.nn.backbones.resnet import resnet_wiring
-from drod.nn.engine import TorchKernels, training_pass
+from drod.nn.engine import TorchKernels
 from drod.nn.layers import NORM_EPS
-from drod.nn.model import TierModel
+from drod.nn.model import TierModel, training_pass
 
 # Both were chosen on validation images.
 _LONGEST_FILTER = 1.5

@@ -12,7 +12,7 @@ from drod.federated.client.buffers import balanced
 from drod.federated.server import ServerState
 from drod.methods.experiment import Experiment
 from drod.nn.backbones import CLASSES
-from drod.nn.model import Ladder
+from drod.nn.ladder import Ladder
 from drod.runs.checkpoint import RunState
 from drod.settings import Settings
 

@@ -2,5 +2,3 @@
 
 from drod.studies.sweep.grid import GRIDS
 from drod.studies.sweep.runner import SweepOutcome, sweep
-
-__all__ = ["GRIDS", "SweepOutcome", "sweep"]

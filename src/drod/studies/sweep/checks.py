@@ -8,7 +8,7 @@ from pathlib import Path
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.machine import usable_cores
-from drod.data import Dataset, load_dataset, make_scenario
+from drod.data import load_dataset, make_scenario
 from drod.results.schema import Results, read_results
 from drod.settings import load_settings
 from drod.settings.data import DataSettings
@@ -25,14 +25,10 @@ def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
     fingerprints: dict[Path, str] = {}
     for data, sharing in by_data.items():
         dataset = load_dataset(data, display)
-        _check_layouts(dataset, sharing)
+        for cell in {one.settings.fleet.model_dump_json(): one for one in sharing}.values():
+            make_scenario(dataset, cell.settings)
         fingerprints |= {cell.folder: dataset.fingerprint for cell in sharing}
     return fingerprints
-
-
-def _check_layouts(dataset: Dataset, cells: Sequence[Cell]) -> None:
-    for cell in {one.settings.fleet.model_dump_json(): one for one in cells}.values():
-        make_scenario(dataset, cell.settings)
 
 
 def check_machine(cells: Sequence[Cell], jobs: int) -> None:

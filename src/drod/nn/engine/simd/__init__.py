@@ -5,5 +5,3 @@ Vectorising over the batch makes every width equally efficient, and makes Winogr
 """
 
 from drod.nn.engine.simd.kernels import SimdKernels
-
-__all__ = ["SimdKernels"]
