@@ -20,10 +20,17 @@ def as_images(x):
     return x.values.permute(1, 3, 2, 0).flatten(0, 1)[: x.images].unflatten(2, (x.side, x.side))
 
 
-def run_unit(kernels, unit, tensors, with_residual):
-    x, residual, weight, scale, shift, running, seed = (
-        tensor.to(kernels.dtype).clone() for tensor in tensors
-    )
+def random_unit(images, inputs, outputs, side, kernel, stride, relu):
+    """A unit, and its input, residual, weight, scale, shift, statistics and output gradient."""
+    unit = Unit("unit", "in", "out", kernel, stride, -(-side // stride), relu)
+    out, weight = (images, outputs, unit.side, unit.side), (outputs, inputs, kernel, kernel)
+    sizes = [(images, inputs, side, side), out, weight, (outputs,), (outputs,), (2, outputs), out]
+    generator = torch.Generator().manual_seed(0)
+    return unit, [torch.randn(size, generator=generator) for size in sizes]
+
+
+def run_unit(kernels, unit, tensors, with_residual, dtype):
+    x, residual, weight, scale, shift, running, seed = (tensor.to(dtype).clone() for tensor in tensors)
     leaves = [leaf.requires_grad_() for leaf in (x, weight, scale, shift, *[residual][:with_residual])]
     added = kernels.activations(residual) if with_residual else None
     out = as_images(
@@ -34,7 +41,7 @@ def run_unit(kernels, unit, tensors, with_residual):
         inferred = kernels.infer(
             unit, kernels.activations(x.detach()), added, weight.detach(), shift.detach()
         )
-    return [out, running, as_images(inferred), *torch.autograd.grad(out, leaves, seed)]
+    return [out, running, as_images(inferred), *torch.autograd.grad(out, leaves, seed.to(out.dtype))]
 
 
 @settings(max_examples=60)
@@ -55,24 +62,33 @@ def run_unit(kernels, unit, tensors, with_residual):
 def test_a_compiled_unit_equals_the_reference(
     images, inputs, outputs, side, kernel_and_stride, relu, with_residual
 ):
-    kernel, stride = kernel_and_stride
-    unit = Unit("unit", "in", "out", kernel, stride, -(-side // stride), relu)
-    out = (images, outputs, unit.side, unit.side)
-    sizes = [
-        (images, inputs, side, side),
-        out,
-        (outputs, inputs, kernel, kernel),
-        (outputs,),
-        (outputs,),
-        (2, outputs),
-        out,
-    ]
-    generator = torch.Generator().manual_seed(0)
-    tensors = [torch.randn(size, generator=generator) for size in sizes]
-    found = run_unit(SimdKernels(), unit, tensors, with_residual)
-    expected = run_unit(TorchKernels(torch.float64), unit, tensors, with_residual)
+    unit, tensors = random_unit(images, inputs, outputs, side, *kernel_and_stride, relu)
+    found = run_unit(SimdKernels(), unit, tensors, with_residual, torch.float32)
+    expected = run_unit(TorchKernels(torch.float64), unit, tensors, with_residual, torch.float64)
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 1e-3
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+@given(
+    images=st.integers(8, 20),
+    inputs=st.integers(2, 48),
+    outputs=st.integers(2, 48),
+    side=st.integers(1, 6),
+    kernel_and_stride=st.sampled_from([(3, 1), (3, 2), (1, 1), (1, 2), (7, 2)]),
+)
+@example(images=8, inputs=16, outputs=32, side=1, kernel_and_stride=(3, 2))
+@example(images=8, inputs=45, outputs=22, side=1, kernel_and_stride=(7, 2))
+def test_pytorch_units_equal_float64_down_to_one_pixel(
+    dtype, error, layout, images, inputs, outputs, side, kernel_and_stride
+):
+    """Without a ReLU, whose kink would turn bf16's rounding into large errors."""
+    unit, tensors = random_unit(images, inputs, outputs, side, *kernel_and_stride, relu=False)
+    found = run_unit(TorchKernels(dtype, layout), unit, tensors, True, torch.float32)
+    expected = run_unit(TorchKernels(torch.float64), unit, tensors, True, torch.float64)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() <= error * (theirs.norm() + theirs.numel() ** 0.5)
 
 
 @pytest.mark.parametrize(

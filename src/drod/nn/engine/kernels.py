@@ -112,7 +112,8 @@ class TorchKernels(Kernels[Tensor]):
         if unit.kernel == 1 and self.memory_format == torch.channels_last:
             # On AVX2, PyTorch 2.13 corrupts the heap in the gradient of a narrow, strided 1×1 convolution.
             return F.conv2d(x[:, :, :: unit.stride, :: unit.stride], weight, bias)
-        return F.conv2d(x, weight, bias, unit.stride, unit.kernel // 2)
+        # A stride does nothing on a single pixel, and there PyTorch 2.13 gets bf16 weight gradients wrong.
+        return F.conv2d(x, weight, bias, min(unit.stride, x.shape[2]), unit.kernel // 2)
 
 
 def _finish(unit: Unit, y: Tensor, residual: Tensor | None) -> Tensor:
