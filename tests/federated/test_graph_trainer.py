@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from drod.federated.client.graph_trainer import can_use_graphs
+from drod.nn.engine import Workers
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 REPLAYABLE = [
@@ -117,3 +118,13 @@ def test_cuda_graphs_give_the_weights_of_eager_steps(overrides, patterns, tmp_pa
 def test_every_method_learns_on_a_gpu(overrides, precision, patterns, tmp_path):
     on_gpu = {"runtime.device": "cuda", "runtime.precision": precision, "model.width": 16, "train.rounds": 10}
     assert tiny.run(patterns, tmp_path, overrides | on_gpu).fleet.task_il > 55
+
+
+@needs_cuda
+def test_fp32_on_a_gpu_has_the_precision_of_float32():
+    generator = torch.Generator().manual_seed(0)
+    images, weight = (torch.randn(size, generator=generator) for size in [(64, 64, 16, 16), (64, 64, 3, 3)])
+    expected = torch.conv2d(images.double(), weight.double())
+    with Workers(tiny.Bench({"runtime.device": "cuda"}).runtime) as workers:
+        [found] = workers.map(lambda _: torch.conv2d(images.cuda(), weight.cuda()).cpu(), [0])
+    assert (found - expected).norm() < 1e-5 * expected.norm()  # TF32 is off by 3e-4

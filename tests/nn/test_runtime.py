@@ -57,11 +57,55 @@ def test_auto_uses_bf16_for_a_wide_network_on_clients_of_ten_images(monkeypatch,
     assert choose_runtime(settings, assemble(settings).step_images(10)).dtype == dtype
 
 
+@pytest.fixture
+def pretend_cards(monkeypatch):
+    def install(capabilities, builds=("sm_75", "sm_80", "sm_90a")):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: list(builds))
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda card: "GTX 1080")
+        monkeypatch.setattr(
+            torch.cuda, "get_device_capability", lambda card: capabilities[getattr(card, "index", card)]
+        )
+
+    return install
+
+
 @pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float32), ((9, 0), torch.bfloat16)])
-def test_auto_uses_bf16_only_where_the_gpu_has_it(monkeypatch, capability, dtype):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+def test_auto_uses_bf16_only_where_the_gpu_has_it(pretend_cards, capability, dtype):
+    pretend_cards([capability])
     assert runtime({"runtime.device": "cuda"}).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "builds", "device"),
+    [
+        ([(6, 1)], ["sm_75", "compute_90"], "cpu"),
+        ([(7, 0)], ["sm_75"], "cpu"),
+        ([(12, 0)], ["sm_80", "sm_90"], "cpu"),
+        ([(12, 0)], ["sm_80", "compute_90"], "cuda:0"),
+        ([(12, 1)], ["sm_100", "sm_120"], "cuda:0"),
+        ([(6, 1), (8, 9)], ["sm_80"], "cuda:1"),
+        ([(9, 4)], ["gfx942"], "cuda:0"),
+    ],
+)
+def test_auto_takes_the_first_card_that_pytorch_has_code_for(pretend_cards, capabilities, builds, device):
+    pretend_cards(capabilities, builds)
+    assert runtime({"runtime.device": "auto"}).device == torch.device(device)
+
+
+def test_a_card_that_pytorch_has_no_code_for_is_refused(pretend_cards):
+    pretend_cards([(6, 1)])
+    with pytest.raises(drod.DrodError, match="no code for a GTX 1080"):
+        runtime({"runtime.device": "cuda"})
+
+
+def test_running_out_of_gpu_memory_names_the_settings_that_help():
+    def work(_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(drod.DrodError, match=r"runtime\.workers"), Workers(runtime({})) as workers:
+        list(workers.map(work, [0]))
 
 
 def test_a_missing_gpu_is_refused():

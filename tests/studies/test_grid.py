@@ -183,9 +183,9 @@ def test_faulty_arguments_are_refused(tmp_path, arguments, message):
 
 
 def test_jobs_divide_the_cores_and_take_the_gpus_in_turn():
-    assert divide_machine(2, cores=2, gpus=0) == [(1, None), (1, None)]
-    assert divide_machine(3, cores=8, gpus=2) == [(3, 0), (3, 1), (2, 0)]
-    assert divide_machine(3, cores=1, gpus=0) == [(1, None)] * 3
+    assert divide_machine(2, cores=2, gpus=[]) == [(1, None), (1, None)]
+    assert divide_machine(3, cores=8, gpus=[0, 2]) == [(3, 0), (3, 2), (2, 0)]
+    assert divide_machine(3, cores=1, gpus=[]) == [(1, None)] * 3
 
 
 def test_a_share_fills_in_only_what_the_settings_leave_open():

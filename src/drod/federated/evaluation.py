@@ -57,7 +57,8 @@ def logits_in_batches(
     model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: AnyKernels, workers: Workers
 ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
     """Yields batches of `rows`, each with the logits [len(rows), classes] of those uint8 `images`."""
-    device = next(iter(model.weights.values())).device
+    # Folding here puts it on the main stream, which the workers wait for.
+    device = next(iter(model.folded.values())).device
 
     @torch.no_grad()
     def run(batch: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:

@@ -98,11 +98,10 @@ class SliceTrainer:
         version = Version(clock.elapsed + 1, request.step)
         stored = self._store.before(version).to_tensors()
         state = ClientState.from_tensors({name: tensor.to(device) for name, tensor in stored.items()})
-        reply, after = self._client.handle(
-            Request(request.kind, self._id, clock, classes, request.tier, tensors, request.threshold),
-            Shard(self._images, rows, self._scenario.labels[rows]),
-            state,
-        )
+        work = Request(request.kind, self._id, clock, classes, request.tier, tensors, request.threshold)
+        shard = Shard(self._images, rows, self._scenario.labels[rows])
+        # On a worker, since a CUDA graph cannot be captured on the default stream.
+        [(reply, after)] = self._workers.map(lambda work: self._client.handle(work, shard, state), [work])
         if not same_state(state, after):
             self._store.save(version, after)
         if request.kind == "train":

@@ -1,6 +1,7 @@
 """Resolves the `runtime.*` settings on this machine."""
 
 import platform
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,7 +51,10 @@ class Runtime:
         return TorchKernels(dtype, torch.channels_last)
 
     def memory_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else memory_bytes()
+        """On a GPU, what other processes leave free. That includes what PyTorch has reserved in this one."""
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        return memory_bytes()
 
     def describe(self) -> dict[str, str]:
         on_gpu = self.device.type == "cuda"
@@ -88,14 +92,37 @@ def choose_runtime(settings: Settings, step_images: int | None = None) -> Runtim
 
 def _choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        return torch.device("cuda", gpus[0]) if (gpus := usable_gpus()) else torch.device("cpu")
+    if (device := torch.device(name)).type == "cpu":
+        return device
+    if (index := device.index or 0) >= torch.cuda.device_count():
         raise DrodError(
             f"runtime.device is {name}, but PyTorch finds {torch.cuda.device_count()} CUDA devices here. "
             "Set runtime.device=auto."
         )
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+    if index not in usable_gpus():
+        raise DrodError(
+            f"runtime.device is {name}, but this PyTorch has no code for a "
+            f"{torch.cuda.get_device_name(index)}. Install a build that has, or set runtime.device=cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def usable_gpus() -> list[int]:
+    """The CUDA devices that the installed PyTorch has code for."""
+    builds = [re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", name) for name in torch.cuda.get_arch_list()]
+    targets = [(build[1], int(build[2]), int(build[3])) for build in builds if build]
+
+    def has_code(card: tuple[int, int]) -> bool:
+        # Machine code (sm) runs on later cards of its generation, and PTX (compute) on all later cards.
+        return any(
+            card >= (major, minor) and (kind == "compute" or card[0] == major)
+            for kind, major, minor in targets
+        )
+
+    cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    # ROCm names its targets another way, so its cards are taken on trust.
+    return [card for card in cards if not targets or has_code(torch.cuda.get_device_capability(card))]
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -6,10 +6,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Self, TypeVar
 
 import torch
 
+from drod._utils.errors import DrodError
 from drod.nn.engine.runtime import Runtime
 
 Job = TypeVar("Job")
@@ -36,14 +38,25 @@ class Workers:
 
     def __enter__(self) -> Self:
         _keep_freed_memory()
-        self._threads_before = torch.get_num_threads()
+        self._restore = ExitStack()
+        self._restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(self._runtime.threads)
+        if self._main_stream:
+            # By default cuDNN rounds float32 convolutions' inputs to TF32's 10 bits.
+            convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+            self._restore.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
+            convolutions.fp32_precision = "ieee"
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.stopping.set()
         self._pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(self._threads_before)
+        self._restore.close()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise DrodError(
+                "The GPU ran out of memory. Lower runtime.workers or free the card, and repeat the command "
+                "to resume. A new run can also lower train.batch, data.image_size or model.width."
+            ) from error
 
     def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
         started: deque[Future[Result]] = deque()

@@ -37,7 +37,7 @@ def check_machine(cells: Sequence[Cell], jobs: int) -> None:
 
     from drod.runs.slice_learner import check_setup
 
-    share = divide_machine(jobs, usable_cores(), gpus=0)[-1]
+    share = divide_machine(jobs, usable_cores(), gpus=[])[-1]
     # Asking a GPU for its memory would tie this process to it for the whole sweep.
     on_cpu = {"runtime.device": "cpu"} if torch.cuda.device_count() else {}
     distinct = {json.dumps(as_flat(cell.settings) | {"seed": None}): cell for cell in cells}

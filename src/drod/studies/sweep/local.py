@@ -45,16 +45,18 @@ class Share(NamedTuple):
         return settings.model_copy(update={"runtime": settings.runtime.model_copy(update=chosen)})
 
 
-def divide_machine(jobs: int, cores: int, gpus: int) -> list[Share]:
+def divide_machine(jobs: int, cores: int, gpus: Sequence[int]) -> list[Share]:
     each, spare = divmod(cores, jobs)
-    return [Share(max(1, each + (job < spare)), job % gpus if gpus else None) for job in range(jobs)]
+    return [
+        Share(max(1, each + (job < spare)), gpus[job % len(gpus)] if gpus else None) for job in range(jobs)
+    ]
 
 
 def run_locally(
     cells: Sequence[Cell], jobs: int, display: Display
 ) -> Generator[tuple[Cell, Failure | None], None, None]:
     """Yield each cell as it ends. Closing the generator ends the workers."""
-    import torch
+    from drod.nn.engine.runtime import usable_gpus
 
     waiting = deque(cells)
     events: _Events = queue.SimpleQueue()
@@ -66,7 +68,7 @@ def run_locally(
         worker.start(running[worker])
 
     try:
-        for share in divide_machine(min(jobs, len(cells)), usable_cores(), torch.cuda.device_count()):
+        for share in divide_machine(min(jobs, len(cells)), usable_cores(), usable_gpus()):
             start_next(_Worker(share, events))
         while running:
             worker, kind, content = events.get()
