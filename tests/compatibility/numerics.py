@@ -24,15 +24,16 @@ GENTLE = {"train.lr": 0.001}
 FIRST_STEPS = {
     "default": {"seed": 7},
     "augmented": THREE_TIERS
-    | {"seed": 0, "data.crop_padding": 1, "data.flip": True, "train.momentum": 0.5}
-    | {"train.weight_decay": 0.01, "options.fjord.distill": True},
+    | {"seed": 2, "data.crop_padding": 1, "data.flip": True, "train.momentum": 0.5}
+    | {"train.weight_decay": 0.5, "options.fjord.distill": True},
     "plus": THREE_TIERS | {"seed": 0, "method.recipe": "plus", "train.lr": 0.0001},
     "fedavg-joint": {"seed": 0, SCHEME: "fedavg", METHOD: "joint"},
     "heterofl-er_ace-width": {"seed": 1, SCHEME: "heterofl", METHOD: "er_ace", GEOMETRY: "width"},
     "fedrolex-ewc": {"seed": 1, SCHEME: "fedrolex", METHOD: "ewc", "options.ewc.images": 3},
     "fiarse-lwf": {"seed": 0, SCHEME: "fiarse", METHOD: "lwf"},
-    "scalefl-finetune": {"seed": 0, SCHEME: "scalefl", METHOD: "finetune"},
-    "derpp-shortcut": {"seed": 2, METHOD: "derpp", GEOMETRY: "shortcut"},
+    "scalefl-finetune": {"seed": 0, SCHEME: "scalefl", METHOD: "finetune"}
+    | {"options.scalefl.warm_up": 0, "options.scalefl.beta": 0.5},
+    "derpp-shortcut": {"seed": 2, METHOD: "derpp", GEOMETRY: "shortcut", "options.derpp.alpha": 1},
     "bic-depth": {"seed": 5, METHOD: "bic", GEOMETRY: "depth"},
     "example-plugins": {"seed": 0, "plugins": [PLUGINS / f"{name}.py" for name in EXAMPLES]}
     | {GEOMETRY: "tapered", SCHEME: "random_channels", SERVER: "fedavgm", METHOD: "aligned_er"},
