@@ -5,7 +5,7 @@ import sys
 import pytest
 import tiny
 
-from drod.cli.terminal import printable
+from drod._utils.errors import printable
 
 
 def test_help_imports_nothing_heavy():
@@ -72,6 +72,7 @@ def test_a_mistake_gets_one_line_and_status_two(arguments, cause, command, tmp_p
 
 def test_users_text_cannot_steer_the_terminal():
     assert printable("猫\x1b[2J\r") == "猫\\x1b[2J\\r"
+    assert printable("cat\u202egod, می\u200cرود") == "cat\\u202egod, می\u200cرود"
 
 
 @pytest.mark.parametrize(

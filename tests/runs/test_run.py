@@ -88,7 +88,7 @@ def test_a_validation_split_is_scored_and_says_so(patterns, tmp_path):
 
 
 def test_a_model_that_cannot_fit_is_refused_before_any_work(tmp_path):
-    with pytest.raises(drod.DrodError, match=r"GB of memory.*model\.width"):
+    with pytest.raises(drod.DrodError, match=r"TB of memory.*model\.width"):
         drod.run("paper", out=tmp_path / "run", overrides={"model.width": 60_000})
     assert not (tmp_path / "run").exists()
 

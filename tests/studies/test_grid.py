@@ -152,7 +152,7 @@ def test_a_manifest_belongs_to_one_command():
         ("axes.train.lr = [1]\nsettings.train.lr = 2", r"both the axis train.lr and \[settings\]"),
         (f"seeds = {list(range(101))}\naxes.train.rounds = {list(range(1, 101))}", "10,100 cells"),
         ('base = "demo"\naxes.data.source = ["digits", "no/such/folder"]', "no/such/folder"),
-        ('base = "demo"\naxes.model.width = [8, 65536]', "GB of memory"),
+        ('base = "demo"\naxes.model.width = [8, 65536]', "B of memory"),
         ('base = "demo"\naxes.data.tasks = [2, 11]', "data.tasks"),
     ],
     ids=lambda value: value[:30],

@@ -1,9 +1,12 @@
 """The exception for users' mistakes, and helpers for its messages."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 
 _MOST_LISTED = 12
+# Embeddings, overrides and isolates. The joiners and marks that ordinary writing needs are not among them.
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 class DrodError(Exception):
@@ -16,6 +19,20 @@ def suggestion(typed: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(typed.casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[nearest[0]]}?"
     return f"Choose from: {listing(by_folded.values())}."
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that users' names cannot steer or reverse a line."""
+
+    def is_control(char: str) -> bool:
+        return (
+            unicodedata.category(char) in ("Cc", "Cs", "Cn", "Zl", "Zp")
+            or unicodedata.bidirectional(char) in _REORDERING
+        )
+
+    if text.isprintable():
+        return text
+    return "".join(ascii(char)[1:-1] if char != "\n" and is_control(char) else char for char in text)
 
 
 def listing(items: Iterable[object]) -> str:

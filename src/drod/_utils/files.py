@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import tomllib
+import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,12 +39,22 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise DrodError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from error
     except ValueError as error:
-        raise DrodError(
-            f"{path} is not valid TOML: {error}. Text goes in straight quotes, decimals take a point, "
-            "and paths take forward slashes."
-        ) from error
+        hint = _invisible_character(content.decode("utf-8-sig"), str(error)) or (
+            "Text goes in straight quotes, decimals take a point, and paths take forward slashes."
+        )
+        raise DrodError(f"{path} is not valid TOML: {error}. {hint}") from error
     except RecursionError as error:
         raise DrodError(f"{path} nests lists or tables too deeply.") from error
+
+
+def _invisible_character(text: str, error: str) -> str:
+    """A hint that names a pasted space or other unseen character, if the line of the `error` has one."""
+    number = re.search(r"at line (\d+)", error)
+    for char in text.split("\n")[int(number[1]) - 1 if number else -1]:
+        if not char.isascii() and unicodedata.category(char) in ("Zs", "Zl", "Zp", "Cf"):
+            name = unicodedata.name(char, "character").lower()
+            return f"That line has an invisible {name} (U+{ord(char):04X}). Delete it, or type a plain space."
+    return ""
 
 
 def require_format(path: Path, found: object, known: int) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import platformdirs
 import psutil
+from rich.filesize import decimal
 
 from drod._utils.errors import DrodError
 
@@ -32,8 +33,7 @@ def require_memory(needed: int, what: str, hint: str, available: int | None = No
     available = memory_bytes() if available is None else available
     if needed > available:
         raise DrodError(
-            f"{what} needs about {needed / 1e9:,.1f} GB of memory, "
-            f"and there is {available / 1e9:,.1f} GB. {hint}"
+            f"{what} needs about {decimal(needed)} of memory, and there is {decimal(available)}. {hint}"
         )
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
-from drod.cli.terminal import print_line, print_table, printable
+from drod._utils.errors import printable
+from drod.cli.terminal import print_line, print_table
 from drod.deploy.return_types import Evaluation, Export, Prediction
 from drod.results.metrics import mean
 from drod.results.schema import Extension, Results, Scores, TierPlan

@@ -1,24 +1,16 @@
 """Terminal output: tables, and progress as a bar, or as plain lines when piped. Rich loads on first use."""
 
 import time
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 from drod._utils.display import Advance, Display
+from drod._utils.errors import printable
 
 _PIPED_WIDTH = 1000
 _SECONDS_BETWEEN_LINES = 2.0
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a name in users' data cannot control the terminal."""
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") and char != "\n" else char
-        for char in text
-    )
 
 
 def _console(*, stderr: bool) -> Any:

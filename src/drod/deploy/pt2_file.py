@@ -1,5 +1,6 @@
 """A tier as a `torch.export` program, which needs only PyTorch to run."""
 
+import io
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,8 +19,10 @@ def trace(model: Classifier, image_size: int) -> ExportedProgram:
 
 
 def write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> None:
-    with path.open("wb") as file:
-        torch.export.save(program, file, extra_files=metadata)
+    # Through memory, because a write that fails inside PyTorch's archive writer aborts the process.
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files=metadata)
+    path.write_bytes(content.getbuffer())
 
 
 def open_pt2(path: Path) -> Callable[[Floats], Floats]:

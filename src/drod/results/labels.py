@@ -1,9 +1,9 @@
 """Display names and number formats for methods, settings and costs."""
 
 import json
-import unicodedata
 from typing import Any
 
+from drod._utils.errors import printable
 from drod.results.schema import TierPlan
 from drod.settings import Settings
 
@@ -115,9 +115,4 @@ def budget_miss(tier: TierPlan, settings: Settings) -> str:
 
 def one_line(text: str) -> str:
     """`text` with line breaks and other unprintable characters written as escape sequences."""
-    if text.isprintable():
-        return text
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs", "Cn", "Zl", "Zp") else char
-        for char in text
-    )
+    return printable(text).replace("\n", "\\n")
