@@ -4,10 +4,12 @@ from .api import (
     evaluate as evaluate,
     export as export,
     extend as extend,
+    inspect as inspect,
     plan as plan,
     predict as predict,
     run as run,
 )
+from .data.inspection import Inspection as Inspection
 from .deploy.return_types import Evaluation as Evaluation, Export as Export, Prediction as Prediction
 from .results.schema import Results as Results, TierPlan as TierPlan, read_results as read_results
 from .settings import Settings as Settings, load_settings as load_settings

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from drod._utils.display import Display
 from drod._utils.files import Source, as_path
@@ -12,6 +12,9 @@ from drod.deploy.return_types import Evaluation, Export, Prediction
 from drod.results.schema import Results, TierPlan
 from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest
+
+if TYPE_CHECKING:
+    from drod.data.inspection import Inspection
 
 
 def run(
@@ -29,8 +32,32 @@ def run(
     is named after the settings.
     """
     display = display or Display()
-    settings = resolve_settings(config, data, overrides, display)
+    earlier = Path("runs").glob(f"{_folder_stem(data or '')}-*") if out is None else [as_path(out)]
+    settings = resolve_settings(config, data, overrides, display, earlier)
     return _train(settings, default_folder(config, settings) if out is None else as_path(out), display)
+
+
+def inspect(
+    source: Source,
+    *,
+    config: Config | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    page: Source | None = None,
+    display: Display | None = None,
+) -> "Inspection":
+    """How `run` would read `source` under the same `config` and `overrides`. It needs no PyTorch.
+
+    `page` names an HTML file to write, with thumbnails of each class.
+    """
+    from drod.data.inspection import inspect_source
+
+    return inspect_source(
+        os.fspath(source),
+        config,
+        overrides or {},
+        None if page is None else as_path(page),
+        display or Display(),
+    )
 
 
 def plan(
@@ -120,20 +147,27 @@ def _train(settings: Settings, folder: Path, display: Display) -> Results:
 
 
 def resolve_settings(
-    config: Config | None, data: Source | None, overrides: Mapping[str, Any] | None, display: Display
+    config: Config | None,
+    data: Source | None,
+    overrides: Mapping[str, Any] | None,
+    display: Display,
+    may_resume: Iterable[Path] = (),
 ) -> Settings:
     if config is None and data is not None:
         from drod.runs.auto_settings import choose_settings
 
-        return choose_settings(os.fspath(data), overrides or {}, display)
+        return choose_settings(os.fspath(data), overrides or {}, display, may_resume)
     source = {} if data is None else {"data.source": data}
     return load_settings("demo" if config is None else config, {**(overrides or {}), **source})
 
 
 def default_folder(config: Config | None, settings: Settings) -> Path:
     named = settings.data.source if config is None or isinstance(config, Settings) else config
-    name = re.sub(r"[^\w-]+", "-", Path(named).stem)[:40].strip("-") or "run"
-    return Path("runs", f"{name}-{digest(settings)}")
+    return Path("runs", f"{_folder_stem(named)}-{digest(settings)}")
+
+
+def _folder_stem(named: Source) -> str:
+    return re.sub(r"[^\w-]+", "-", Path(named).stem)[:40].strip("-") or "run"
 
 
 def _text(source: Source | None) -> str | None:

@@ -59,3 +59,34 @@ def dataset_of(class_sizes):
     numbers = np.arange(len(class_sizes))
     train, test = split_of(np.repeat(numbers, class_sizes)), split_of(np.repeat(numbers, 2), 10**6)
     return Dataset(train, test, tuple("abcdefghijklmnopqrstuvwxyz"[: len(class_sizes)]), "made up")
+
+
+def scene(seed, size=(48, 48)):
+    """A smooth random picture, which stays itself when it is resized or compressed."""
+    return np.asarray(Image.fromarray(noise(1, seed, size=6)[0]).resize(size, Image.Resampling.BICUBIC))
+
+
+def save(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+
+
+def write_scenes(root, seeds, classes=("cat", "dog")):
+    for seed in seeds:
+        save(root / classes[seed % len(classes)] / f"{seed}.png", scene(seed))
+
+
+def write_bursts(root, bursts, frames=4):
+    for burst in range(bursts):
+        for frame in range(frames):
+            grain = np.random.default_rng([burst, frame]).normal(0, 3, (48, 48, 3))
+            pixels = (scene(burst) + grain).clip(0, 255).astype(np.uint8)
+            save(root / ("cat", "dog")[burst % 2] / f"{burst}-{frame}.png", pixels)
+
+
+def write_thermal(root, dtype=np.uint16, offset=29_190):
+    """Frames whose values all lie within 200 of `offset`."""
+    for number in range(24):
+        pixels = np.random.default_rng(number).integers(0, 40, (16, 16))
+        pixels[4:12, 4:12] += 150 * (number % 2)
+        save(root / ("empty", "seal")[number % 2] / f"{number}.tif", (pixels + offset).astype(dtype))

@@ -63,11 +63,12 @@ def test_a_truncated_entry_is_decoded_again(photos, entries):
     np.testing.assert_array_equal(load(photos).train.images, before)
 
 
-def test_a_failure_leaves_no_entry(photos, entries):
+def test_a_repaired_file_is_decoded_again(photos):
     (photos / NAMES[-1]).write_bytes(b"broken")
     with pytest.raises(DrodError, match=r"99\.bmp"):
-        load(photos)
-    assert not entries()
+        load(photos, max_skipped=0)
+    write_images(photos, NAMES[-1:], seed=1)
+    assert not load(photos, max_skipped=0).warnings
 
 
 def test_large_splits_are_mapped_and_equal_those_in_memory(photos, monkeypatch):

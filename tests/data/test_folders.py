@@ -128,8 +128,8 @@ def test_an_empty_class_is_named(tmp_path):
 
 def test_a_lone_class_is_pointed_out_unless_a_run_knows_others(tmp_path):
     write_images(tmp_path, ["train/whale/may/a.png", "train/whale/june/b.png", "test/whale/c.png"])
-    assert "has only one class, whale," in load(tmp_path).notes[0]
-    assert load_dataset(data_settings(tmp_path), Display(), ("cat",)).notes == ()
+    assert "has only one class, whale," in load(tmp_path).warnings[0]
+    assert load_dataset(data_settings(tmp_path), Display(), ("cat",)).warnings == ()
 
 
 def test_a_class_needs_training_images_unless_a_run_knows_it(tmp_path):
@@ -174,7 +174,7 @@ def test_a_mistyped_path_gets_the_nearest_name(tmp_path):
 )
 def test_scoring_takes_the_test_split_or_else_everything(tmp_path, names, first, note):
     written = write_images(tmp_path, names)
-    images, labels, classes, said = load_labelled(data_settings(tmp_path), Display())
+    images, labels, classes, said, *_ = load_labelled(data_settings(tmp_path), Display())
     np.testing.assert_array_equal(images, written[first:])
     assert (labels.tolist(), classes) == ([0, 1], ("cat", "dog"))
     assert note in said

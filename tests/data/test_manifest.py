@@ -81,7 +81,6 @@ def test_paths_in_a_legacy_encoding_are_not_just_called_missing(manifest, tmp_pa
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("path,label", "path,kind", "no header with the columns path and label"),
         ("task,group", "task,Label", "two columns called"),
         ("b.png", "absent.png", r"do not exist: img/absent.png \(line 3\)"),
         ("b.png,dog", "b.png,", "Line 3 .* has no label"),

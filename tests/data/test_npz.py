@@ -64,7 +64,7 @@ def test_arrays_that_go_unused_are_named(archive):
 
 
 def test_nearly_black_images_are_pointed_out(archive):
-    assert "reaching 7 of 255" in archive(**both_splits(IMAGES // 32)).notes[0]
+    assert "0 to 7 of 255" in archive(**both_splits(IMAGES // 32)).warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_a_choice_of_label_columns_is_left_to_the_user(tmp_path):
         ({"image": CELLS, "label": [[0], [1], [0], [1]]}, "not one class for each image"),
         ({"image": CELLS, "label": [0.5, 1.0, 0.5, 1.0]}, "not one class for each image"),
         ({"image": [*CELLS[:3], None], "label": [0] * 4}, "Row 4 .* holds no image"),
-        ({"image": [b"text"], "label": [0]}, "Cannot read row 1 of"),
+        ({"image": [b"text"], "label": [0]}, "Cannot read image 1 "),
         ({"text": ["hello"], "label": [0]}, "needs one column of image files"),
     ],
 )

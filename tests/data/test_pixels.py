@@ -9,6 +9,8 @@ from PIL import Image
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.data import find_images
+from drod.data.checks.source import fault_warnings
+from drod.data.dataset import Fault
 from drod.data.decode import decode_all
 
 COLOUR = noise(1)[0]
@@ -18,7 +20,10 @@ ORIENTATION = 0x0112
 
 
 def read_images(paths, size=SIZE, resize="crop"):
-    return np.concatenate([batch.images for batch in decode_all(paths, len(paths), size, resize, Display())])
+    batches = list(decode_all(paths, len(paths), size, resize, Display()))
+    codes = np.concatenate([batch.records["fault"] for batch in batches])
+    fault_warnings([(path, Fault(code)) for path, code in zip(paths, codes, strict=True)], len(paths), 0)
+    return np.concatenate([batch.images for batch in batches])
 
 
 def read(path, image=None, size=SIZE, resize="crop", **options):

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ import drod
 from drod._utils.errors import DrodError
 from drod.data.pixels import decode
 from drod.deploy import tier_export
-from drod.runs.model_file import read_model
+from drod.runs.model_file import read_model, write_model
 
 
 def inputs_and_names(colours):
@@ -33,16 +34,38 @@ def export(finished, tmp_path_factory):
     return drod.export(finished, tier=1, out=tmp_path_factory.mktemp("device") / "small.onnx")
 
 
-@pytest.mark.parametrize("shape", [(11, 8), (7, 10), (3, 3)])
-def test_the_tutorials_script_answers_as_predict_does(finished, export, shape, monkeypatch, capsys):
+@pytest.mark.parametrize("resize", ["crop", "pad", "stretch"])
+@pytest.mark.parametrize("levels", [(), (100, 30_000)])
+def test_the_tutorials_script_answers_as_predict_does(
+    finished, export, resize, levels, tmp_path, monkeypatch, capsys
+):
     tutorial = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    photo, variables = export.path.with_name("photo.png"), {}
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)).save(photo)
-    monkeypatch.chdir(photo.parent)
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path, replace(read_model(finished), resize=resize, intensity_range=levels))
+    model = onnx.load(export.path)
+    notes = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, notes | {"resize": resize, "intensity_range": json.dumps(levels)})
+    onnx.save(model, "small.onnx")
+    rng, photo, variables = np.random.default_rng(0), Path("photo.tif"), {}
     monkeypatch.setattr("sys.argv", ["classify.py", photo.name])
-    exec(re.findall(r"```python\n(.*?)```", tutorial, re.S)[0], variables)
-    np.testing.assert_array_equal(variables["image"], decode(photo, 4, "crop")[0])
-    assert capsys.readouterr().out == f"photo.png {drod.predict(finished, photo, tier=1)[0].label}\n"
+    colour = [rng.integers(0, 256, shape, np.uint8) for shape in [(11, 8, 3), (8, 16, 4), (3, 3, 3)]]
+    for pixels in (*colour, rng.integers(0, 2**16, (7, 10), np.uint16), rng.random((7, 10), np.float32)):
+        Image.fromarray(pixels).save(photo)
+        exec(re.findall(r"```python\n(.*?)```", tutorial, re.S)[0], variables)
+        np.testing.assert_array_equal(variables["image"], decode(photo, 4, resize, levels)[0])
+        assert capsys.readouterr().out == f"photo.tif {drod.predict(tmp_path, photo, tier=1)[0].label}\n"
+
+
+def test_a_full_disk_gets_a_message_and_leaves_nothing(finished, tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(DrodError, match="Cannot write"):
+            drod.export(finished, out=tmp_path / "small.pt2")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_onnx_file_scores_what_the_run_reported(finished, colours, export):

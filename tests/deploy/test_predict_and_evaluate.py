@@ -59,7 +59,7 @@ def test_a_name_that_the_output_cannot_encode_is_spelled_out(command, finished, 
 def test_mistakes_get_a_line_and_no_output(command, finished, colours, tmp_path):
     (tmp_path / "torn.png").write_bytes(b"\x89PNG")
     for arguments, cause in [
-        ((finished, colours, tmp_path / "torn.png"), "torn.png"),
+        ((finished, tmp_path / "torn.png"), "torn.png"),
         ((finished, colours, "--tier", -1), "no tier -1"),
         ((finished, colours, "--tier", 2), "no tier 2"),
         ((tmp_path, colours), "not a finished run"),

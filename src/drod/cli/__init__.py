@@ -7,10 +7,9 @@ from typing import Annotated
 import click
 import typer
 
-from drod._utils.errors import DrodError
-from drod.cli import fleet, models, studies, training
+from drod._utils.errors import DrodError, printable
+from drod.cli import data, fleet, models, studies, training
 from drod.cli.options import PlainCommand
-from drod.cli.terminal import printable
 
 USER_ERROR = 2
 
@@ -18,6 +17,7 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
 for command in (
+    data.inspect,
     training.run,
     training.plan,
     training.extend,

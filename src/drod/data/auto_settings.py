@@ -3,20 +3,31 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from drod._utils.display import Display
-from drod.data.catalog import Part
-from drod.data.decode import quiet_pillow, unreadable
+from drod.data.catalog import Catalog, Part
+from drod.data.checks.signal import better_range, lost_to_cropping, mirror_classes, spread
+from drod.data.checks.source import Decoded
+from drod.data.dataset import Range
+from drod.data.decode import decode_all, quiet_pillow
 from drod.data.formats import open_source
 from drod.data.load import TEST_SHARE, class_count, training_part
 from drod.data.names import in_natural_order
+from drod.data.partition import positions_of
 from drod.settings import Settings, load_settings
 from drod.settings.data import DataSettings
 from drod.settings.keys import flatten
 
 _SAMPLE = 24
+_MOST_CHECKED = 512
+_PIXELS_TO_CHECK = 10**8
+_ROWS_OF_A_STREAM = 4096
 # The laptop preset's work, in passes over an image times its pixels after the stem times squared width.
 _LAPTOP_WORK = 500_000 * 16**2 * 32**2
 _STEPS_PER_TASK = 120
@@ -36,10 +47,17 @@ class _Statistics(NamedTuple):
     tasks: int = 0
     """How many the data names."""
     clients: Sequence[str] | None = None
+    safeguards: Mapping[str, Any] = {}
+    """Settings that keep cropping, flipping and scaling from destroying the signal."""
 
 
-def suggest_settings(source: str, overrides: Mapping[str, Any], display: Display) -> dict[str, Any]:
-    """Dotted settings that suit `source` on two cores. Keys in `overrides` are respected and left out."""
+def suggest_settings(
+    source: str, overrides: Mapping[str, Any], display: Display, safeguards: bool = True
+) -> dict[str, Any]:
+    """Dotted settings that suit `source` on two cores. Keys in `overrides` are respected and left out.
+
+    Without `safeguards`, they are what version 0.1 chose, for resuming its runs.
+    """
     given = flatten(overrides)
     chosen: dict[str, Any] = {"data.crop_padding": 0}
     if isinstance(tiers := given.get("fleet.limits") or given.get("fleet.budgets"), list | tuple):
@@ -68,6 +86,8 @@ def suggest_settings(source: str, overrides: Mapping[str, Any], display: Display
     chosen |= _network(stats.side, images * so_far().train.rounds * train.epochs, so_far(), given)
     chosen["data.crop_padding"] = so_far().data.image_size // 8 if so_far().data.image_size >= 16 else 0
     chosen["data.flip"] = not stats.is_writing
+    if safeguards:
+        chosen |= stats.safeguards
     if "fleet.roster" in chosen:
         chosen.pop("fleet.clients", None)
     return {key: value for key, value in sorted(chosen.items()) if key not in given}
@@ -123,25 +143,57 @@ def _statistics(settings: DataSettings, display: Display) -> _Statistics:
     part = training_part(catalog, settings.source)
     images = len(part.labels) if catalog.test else math.ceil(len(part.labels) * (1 - TEST_SHARE))
     with quiet_pillow():
-        side, grey = _sample_images(part)
+        side, grey, pixels = _sample_images(part)
     # Grey images whose classes are single characters are writing, which a mirror changes.
     is_writing = grey and all(len(name) == 1 for name in catalog.classes)
-    return _Statistics(images, len(catalog.classes), side, is_writing, len(catalog.tasks), part.clients)
+    safeguards = _safeguards(catalog, part, settings, _PIXELS_TO_CHECK // pixels)
+    return _Statistics(
+        images, len(catalog.classes), side, is_writing, len(catalog.tasks), part.clients, safeguards
+    )
 
 
-def _sample_images(part: Part) -> tuple[int, bool]:
-    """The median shorter side of a sample of the images, and whether all of them are grey."""
+def _safeguards(catalog: Catalog, part: Part, settings: DataSettings, affordable: int) -> dict[str, Any]:
+    """Check a sample with images of every class. Loading checks the rest, and warns of what this missed."""
+    labels = np.unique(
+        part.labels[: None if part.has_a_file_each else _ROWS_OF_A_STREAM], return_inverse=True
+    )[1]
+    count = int(labels.max()) + 1
+    budget = max(2 * _SAMPLE, min(affordable, _MOST_CHECKED))
+    rows = np.concatenate([spread(own, min(32, budget // count + 1)) for own in positions_of(labels, count)])
+    wanted = set(spread(rows, 2 * budget).tolist())
+    sample = replace(part, labels=[part.labels[row] for row in sorted(wanted)])
+
+    def decoded(levels: Range) -> Decoded:
+        pictures = (
+            picture for row, picture in enumerate(islice(part.pictures(), len(labels))) if row in wanted
+        )
+        records = [batch.records for batch in decode_all(pictures, len(wanted), 1, "crop", Display(), levels)]
+        return Decoded.of(replace(catalog, train=sample, test=None), [np.concatenate(records)])
+
+    chosen: dict[str, Any] = {}
+    found = decoded(settings.intensity_range)
+    if not settings.intensity_range and (levels := catalog.own_range or better_range(found.field)):
+        chosen["data.intensity_range"] = list(levels)
+        found = decoded(levels)
+    if lost_to_cropping(found):
+        chosen["data.resize"] = "stretch"
+    if mirror_classes(found):
+        chosen["data.flip"] = False
+    return chosen
+
+
+def _sample_images(part: Part) -> tuple[int, bool, int]:
+    """Of a sample: the median shorter side, whether all are grey, and the most pixels that one has."""
     from drod.data.pixels import UnreadableError, upright_rgb
 
     pictures = part.pictures()
     # Files can be sampled evenly. Reading a stream to its end would take as long as decoding it.
     step = max(1, len(part.labels) // _SAMPLE) if isinstance(pictures, Sequence) else 1
-    sides, grey = [], True
+    sides, grey, pixels = [], True, 1
     for picture in islice(pictures, 0, step * _SAMPLE, step):
-        try:
-            image = upright_rgb(picture)
-        except UnreadableError as error:
-            raise unreadable([str(error)]) from error
-        sides.append(min(image.size))
-        grey = grey and len({band.tobytes() for band in image.split()}) == 1
-    return sorted(sides)[len(sides) // 2], grey
+        with suppress(UnreadableError):  # loading names it
+            image = upright_rgb(picture).image
+            sides.append(min(image.size))
+            grey = grey and len({band.tobytes() for band in image.split()}) == 1
+            pixels = max(pixels, image.width * image.height)
+    return sorted(sides)[len(sides) // 2] if sides else 32, grey, pixels

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,41 +10,42 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from rich.filesize import decimal
 
 from drod._utils import machine
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import PARTIAL_SUFFIX, replacing, write_text
 from drod.data.catalog import Part
-from drod.data.dataset import Images, Integers, Keys
-from drod.data.decode import decode_all
+from drod.data.dataset import RECORD, Images, Integers
+from drod.data.decode import Batch, decode_all
+from drod.settings.data import DataSettings
 
 # Raise this whenever the same files would decode to other pixels.
-_VERSION = 1
+_VERSION = 2
 _LARGEST_IN_MEMORY = 256 * 2**20
 _CHUNK_BYTES = 16 * 2**20
 # The coarsest clock of a common file system. A younger file could change again and keep its time stamps.
 _SETTLED_SECONDS = 2.0
 
-Rows = Iterable[tuple[Images, Keys]]
 
-
-def decoded(
-    part: Part, size: int, resize: str, display: Display, *, to_divide: bool = False
-) -> tuple[Images, Keys]:
-    """A part's images as [N, size, size, 3] and their keys as [N], from the cache or newly decoded.
+def decoded(part: Part, settings: DataSettings, display: Display, *, to_divide: bool = False) -> Batch:
+    """A part's images as [N, S, S, 3] and their records, from the cache or newly decoded.
 
     With `to_divide`, the disk must also have room for what `gather` will copy, or nothing is decoded.
     """
-    count = len(part.labels)
+    count, size, resize, levels = (
+        len(part.labels),
+        settings.image_size,
+        settings.resize,
+        settings.intensity_range,
+    )
+    name = _name(_VERSION, content_name(part.files), part.member, size, resize, levels)
 
-    def rows() -> Rows:
-        return (
-            (batch.images, batch.keys) for batch in decode_all(part.pictures(), count, size, resize, display)
-        )
+    def batches() -> Iterator[Batch]:
+        return decode_all(part.pictures(), count, size, resize, display, levels)
 
-    name = _name(_VERSION, _content_name(part.files), part.member, size, resize)
-    return _stored(name, count, size, rows, copies=2 if to_divide else 1)
+    return _stored(name, count, size, RECORD, batches, copies=2 if to_divide else 1)
 
 
 def gather(pieces: Sequence[tuple[Images, Integers]]) -> Images:
@@ -59,15 +61,21 @@ def gather(pieces: Sequence[tuple[Images, Integers]]) -> Images:
             for start in range(0, len(indices), length):
                 yield images[indices[start : start + length]]
 
-    # The pixels themselves name the entry, which has no use for keys.
+    # The pixels themselves name the entry, which has no use for records.
     digest = hashlib.sha256()
     for chunk in chunks():
         digest.update(chunk.tobytes())
+    blank = np.dtype("V1")
 
-    def rows() -> Rows:
-        return ((chunk, np.zeros(len(chunk), np.uint64)) for chunk in chunks())
+    def batches() -> Iterator[Batch]:
+        return (Batch(chunk, np.zeros(len(chunk), blank)) for chunk in chunks())
 
-    return _stored(_name(_VERSION, digest.hexdigest()), count, shape[0], rows)[0]
+    return _stored(_name(_VERSION, digest.hexdigest()), count, shape[0], blank, batches).images
+
+
+def require_room(folder: Path, needed: int, what: str, hint: str) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise DrodError(f"{what} need {decimal(needed)}, and {folder} has {decimal(free)} free. {hint}")
 
 
 def _folder() -> Path:
@@ -78,44 +86,64 @@ def _name(*ingredients: object) -> str:
     return hashlib.sha256(ascii(ingredients).encode()).hexdigest()[:32]
 
 
-def _content_name(files: Sequence[Path]) -> str:
+def content_name(files: Sequence[Path]) -> str:
     """Hash the files' bytes, or recall that hash if no file has been touched since it was made."""
-    try:
-        stamps, newest = hashlib.sha256(), 0.0
-        for path in files:
+    stamps, newest = hashlib.sha256(), 0.0
+    for path in files:
+        stamps.update(os.fsencode(path) + b"\0")
+        with suppress(OSError):
             stat = path.stat()
-            stamp = (str(path), stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            stamp = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             stamps.update(ascii(stamp).encode())
             newest = max(newest, stat.st_mtime, stat.st_ctime)
-        memo = _folder() / f"{stamps.hexdigest()[:32]}.name"
-        with suppress(OSError, ValueError):
-            if name := memo.read_text(encoding="ascii"):
-                return name
-        settled = time.time() - newest > _SETTLED_SECONDS
-        content = hashlib.sha256()
-        for path in files:
-            with path.open("rb") as file:
-                content.update(hashlib.file_digest(file, "sha256").digest())
-    except OSError as error:
-        raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Repair or remove it.") from error
+    memo = _folder() / f"{stamps.hexdigest()[:32]}.name"
+    with suppress(OSError, ValueError):
+        if name := memo.read_text(encoding="ascii"):
+            return name
+    settled = time.time() - newest > _SETTLED_SECONDS
+    content = hashlib.sha256()
+    for path in files:
+        digest = _file_digest(path)
+        settled &= bool(digest)
+        content.update(digest or bytes(32))
     if settled:
         with suppress(DrodError):  # the memo only saves time
             write_text(memo, content.hexdigest())
     return content.hexdigest()
 
 
+def _file_digest(path: Path) -> bytes | None:
+    """None for a file that cannot be opened, which decoding will report."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+    return None
+
+
 def _stored(
-    name: str, count: int, size: int, rows: Callable[[], Rows], copies: int = 1
-) -> tuple[Images, Keys]:
-    """Open an entry, creating it if needed. It is one headerless file: all the pixels, then all the keys."""
+    name: str,
+    count: int,
+    size: int,
+    record: np.dtype[np.void],
+    batches: Callable[[], Iterable[Batch]],
+    copies: int = 1,
+) -> Batch:
+    """Open an entry, creating it if needed. It is one headerless file: all the pixels, then the records."""
+    from filelock import FileLock
+
     path = _folder() / f"{name}.pixels"
     pixel_bytes = count * size * size * 3
-    total_bytes = pixel_bytes + 8 * count
+    total_bytes = pixel_bytes + record.itemsize * count
     try:
         if not _has_size(path, total_bytes):
-            _create(path, total_bytes, copies * total_bytes, rows)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # The jobs of a sweep start together: one decodes, and the others wait for its result.
+            with FileLock(path.with_suffix(".lock")):
+                if not _has_size(path, total_bytes):
+                    _create(path, pixel_bytes, copies * total_bytes, batches())
         images = np.memmap(path, np.uint8, "r", shape=(count, size, size, 3))
-        return np.asarray(images), np.fromfile(path, "<u8", offset=pixel_bytes)
+        return Batch(np.asarray(images), np.asarray(np.memmap(path, record, "r", pixel_bytes, count)))
     except OSError as error:
         raise DrodError(
             f"Cannot use the cache in {path.parent}: {error.strerror}. Set DROD_CACHE to another folder."
@@ -126,31 +154,16 @@ def _has_size(path: Path, size: int) -> bool:
     return path.is_file() and path.stat().st_size == size
 
 
-def _create(path: Path, total_bytes: int, room_needed: int, rows: Callable[[], Rows]) -> None:
-    from filelock import FileLock
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # The jobs of a sweep start together: one decodes, and the others wait for its result.
-    with FileLock(path.with_suffix(".lock")):
-        if _has_size(path, total_bytes):
-            return
-        for abandoned in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
-            abandoned.unlink()
-        if room_needed > (free := shutil.disk_usage(path.parent).free):
-            raise DrodError(
-                f"The decoded images need {room_needed / 1e9:,.1f} GB, and {path.parent} has "
-                f"{free / 1e9:,.1f} GB free. Lower data.image_size, or set DROD_CACHE to a larger disk."
-            )
-        # Plain writes, because a full disk under a writable memory map kills the process.
-        with replacing(path) as partial, partial.open("wb") as file:
-            file.writelines(_as_bytes(rows()))
-            if file.tell() != total_bytes:
-                raise DrodError("The data changed while it was being read. Run the same command again.")
-
-
-def _as_bytes(rows: Rows) -> Iterator[bytes]:
-    all_keys = []
-    for images, keys in rows:
-        yield images.tobytes()
-        all_keys.append(keys.astype("<u8").tobytes())
-    yield from all_keys
+def _create(path: Path, pixel_bytes: int, room_needed: int, batches: Iterable[Batch]) -> None:
+    for abandoned in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
+        abandoned.unlink()
+    hint = "Lower data.image_size, or set DROD_CACHE to a larger disk."
+    require_room(path.parent, room_needed, "The decoded images", hint)
+    # Plain writes, because a full disk under a writable memory map kills the process.
+    with replacing(path) as partial, partial.open("wb") as pixels, partial.open("rb+") as records:
+        records.seek(pixel_bytes)
+        for batch in batches:
+            pixels.write(batch.images.tobytes())
+            records.write(batch.records.tobytes())
+        if pixels.tell() != pixel_bytes:
+            raise DrodError("The data changed while it was being read. Run the same command again.")

@@ -1,5 +1,6 @@
 """A dataset's files, labels and splits before any image is decoded. Every format returns a `Catalog`."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drod._utils.errors import DrodError, listing
-from drod.data.names import Role, distinct_spellings, in_natural_order, known_spellings
+from drod.data.names import Role, distinct_spellings, in_natural_order, known_spellings, one_spelling
 
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
 MAX_PIXELS = 128_000_000
+
+
+class TooManySkippedError(DrodError):
+    """More images would be left out than `data.max_skipped` allows."""
 
 
 class Encoded(NamedTuple):
@@ -41,6 +46,8 @@ class Part:
     clients: Sequence[str] | None = None
     tasks: Sequence[str] | None = None
     groups: Sequence[str] | None = None
+    has_a_file_each: bool = False
+    """Whether `files` lists the images themselves, in order."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +59,36 @@ class Catalog:
     empty_classes: tuple[str, ...]
     tasks: tuple[str, ...]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    layout: str = ""
+    """Where the labels come from, in a few words."""
+    root: Path = Path()
+    """Messages name files from here."""
+    own_range: tuple[float, ...] = ()
+    """Black and white of arrays whose scale was guessed from their values."""
+
+    def parts(self) -> list[Part]:
+        return [part for part in (self.train, self.test) if part]
+
+    def name_of(self, row: int) -> str:
+        """What messages call an image. Rows count through the training images and then the test images."""
+        part, split = self.train, "training" if self.test else "source's"
+        if not part or row >= len(part.labels):
+            part, split, row = self.test, "test", row - (len(part.labels) if part else 0)
+        assert part is not None
+        if part.has_a_file_each:
+            return shown(part.files[row], self.root)
+        return f"{split} image {row + 1}".removeprefix("source's ")
 
 
 def image_files(paths: Sequence[Path], labels: Sequence[str]) -> Part:
-    return Part(labels, lambda: paths, paths)
+    return Part(labels, lambda: paths, paths, has_a_file_each=True)
+
+
+def shown(path: Path, root: Path) -> str:
+    """`path` from `root`, as text that JSON can hold."""
+    inside = path.relative_to(root) if path.is_relative_to(root) else path
+    return os.fsencode(inside).decode(errors="backslashreplace")
 
 
 def make_catalog(
@@ -65,6 +98,8 @@ def make_catalog(
     declared_classes: Sequence[str] = (),
     tasks: Sequence[str] = (),
     notes: Sequence[str] = (),
+    warnings: Sequence[str] = (),
+    layout: str = "",
 ) -> Catalog:
     """Choose the splits that serve for training and for testing, and gather their classes."""
     train, test, val = (_unless_empty(parts.get(role)) for role in ("train", "test", "val"))
@@ -75,6 +110,14 @@ def make_catalog(
         test = val
     if train and test:
         test = _relabelled(test, known_spellings(set(test.labels), train.labels))
+    if train and train.clients:
+        spelled = one_spelling(train.clients)
+        if respelled := [f"{name} as {one}" for name, one in spelled.items() if name != one]:
+            notes = [*notes, f"These clients have two spellings, and are read so: {listing(respelled)}."]
+        train = replace(train, clients=[spelled[name] for name in train.clients])
+        if test and test.clients:
+            spelled = known_spellings(set(test.clients), spelled.values())
+            test = replace(test, clients=[spelled[name] for name in test.clients])
     used = [part for part in (train, test) if part]
     if not used:
         raise DrodError(f"{source} holds no labelled images. Check the path.")
@@ -91,7 +134,8 @@ def make_catalog(
     spellings = Counter(name.casefold() for name in classes)
     if alike := [name for name in classes if spellings[name.casefold()] > 1]:
         notes = [*notes, f"These classes differ only in letter case, and are kept apart: {listing(alike)}."]
-    return Catalog(train, test, classes, empty, tuple(tasks), tuple(notes))
+    root = Path() if not isinstance(source, Path) else source if source.is_dir() else source.parent
+    return Catalog(train, test, classes, empty, tuple(tasks), tuple(notes), tuple(warnings), layout, root)
 
 
 def spelled_as_known(catalog: Catalog, known: Sequence[str]) -> Catalog:
@@ -105,13 +149,27 @@ def spelled_as_known(catalog: Catalog, known: Sequence[str]) -> Catalog:
         train=catalog.train and _relabelled(catalog.train, changes),
         test=catalog.test and _relabelled(catalog.test, changes),
         classes=tuple(changes.get(name, name) for name in catalog.classes),
-        notes=(*catalog.notes, f"Letter case aside, these classes are known, and are read so: {pairs}."),
+        notes=(
+            *catalog.notes,
+            f"Letter case and leading zeros aside, these classes are known, and are read so: {pairs}.",
+        ),
     )
 
 
 def require_few_enough(source: object, images: int) -> None:
     if images > MAX_IMAGES:
         raise DrodError(f"{source} has over {MAX_IMAGES:,} images, which is the limit. Use a part of it.")
+
+
+def require_few_skipped(fault: str, skipped: int, total: int, share: float) -> None:
+    """Raise `fault` if `skipped` of `total` images is more than the `share` that may be left out."""
+    if skipped == total:
+        raise DrodError(fault)
+    if skipped > share * total:
+        raise TooManySkippedError(
+            f"{fault}\nThat is {skipped:,} of {total:,}, more than data.max_skipped ({share:g}) allows. "
+            "To go on without them, set it to 1."
+        )
 
 
 def _relabelled(part: Part, names: Mapping[str, str]) -> Part:

@@ -3,11 +3,13 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from drod.data.catalog import MAX_PIXELS
 from drod.data.names import text_keys
 
 Images = NDArray[np.uint8]
@@ -15,6 +17,61 @@ Images = NDArray[np.uint8]
 Integers = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
+Range = tuple[float, ...]
+"""The values of black and of white in images of more than 8 bits, or () for their type's whole range."""
+
+THUMBNAIL_SIDE = 16
+RECORD = np.dtype(
+    [
+        ("key", "<u8"),
+        ("width", "<u4"),
+        ("height", "<u4"),
+        ("fault", "u1"),  # a `Fault`
+        ("white", "<f4"),  # the default value of white in an image of more than 8 bits, and 0 in others
+        ("low", "<f4"),  # such an image's darkest and brightest value, stray pixels aside
+        ("high", "<f4"),
+        ("thumbnail", "u1", (THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)),  # of the whole image, stretched
+    ]
+)
+Records = NDArray[np.void]
+"""[N] of `RECORD`: what decoding found out about each image. Image size and cropping do not change it."""
+
+SIGNATURE = np.dtype(
+    [
+        ("key", "<u8"),
+        ("hash", "<u8", 2),  # perceptual, of 128 bits
+        ("edges", "<u8", (2, 4)),  # a bit for each rising and each falling edge of the thumbnail
+        ("needed", "<f8"),  # how closely a near-copy's edges must correlate
+    ]
+)
+Signatures = NDArray[np.void]
+"""[N] of `SIGNATURE`: enough to recognise an image without keeping it. A hash of 0 matches nothing."""
+
+
+class Seen(NamedTuple):
+    """The images that a run, and the runs that it extends, trained on and scored."""
+
+    trained: Signatures
+    scored: Signatures
+
+
+class Fault(IntEnum):
+    """What is wrong with an image file. All but the first two make it unreadable."""
+
+    NONE = 0
+    CUT_SHORT = 1
+    DAMAGED = 2
+    TOO_LARGE = 3
+    NO_ACCESS = 4
+
+    def __str__(self) -> str:
+        return (
+            "",
+            "lacks its last bytes",
+            "damaged, or in a format that drod does not read",
+            f"over the limit of {MAX_PIXELS // 10**6} million pixels",
+            "missing, or not open to this user",
+        )[self]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +89,7 @@ class Split:
     """[N] indices into `Dataset.tasks`, or −1 for a test image that names none."""
     groups: Keys | None = None
     """[N] hashes of the groups' names. An image outside every group has its own key here."""
+    signatures: Signatures | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,15 +105,10 @@ class Dataset:
     """The clients that the source names, if it names any."""
     tasks: tuple[str, ...] = ()
     """The tasks that the source names, if it names any, in order of arrival."""
-
-
-class Labelled(NamedTuple):
-    images: Images
-    labels: Integers
-    """[N] indices into `classes`."""
-    classes: tuple[str, ...]
-    note: str
-    """A sentence that tells the user which split was read."""
+    warnings: tuple[str, ...] = ()
+    """What may make the results wrong. They stay with the results."""
+    layout: str = ""
+    """Where the labels come from, in a few words."""
 
 
 def fingerprint(

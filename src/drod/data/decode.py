@@ -3,52 +3,55 @@
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from drod._utils import machine
 from drod._utils.display import Display
-from drod._utils.errors import DrodError
 from drod.data.catalog import Encoded, Picture
-from drod.data.dataset import Images, Keys
+from drod.data.dataset import RECORD, Fault, Images, Mask, Range, Records
 
 _MAX_THREADS = 16
 _MAX_BATCH = 256
 _MAX_BATCH_BYTES = 16 * 2**20
 _FEWEST_FOR_PROGRESS = 100
-_MOST_NAMED = 10
 
 
 class Batch(NamedTuple):
     images: Images
-    keys: Keys
-    faults: list[str]
+    """Black where the record's fault says that the picture is unreadable."""
+    records: Records
 
 
 def decode_all(
-    pictures: Iterable[Picture], count: int, size: int, resize: str, display: Display
+    pictures: Iterable[Picture],
+    count: int,
+    size: int,
+    resize: str,
+    display: Display,
+    intensity_range: Range = (),
 ) -> Iterator[Batch]:
-    """Yield `count` pictures in batches, and raise an error that names any that cannot be read."""
+    """Decode `count` pictures to squares of `size`, and yield them in batches."""
     threads = min(machine.usable_cores(), _MAX_THREADS)
     length = max(1, min(_MAX_BATCH, _MAX_BATCH_BYTES // (3 * size**2), math.ceil(count / (16 * threads))))
-    batches = _batched(pictures, length)
-    faults: list[str] = []
+    work = partial(_decode_batch, size=size, resize=resize, intensity_range=intensity_range)
     progress = display.progress("Decoding images", count) if count >= _FEWEST_FOR_PROGRESS else nullcontext()
     with progress as advance, quiet_pillow():
-        for batch in _in_parallel(lambda some: _decode_batch(some, size, resize), batches, threads):
-            faults += batch.faults
-            if len(faults) > _MOST_NAMED:
-                break
+        for batch in _in_parallel(work, _batched(pictures, length), threads):
             if advance:
-                for _ in batch.keys:
+                for _ in range(len(batch.images)):
                     advance("")
             yield batch
-    if faults:
-        raise unreadable(faults)
+
+
+def is_readable(records: Records) -> Mask:
+    readable: Mask = records["fault"] <= Fault.CUT_SHORT
+    return readable
 
 
 @contextmanager
@@ -57,15 +60,6 @@ def quiet_pillow() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
-
-
-def unreadable(faults: Sequence[str]) -> DrodError:
-    more = "; and more" if len(faults) > _MOST_NAMED else ""
-    them = "it" if len(faults) == 1 else "them"
-    return DrodError(
-        f"Cannot read {'; '.join(faults[:_MOST_NAMED])}{more}.\n"
-        f"Save {them} again as JPEG or PNG, or remove {them}."
-    )
 
 
 def _batched(pictures: Iterable[Picture], length: int) -> Iterator[list[Picture]]:
@@ -95,13 +89,13 @@ def _in_parallel(
             yield pending.popleft().result()
 
 
-def _decode_batch(pictures: list[Picture], size: int, resize: str) -> Batch:
+def _decode_batch(pictures: list[Picture], size: int, resize: str, intensity_range: Range) -> Batch:
     from drod.data.pixels import UnreadableError, decode
 
-    batch = Batch(np.zeros((len(pictures), size, size, 3), np.uint8), np.zeros(len(pictures), np.uint64), [])
+    batch = Batch(np.zeros((len(pictures), size, size, 3), np.uint8), np.zeros(len(pictures), RECORD))
     for place, picture in enumerate(pictures):
         try:
-            batch.images[place], batch.keys[place] = decode(picture, size, resize)
+            batch.images[place], batch.records[place] = decode(picture, size, resize, intensity_range)
         except UnreadableError as error:
-            batch.faults.append(str(error))
+            batch.records["fault"][place] = error.fault
     return batch

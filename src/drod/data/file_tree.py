@@ -13,10 +13,9 @@ from drod.data.catalog import MAX_IMAGES
 MAX_DEPTH = 32
 MAX_ENTRIES = 2 * MAX_IMAGES
 
-# HEIC and JPEG XL count although they cannot be decoded, so that such photos are reported, not skipped.
-_IMAGE_NAME = re.compile(
-    r".*\.(jpe?g?|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|hei[cf]|jxl)", re.I | re.S
-)
+# JPEG XL counts although it cannot be decoded, so that such photos are reported, not skipped.
+IMAGE_SUFFIX = r"\.(?:jpe?g?|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|hei[cf]|hif|jxl)"
+IMAGE_NAME = re.compile(f".*{IMAGE_SUFFIX}", re.I | re.S)
 # Sidecars are too many to look into, and camera raw files would open as their small TIFF preview.
 _NEVER_AN_IMAGE = re.compile(r".*\.(txt|json|xml|xmp|csv|aae|parquet|npz|gz|dng|cr2|nef|arw)", re.I | re.S)
 _SYSTEM_NAMES = {
@@ -37,7 +36,7 @@ _NEVER_A_CLASS = re.compile(r"_*thumbnails", re.I)
 _THUMBNAIL_MARK = re.compile(r"^thumb(nail)?[-_.]|[-_.]thumb(nail)?$", re.I)
 
 
-@dataclass
+@dataclass(eq=False)
 class Folder:
     """A folder's visible content, sorted by name."""
 
@@ -46,6 +45,8 @@ class Folder:
     thumbnails: list[Path] = field(default_factory=list)
     other_files: list[Path] = field(default_factory=list)
     subfolders: list["Folder"] = field(default_factory=list)
+    holds_outputs: bool = False
+    """Whether drod wrote it, or some of what it holds: a run, a sweep or a report."""
 
     def walk(self) -> Iterator["Folder"]:
         yield self
@@ -83,6 +84,8 @@ def scan(root: Path) -> Folder:
         folder, lineage = Folder(path), (*ancestors, path.resolve())
         with os.scandir(path) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
+        if ancestors and _is_output({entry.name for entry in entries}):
+            return Folder(path, holds_outputs=True)
         for entry in entries:
             if next(entries_seen) > MAX_ENTRIES:
                 raise DrodError(
@@ -95,6 +98,9 @@ def scan(root: Path) -> Folder:
                 (folder.images if _is_image(child) else folder.other_files).append(child)
             elif child.resolve() not in lineage:  # a link back up leads to nothing new
                 folder.subfolders.append(visit(child, lineage))
+        outputs = [child for child in folder.subfolders if child.holds_outputs and not child.all_images()]
+        folder.subfolders = [child for child in folder.subfolders if child not in outputs]
+        folder.holds_outputs = bool(outputs)
         _separate_thumbnails(folder)
         return folder
 
@@ -104,8 +110,13 @@ def scan(root: Path) -> Folder:
         raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Repair or remove it.") from error
 
 
+def _is_output(names: set[str]) -> bool:
+    is_run = "config.toml" in names and not names.isdisjoint({"checkpoint", "results.json", ".lock"})
+    return is_run or ".drod-report.json" in names or any(name.endswith(".sweep.json") for name in names)
+
+
 def _is_image(path: Path) -> bool:
-    if _IMAGE_NAME.fullmatch(path.name):
+    if IMAGE_NAME.fullmatch(path.name):
         return True
     if _NEVER_AN_IMAGE.fullmatch(path.name) or not path.is_file():
         return False

@@ -1,7 +1,8 @@
 """Loads a source as a decoded `Dataset` with a training and a test split."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,12 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod.data import cache
 from drod.data.catalog import Catalog, Part, spelled_as_known
-from drod.data.dataset import Dataset, Integers, Labelled, Split, fingerprint
+from drod.data.checks import leaks
+from drod.data.checks.copies import Copies
+from drod.data.checks.signal import intensity_warnings, signal_warnings
+from drod.data.checks.source import Decoded, fault_warnings
+from drod.data.dataset import Dataset, Images, Integers, Mask, Signatures, Split, fingerprint
+from drod.data.decode import Batch, is_readable
 from drod.data.formats import open_source
 from drod.data.formats.builtin import CIFAR100_SUPERCLASSES, CLASS_COUNTS
 from drod.data.holdout import hold_out
@@ -18,8 +24,30 @@ from drod.settings.data import DataSettings
 
 TEST_SHARE = 0.2
 
-_SAMPLE = 64
-_NEARLY_BLACK = 16
+
+class Loaded(NamedTuple):
+    """A dataset, and what the checks found on the way to it."""
+
+    dataset: Dataset
+    decoded: Decoded
+    copies: Copies
+    is_test: Mask
+    """[N], for the images of `decoded`."""
+
+
+class Labelled(NamedTuple):
+    """Images to score a model on."""
+
+    images: Images
+    labels: Integers
+    """[N] indices into `classes`."""
+    classes: tuple[str, ...]
+    note: str
+    """A sentence that tells the user which split was read."""
+    warnings: tuple[str, ...]
+    signatures: Signatures
+    name_of: Callable[[int], str]
+    is_test_split: bool
 
 
 def load_dataset(settings: DataSettings, display: Display, known_classes: Sequence[str] = ()) -> Dataset:
@@ -27,33 +55,52 @@ def load_dataset(settings: DataSettings, display: Display, known_classes: Sequen
 
     A class needs training images, unless it is among the `known_classes` of a run being extended.
     """
+    return load_and_check(settings, display, known_classes).dataset
+
+
+def load_and_check(settings: DataSettings, display: Display, known_classes: Sequence[str] = ()) -> Loaded:
     catalog = spelled_as_known(open_source(settings, display), known_classes)
     part = training_part(catalog, settings.source, known_classes)
-    clients = in_natural_order(part.clients or ())
+    batches, decoded, warnings = _decode(catalog, settings, display, to_divide=not catalog.test)
+    if lost := set(part.labels) - {
+        catalog.classes[n] for n in np.unique(decoded.labels[: decoded.first_part])
+    }:
+        raise DrodError(
+            f"No training image of these classes is readable: {listing(sorted(lost))}. {warnings[-1]}"
+        )
+    warnings += signal_warnings(decoded, settings, known_classes)
     notes = list(catalog.notes)
     if catalog.empty_classes:
         notes.append(f"These classes have no images, and are left out: {listing(catalog.empty_classes)}.")
-    train = _decode(part, catalog, clients, settings, display)
-    if catalog.test:
-        test = _decode(catalog.test, catalog, clients, settings, display)
-    else:
-        train, test = _make_test_split(train, settings.source)
-        notes.append(
-            f"{settings.source} has no test split, so {len(test.labels):,} of its {len(part.labels):,} "
-            "images are held out as one."
-        )
-    if (brightest := train.images[:: len(train.images) // _SAMPLE + 1].max()) < _NEARLY_BLACK:
-        notes.append(
-            f"The images are nearly black, reaching {brightest} of 255. "
-            "If they are 16-bit files, stretch their values to the full range."
-        )
     if len(catalog.classes) == 1 and not known_classes:
-        notes.append(
+        warnings.append(
             f"{settings.source} has only one class, {catalog.classes[0]}, so every score will be 100%. "
             "Check that the labels are the ones you meant."
         )
-    name = fingerprint((train, test), catalog.classes, clients, (settings.image_size, settings.resize))
-    return Dataset(train, test, catalog.classes, name, tuple(notes), clients, catalog.tasks)
+
+    clients, copies = in_natural_order(part.clients or ()), leaks.copies_in(decoded)
+    signatures = np.split(copies.signatures, [decoded.first_part])
+    splits = [
+        _split(*own, catalog, clients) for own in zip(catalog.parts(), batches, signatures, strict=False)
+    ]
+    messages = leaks.Messages(notes, warnings)
+    train, test, is_test = _divide(splits, decoded, copies.clusters, settings, messages)
+    leaks.report_labels(decoded, copies.pictures, messages)
+
+    preprocessing = (settings.image_size, settings.resize)
+    name = fingerprint((train, test), catalog.classes, clients, preprocessing)
+    dataset = Dataset(
+        train,
+        test,
+        catalog.classes,
+        name,
+        tuple(notes),
+        clients,
+        catalog.tasks,
+        tuple(warnings),
+        catalog.layout,
+    )
+    return Loaded(dataset, decoded, copies, is_test)
 
 
 def class_count(settings: DataSettings, display: Display) -> int:
@@ -66,14 +113,22 @@ def class_count(settings: DataSettings, display: Display) -> int:
 def load_labelled(settings: DataSettings, display: Display) -> Labelled:
     """The images to score a model on: the source's own test split if it has one, or else all its images."""
     catalog = open_source(settings, display)
-    part = catalog.test or catalog.train
-    assert part is not None
-    present = set(part.labels)
-    classes = tuple(name for name in catalog.classes if name in present)
-    images, _ = cache.decoded(part, settings.image_size, settings.resize, display)
+    scored = replace(catalog, train=None) if catalog.test else catalog
+    (batch,), decoded, warnings = _decode(scored, settings, display)
+    warnings += intensity_warnings(decoded.field, settings.intensity_range, may_stop=False)
+    images = (
+        batch.images
+        if len(decoded.rows) == len(batch.images)
+        else cache.gather([(batch.images, decoded.rows)])
+    )
+    present, labels = np.unique(decoded.labels, return_inverse=True)
+    classes = tuple(catalog.classes[label] for label in present)
     which = f"the {len(images):,} test images" if catalog.test else f"all {len(images):,} images"
-    note = " ".join([f"Scoring {which} of {settings.source}.", *catalog.notes])
-    return Labelled(images, _indices(part.labels, classes), classes, note)
+    note = " ".join([f"Scoring {which} of {settings.source} ({catalog.layout}).", *catalog.notes])
+    signatures = leaks.copies_in(decoded).signatures
+    return Labelled(
+        images, labels, classes, note, tuple(warnings), signatures, decoded.name, bool(catalog.test)
+    )
 
 
 def training_part(catalog: Catalog, source: str, known_classes: Sequence[str] = ()) -> Part:
@@ -89,19 +144,33 @@ def training_part(catalog: Catalog, source: str, known_classes: Sequence[str] = 
 
 
 def _decode(
-    part: Part, catalog: Catalog, clients: tuple[str, ...], settings: DataSettings, display: Display
-) -> Split:
-    images, keys = cache.decoded(
-        part, settings.image_size, settings.resize, display, to_divide=not catalog.test
+    catalog: Catalog, settings: DataSettings, display: Display, to_divide: bool = False
+) -> tuple[list[Batch], Decoded, list[str]]:
+    """Each part's images, and the warnings so far."""
+    batches = [cache.decoded(part, settings, display, to_divide=to_divide) for part in catalog.parts()]
+    decoded = Decoded.of(catalog, [batch.records for batch in batches])
+    total = sum(len(batch.images) for batch in batches)
+    return (
+        batches,
+        decoded,
+        [*catalog.warnings, *fault_warnings(decoded.faults(), total, settings.max_skipped)],
     )
-    split = Split(images, _indices(part.labels, catalog.classes), keys)
+
+
+def _split(
+    part: Part, batch: Batch, signatures: Signatures, catalog: Catalog, clients: tuple[str, ...]
+) -> Split:
+    """A part's readable images."""
+    keys = np.array(batch.records["key"])
+    split = Split(batch.images, _indices(part.labels, catalog.classes), keys)
     if part.clients is not None:
         split = replace(split, clients=_indices(part.clients, clients))
     if part.tasks is not None:
         split = replace(split, tasks=_indices(part.tasks, catalog.tasks))
     if part.groups is not None:
         split = replace(split, groups=np.where(list(map(bool, part.groups)), text_keys(part.groups), keys))
-    return split
+    readable = is_readable(batch.records)
+    return replace(split if readable.all() else _subset(split, readable), signatures=signatures)
 
 
 def _indices(names: Sequence[str], order: Sequence[str]) -> Integers:
@@ -109,22 +178,51 @@ def _indices(names: Sequence[str], order: Sequence[str]) -> Integers:
     return np.array([place.get(name, -1) for name in names], dtype=np.int64)
 
 
-def _make_test_split(whole: Split, source: str) -> tuple[Split, Split]:
-    held = hold_out(whole, TEST_SHARE, "test")
-    if not held.any():
+def _divide(
+    splits: list[Split],
+    decoded: Decoded,
+    clusters: Integers,
+    settings: DataSettings,
+    messages: leaks.Messages,
+) -> tuple[Split, Split, Mask]:
+    """The training split, the test split, and which images are in the latter. Adds to `messages`."""
+    whole, *given = splits
+    own = clusters[: len(whole.labels)]
+    copied = leaks.has_copy(own).mean()
+    # A benchmark with a test split and the odd duplicate keeps the validation images that studies compare on.
+    holds_out = not given or (settings.validation > 0 and copied >= leaks.MANY)
+    grouped = whole
+    if holds_out and copied and settings.near_copies == "group":
+        own, too_alike = leaks.splittable(decoded, own)
+        messages.warnings.extend(too_alike)
+        units = whole.keys if whole.groups is None else whole.groups
+        if ((merged := leaks.merged_units(units, own)) != units).any():
+            grouped = replace(whole, groups=merged)
+        if leaks.has_copy(own).any():
+            messages.add(leaks.grouped_text(decoded, own), is_warning=copied >= leaks.MANY)
+    # Groups count in the fingerprint, so the merged ones are kept only if validation will need them.
+    train = grouped if settings.validation else whole
+
+    if given:
+        is_test = np.arange(len(clusters)) >= len(whole.labels)
+        hint = "The source made this split, so it stands. Remove the copies, or let drod split one folder."
+        leaks.report_leaks(decoded, clusters, is_test, "test", hint, messages)
+        return train, given[0], is_test
+    if not (is_test := hold_out(grouped, TEST_SHARE, "test")).any():
         raise DrodError(
-            f"{source} has too few images to hold out a test split. "
-            "A class needs two different images, from different groups if it has groups."
+            f"{settings.source} has too few images to hold out a test split. A class needs two images that "
+            "are not near-copies (see data.near_copies), from different groups if it has groups."
         )
-    return _subset(whole, np.flatnonzero(~held)), _subset(whole, np.flatnonzero(held))
-
-
-def _subset(split: Split, indices: Integers) -> Split:
-    return Split(
-        cache.gather([(split.images, indices)]),
-        split.labels[indices],
-        split.keys[indices],
-        clients=None if split.clients is None else split.clients[indices],
-        tasks=None if split.tasks is None else split.tasks[indices],
-        groups=None if split.groups is None else split.groups[indices],
+    messages.notes.append(
+        f"{settings.source} has no test split, so {is_test.sum():,} of its {len(is_test):,} images are held "
+        "out as one."
     )
+    hint = "In a new run, data.near_copies=group keeps them together."
+    leaks.report_leaks(decoded, own, is_test, "held-out", hint, messages)
+    return _subset(train, ~is_test), _subset(train, is_test), is_test
+
+
+def _subset(split: Split, mask: Mask) -> Split:
+    columns = {field.name: getattr(split, field.name) for field in fields(Split)[1:]}
+    chosen = {name: column[mask] for name, column in columns.items() if column is not None}
+    return Split(cache.gather([(split.images, np.flatnonzero(mask))]), **chosen)

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -37,11 +37,25 @@ def letters(name: str) -> str:
 
 
 def known_spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """Map each name to the only `known` one that differs in case: `Cat` to `cat`, but never `A` to `a`."""
+    """Map each name to the only `known` one that it can mean: `Cat` to `cat` and `7` to `007`."""
     distinct = set(known)
-    counts = Counter(name.casefold() for name in distinct)
-    only = {name.casefold(): name for name in distinct if counts[name.casefold()] == 1 and len(name) > 1}
-    return {name: only.get(name.casefold(), name) for name in names}
+    counts = Counter(map(folded, distinct))
+    only = {folded(name): name for name in distinct if counts[folded(name)] == 1}
+    return {name: only.get(folded(name), name) for name in names}
+
+
+def one_spelling(names: Sequence[str]) -> dict[str, str]:
+    """Map each name to the commonest of those that differ from it only in case or leading zeros."""
+    counts = Counter(names)
+    commonest = {folded(name): name for name in sorted(counts, key=lambda name: (counts[name], name))}
+    return {name: commonest[folded(name)] for name in counts}
+
+
+def folded(name: str) -> str:
+    """Without letter case or leading zeros. One letter keeps its case: `A` and `a` can be two classes."""
+    if name.isdecimal():
+        return name.lstrip("0") or "0"
+    return name.casefold() if len(name) > 1 else name
 
 
 def distinct_spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
@@ -58,6 +72,11 @@ def words(name: str) -> list[str]:
 def role_in(name: str) -> Role | None:
     """The split that a name such as `train-00000-of-00003` or `x_test` mentions. The last mention wins."""
     return next((ROLES[word] for word in reversed(words(name)) if word in ROLES), None)
+
+
+def role_in_any_spelling(name: str) -> Role | None:
+    """As `role_in`, and also for `trainLabels`, `test1` and `trainset`."""
+    return role_in(re.sub(r"(?<=[a-z])(?=[A-Z])|[0-9]+|(set|data|images|labels|list)\b", " ", name))
 
 
 def in_natural_order(names: Iterable[str]) -> tuple[str, ...]:

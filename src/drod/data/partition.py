@@ -6,7 +6,7 @@ import numpy as np
 
 from drod._utils.errors import DrodError, listing
 from drod.data.dataset import Dataset, Integers
-from drod.data.names import tidy
+from drod.data.names import known_spellings, tidy
 from drod.settings import Settings
 
 
@@ -36,15 +36,16 @@ def natural_owners(dataset: Dataset, settings: Settings) -> Integers:
     if dataset.train.clients is None:
         raise DrodError(
             f"data.partition is natural, but {settings.data.source} names no clients. "
-            "Use a manifest with a client column, or set data.partition to iid."
+            "Use SITE/CLASS folders or a table with a client column, or set data.partition to iid."
         )
     ids = {tidy(name): client for client, name in enumerate(settings.fleet.members())}
-    if strangers := [name for name in dataset.clients if name not in ids]:
+    spelled = known_spellings(dataset.clients, ids)
+    if strangers := [name for name in dataset.clients if spelled[name] not in ids]:
         raise DrodError(
             f"fleet.roster gives no tier for these clients of the data: {listing(strangers)}.\n"
             f'Give each a tier, as in --set "fleet.roster.{strangers[0]}=0".'
         )
-    return np.array([ids[name] for name in dataset.clients], np.int64)[dataset.train.clients]
+    return np.array([ids[spelled[name]] for name in dataset.clients], np.int64)[dataset.train.clients]
 
 
 def positions_of(values: Integers, count: int) -> list[Integers]:

@@ -1,45 +1,89 @@
 """Decodes one image to an upright square of 8-bit RGB."""
 
+import importlib
+import importlib.util
 import io
 import struct
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from drod.data.catalog import MAX_PIXELS, Encoded, Picture
+from drod.data.dataset import THUMBNAIL_SIDE, Fault, Range
 from drod.data.names import key_of
 
 # Pillow can open more, among them EPS, which it reads by handing the file to a PostScript interpreter.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-_TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} million pixels"
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_MOST_LOST = 0.1
+_STRAY_PIXELS = 0.0005
 
 
 class UnreadableError(Exception):
-    """Its message names the picture and the cause."""
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(str(fault))
+        self.fault = fault
 
 
-def decode(picture: Picture, size: int, resize: str) -> tuple[NDArray[np.uint8], int]:
-    """Return the picture as [size, size, 3], and a hash of its upright RGB pixels at full size."""
-    image = upright_rgb(picture)
-    return np.asarray(_square(image, size, resize)), key_of(struct.pack("<II", *image.size), image.tobytes())
+class Upright(NamedTuple):
+    """An image in 8-bit RGB, and the fields of its record that only reading it can tell."""
+
+    image: Image.Image
+    fault: Fault = Fault.NONE
+    white: float = 0
+    low: float = 0
+    high: float = 0
 
 
-def upright_rgb(picture: Picture) -> Image.Image:
+def decode(
+    picture: Picture, size: int, resize: str, intensity_range: Range = ()
+) -> tuple[NDArray[np.uint8], tuple[Any, ...]]:
+    """Return the picture as [size, size, 3], and the fields of its `RECORD`."""
+    image, *found = upright_rgb(picture, intensity_range)
+    key = key_of(struct.pack("<II", *image.size), image.tobytes())
+    return np.asarray(_square(image, size, resize)), (key, *image.size, *found, thumbnail(image))
+
+
+def thumbnail(image: Image.Image) -> NDArray[np.uint8]:
+    side = THUMBNAIL_SIDE
+    # Averaging blocks is quick, and four to a thumbnail's pixel keep resized copies alike.
+    if (blocks := (image.width // (4 * side) or 1, image.height // (4 * side) or 1)) == (1, 1):
+        small = image.resize((side, side), Image.Resampling.BILINEAR)
+    else:
+        box = (0, 0, image.width / blocks[0], image.height / blocks[1])
+        small = image.reduce(blocks).resize((side, side), Image.Resampling.BILINEAR, box)
+    return np.frombuffer(small.tobytes(), np.uint8).reshape(side, side, 3)
+
+
+def upright_rgb(picture: Picture, intensity_range: Range = ()) -> Upright:
     if isinstance(picture, np.ndarray):
-        return _as_rgb(Image.fromarray(picture))
-    if isinstance(picture, Encoded):
-        return _read(io.BytesIO(picture.content), picture.name)
-    if picture.is_fifo():  # opening one would wait for a writer
-        raise UnreadableError(f"{picture} (a pipe, not a file)")
-    return _read(picture, str(picture))
+        return _as_rgb(Image.fromarray(picture), intensity_range)
+    if isinstance(picture, Path) and picture.is_fifo():  # opening one would wait for a writer
+        raise UnreadableError(Fault.DAMAGED)
+    try:
+        return _read(
+            io.BytesIO(picture.content) if isinstance(picture, Encoded) else picture, intensity_range
+        )
+    except Image.DecompressionBombError as error:
+        raise UnreadableError(Fault.TOO_LARGE) from error
+    except MemoryError:  # no fault of the file's, so it must not be cached as one
+        raise
+    except Exception as error:  # on damaged files, Pillow's decoders raise errors of many kinds
+        if isinstance(error, FileNotFoundError | PermissionError):
+            raise UnreadableError(Fault.NO_ACCESS) from error
+        if "truncated" in str(error) and (completed := _completed_jpeg(picture)):
+            return Upright(completed, Fault.CUT_SHORT)
+        raise UnreadableError(Fault.DAMAGED) from error
 
 
 def looks_like_an_image(path: Path) -> bool:
     try:
-        with _open(path):
+        with Image.open(path, formats=_formats()):
             return True
     except (UnidentifiedImageError, ValueError):
         return False
@@ -47,45 +91,60 @@ def looks_like_an_image(path: Path) -> bool:
         return True
 
 
-def _open(file: Path | io.BytesIO) -> Image.Image:
+@cache
+def _formats() -> tuple[str, ...]:
     Image.init()
-    return Image.open(file, formats=[known for known in _FORMATS if known in Image.OPEN])
+    heif = "pillow_heif" if importlib.util.find_spec("pillow_heif") else "pi_heif"
+    importlib.import_module(heif).register_heif_opener()
+    return tuple(known for known in _FORMATS if known in Image.OPEN)
 
 
-def _read(file: Path | io.BytesIO, name: str) -> Image.Image:
-    try:
-        with _open(file) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(_TOO_LARGE)
-            image.load()
-            # Cameras write malformed EXIF often. Like a viewer, turn the picture if we can, and go on.
-            with suppress(SyntaxError, ValueError, TypeError, struct.error):
-                ImageOps.exif_transpose(image, in_place=True)
-            return _as_rgb(image)
-    except UnidentifiedImageError as error:
-        raise UnreadableError(f"{name} (damaged, or in a format that drod does not read)") from error
-    except Image.DecompressionBombError as error:
-        raise UnreadableError(f"{name} ({_TOO_LARGE})") from error
-    except Exception as error:  # on damaged files, Pillow's decoders raise errors of many kinds
-        raise UnreadableError(f"{name} ({getattr(error, 'strerror', None) or error})") from error
+def _read(file: Path | io.BytesIO, intensity_range: Range) -> Upright:
+    with Image.open(file, formats=_formats()) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        # Cameras write malformed EXIF often. Like a viewer, turn the picture if we can, and go on.
+        with suppress(SyntaxError, ValueError, TypeError, struct.error):
+            ImageOps.exif_transpose(image, in_place=True)
+        return _as_rgb(image, intensity_range)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _completed_jpeg(picture: Path | Encoded) -> Image.Image | None:
+    """A JPEG that ends early, if little of it is lost. The decoder paints the lost blocks mid-grey."""
+    with suppress(OSError, ValueError, SyntaxError):
+        content = picture.content if isinstance(picture, Encoded) else picture.read_bytes()
+        if content.startswith(_JPEG_START):
+            image = _read(io.BytesIO(content + _JPEG_END), ()).image
+            if (np.asarray(image) == 128).all(axis=2).mean() <= _MOST_LOST:
+                return image
+    return None
+
+
+def _as_rgb(image: Image.Image, intensity_range: Range) -> Upright:
     if image.mode.startswith(("I", "F")):
-        image = _eight_bit(np.asarray(image))
+        return _eight_bit(np.asarray(image), intensity_range)
     if image.has_transparency_data:
         # What lies under a transparent pixel is arbitrary, and viewers show it as white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return Upright(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _eight_bit(grey: NDArray[np.integer | np.floating]) -> Image.Image:
+def _eight_bit(grey: NDArray[Any], intensity_range: Range) -> Upright:
     """Scale deep grey values down. Pillow's own conversion would clip them, leaving a white image."""
     white = 1 if grey.dtype.kind == "f" else 65_535
-    if not (grey.min() >= 0 and grey.max() <= white):
-        raise ValueError(f"its values of type {grey.dtype.name} are not all between 0 and {white}")
-    # Keeping the high byte is what Pillow does with 16-bit colour.
-    return Image.fromarray((np.rint(grey * 255) if white == 1 else grey // 256).astype(np.uint8))
+    sample = grey[:: len(grey) // 128 + 1, :: grey.shape[1] // 128 + 1]
+    # Float rasters mark gaps with NaN, or with a value near the end of their type.
+    values = np.sort(sample[np.abs(sample.astype(np.float64)) < 1e30])
+    stray = round(_STRAY_PIXELS * len(values))
+    low, high = (values[stray], values[-1 - stray]) if len(values) else (0, 0)
+    if intensity_range:
+        black, top = intensity_range
+        scaled = np.rint((grey.astype(np.float64) - black) * (255 / (top - black)))
+    else:  # keeping the high byte is what Pillow does with 16-bit colour
+        scaled = np.rint(grey.clip(0, 1) * 255) if white == 1 else grey // 256
+    image = Image.fromarray(np.nan_to_num(scaled).clip(0, 255).astype(np.uint8))
+    return Upright(image.convert("RGB"), Fault.NONE, white, low, high)
 
 
 def _square(image: Image.Image, size: int, resize: str) -> Image.Image:

@@ -8,7 +8,7 @@ import numpy as np
 from drod._utils.errors import DrodError, listing
 from drod._utils.seeds import generator
 from drod.data import cache
-from drod.data.dataset import Dataset, Images, Integers, Mask, Split
+from drod.data.dataset import Dataset, Images, Integers, Mask, Seen, Signatures, Split
 from drod.data.holdout import hold_out
 from drod.data.names import known_spellings
 from drod.data.partition import (
@@ -55,10 +55,24 @@ class Scenario:
     warnings: tuple[str, ...]
     pooled_tasks: int = 1
     """How many tasks' rounds a task gets, under a method that trains on all of them at once."""
+    signatures: Signatures | None = None
+    scored_signatures: Signatures | None = None
+    """[N] and [M]. In an extension, the latter are only those of the new data."""
+    seen_before: Seen | None = None
 
     @property
     def largest_shard(self) -> int:
         return max(len(shard) for task in self.shards for shard in task)
+
+    def seen(self) -> Seen | None:
+        """None if this machine has no training images of its own."""
+        if self.signatures is None or self.scored_signatures is None:
+            return None
+        rows = np.concatenate([shard for task in self.shards for shard in task])
+        own = Seen(self.signatures[np.sort(rows)], self.scored_signatures)
+        return (
+            Seen(*map(np.concatenate, zip(self.seen_before, own, strict=True))) if self.seen_before else own
+        )
 
 
 def make_scenario(dataset: Dataset, settings: Settings, known_classes: tuple[str, ...] = ()) -> Scenario:
@@ -77,6 +91,7 @@ def make_scenario(dataset: Dataset, settings: Settings, known_classes: tuple[str
             )
     shards = _partition([rows for (rows,) in scenario.shards], scenario.labels, dataset, settings)
     warnings = (
+        *dataset.warnings,
         _own_tasks_warning(dataset, settings),
         _own_clients_warning(dataset, settings),
         idle_clients_warning(shards, list(settings.fleet.members())),
@@ -132,6 +147,8 @@ def split_by_task(dataset: Dataset, plan: TaskPlan, validation: float) -> Scenar
         scored_on="validation" if validation else "test",
         fingerprint=dataset.fingerprint,
         warnings=(warning,) if left_out else (),
+        signatures=train.signatures,
+        scored_signatures=None if scored.signatures is None else scored.signatures[rows],
     )
 
 

@@ -30,4 +30,11 @@ def evaluate_run(run: Path, source: str | None, label_column: str, display: Disp
                 )
             )
             advance("")
-    return Evaluation(trained.classes, tuple(images.tolist()), sample.unknown_classes, tuple(tiers))
+    return Evaluation(
+        trained.classes,
+        tuple(images.tolist()),
+        sample.unknown_classes,
+        tuple(tiers),
+        sample.trained_images,
+        sample.warnings,
+    )

@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.lib.recfunctions import repack_fields
 
 from drod._utils.display import Display
 from drod.data import find_images
-from drod.data.decode import decode_all
+from drod.data.checks.signal import intensity_warnings
+from drod.data.checks.source import fault_warnings
+from drod.data.dataset import Fault
+from drod.data.decode import decode_all, is_readable
 from drod.deploy.classifier import classifier, input_batches
 from drod.deploy.return_types import Prediction
 from drod.runs.model_file import read_model
@@ -18,9 +23,27 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
     trained = read_model(run)
     model, files = classifier(trained, tier), find_images(paths)
     predictions: list[Prediction] = []
-    for batch in decode_all(files, len(files), trained.image_size, trained.resize, display):
-        for inputs in input_batches(batch.images):
+    faults: list[tuple[str, Fault]] = []
+    ranges, done = [], 0
+    for batch in decode_all(
+        files, len(files), trained.image_size, trained.resize, display, trained.intensity_range
+    ):
+        own, done = files[done : done + len(batch.images)], done + len(batch.images)
+        faults += [
+            (str(file), Fault(code)) for file, code in zip(own, batch.records["fault"], strict=True) if code
+        ]
+        ranges.append(repack_fields(batch.records[["white", "low", "high"]]))
+        rows = np.flatnonzero(is_readable(batch.records))
+        readable = (own[row] for row in rows)
+        for inputs in input_batches(batch.images, rows):
             probabilities, labels = torch.from_numpy(model.logits(inputs)).softmax(dim=1).max(dim=1)
             for probability, label in zip(probabilities.tolist(), labels.tolist(), strict=True):
-                predictions.append(Prediction(files[len(predictions)], trained.classes[label], probability))
+                predictions.append(Prediction(next(readable), trained.classes[label], probability))
+    warnings = fault_warnings(faults, len(files), max_skipped=None)
+    if ranges:
+        warnings += intensity_warnings(
+            np.concatenate(ranges).__getitem__, trained.intensity_range, may_stop=False
+        )
+    for warning in warnings:
+        display.warn(warning)
     return predictions

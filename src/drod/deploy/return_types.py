@@ -31,6 +31,9 @@ class Evaluation:
     unknown_classes: dict[str, int]
     """Labels that the model has no output for, and their numbers of images. These count in no accuracy."""
     tiers: tuple[TierEvaluation, ...]
+    trained_images: int = 0
+    """How many of the given images the run trained on, or on copies of. `warnings` says if they count."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ def export_tier(
         "classes": json.dumps(trained.classes, ensure_ascii=False),
         "image_size": str(trained.image_size),
         "resize": trained.resize,
+        "intensity_range": json.dumps(trained.intensity_range),
         "tier": str(tier),
     }
     with replacing(out) as partial:

@@ -6,6 +6,7 @@ from typing import Any
 from drod._utils.errors import DrodError, listing
 from drod.fleet.wire import Handshake
 from drod.settings import Settings, load_settings
+from drod.settings.data import READING_KEYS
 from drod.settings.keys import defining, derived
 
 _SET_BY_SERVER = (
@@ -17,7 +18,15 @@ _SET_BY_SERVER = (
     "train.rounds",
 )
 # Paths, and how a simulation splits its data. Plugins are compared by content, and never named by a peer.
-_LOCAL = ("plugins", "data.source", "data.extends", "data.label_column", "data.partition", "data.alpha")
+_LOCAL = (
+    "plugins",
+    "data.source",
+    "data.extends",
+    "data.label_column",
+    "data.partition",
+    "data.alpha",
+    *READING_KEYS,
+)
 
 
 def handshake(settings: Settings, plugin_digests: Mapping[str, str], name: str) -> Handshake:
@@ -45,4 +54,6 @@ def agreed_settings(own: Settings, plugin_digests: Mapping[str, str], server: Ha
 
 
 def _shared(settings: Settings) -> dict[str, Any]:
-    return {key: value for key, value in defining(settings).items() if key not in _LOCAL}
+    # Version 0.1 has no intensity range, and its machines can join a run that sets none.
+    unshared = _LOCAL if settings.data.intensity_range else (*_LOCAL, "data.intensity_range")
+    return {key: value for key, value in defining(settings).items() if key not in unshared}

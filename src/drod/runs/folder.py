@@ -13,6 +13,7 @@ from drod.runs.checkpoint import CHECKPOINT_FILE
 from drod.runs.model_file import MODEL_FILE
 from drod.runs.round_log import ROUNDS_FILE
 from drod.settings import Settings, load_settings, to_toml
+from drod.settings.data import READING_KEYS
 from drod.settings.keys import differences
 
 FLEET_FILE = Path("checkpoint", "fleet.json")
@@ -50,6 +51,8 @@ def check_same_settings(folder: Path, stored: Settings, settings: Settings) -> N
     if differing and all(key.startswith("options.") for key in differing):
         # An option that is newer than the run stands at its default. The plugins are the caller's own.
         differing = differences(assemble(stored).settings, settings)
+    # These only decide which images are read, and the fingerprint says whether those are the same.
+    differing = {key: values for key, values in differing.items() if key not in READING_KEYS}
     if differing:
         changes = listing(f"{key} ({there} there, {here} here)" for key, (there, here) in differing.items())
         raise DrodError(f"{folder} holds a run with other settings: {changes}. Choose another --out.")

@@ -8,7 +8,7 @@ import numpy as np
 from drod._utils.errors import DrodError
 from drod._utils.files import replacing
 from drod.data import Scenario
-from drod.data.dataset import Images
+from drod.data.dataset import SIGNATURE, Images, Seen
 from drod.data.scenario import HeldOut
 from drod.runs.array_file import read_arrays, write_arrays
 
@@ -16,6 +16,9 @@ from drod.runs.array_file import read_arrays, write_arrays
 PIXELS_FILE = Path("checkpoint", "held_out.npy")
 LABELS_FILE = Path("checkpoint", "held_out.safetensors")
 HELD_OUT_FORMAT = 1
+SEEN_FILE = Path("checkpoint", "seen.safetensors")
+"""The signatures of the images that were trained on and scored. Version 0.1 did not write it."""
+SEEN_FORMAT = 1
 
 _HINT = "Delete the run's report.html, and repeat its command to write it again."
 
@@ -27,6 +30,16 @@ def write_held_out(folder: Path, scenario: Scenario) -> None:
     arrays = {f"task{task}": rows for task, rows in enumerate(scenario.scored_by_task)}
     labels = np.ascontiguousarray(scenario.scored_labels)
     write_arrays(folder / LABELS_FILE, HELD_OUT_FORMAT, header, arrays | {"labels": labels})
+    if seen := scenario.seen():
+        words = {name: np.ascontiguousarray(own).view("<u8") for name, own in seen._asdict().items()}
+        write_arrays(folder / SEEN_FILE, SEEN_FORMAT, {}, words)
+
+
+def read_seen(folder: Path) -> Seen | None:
+    if not (folder / SEEN_FILE).is_file():
+        return None
+    words = read_arrays(folder / SEEN_FILE, SEEN_FORMAT, _HINT)[1]
+    return Seen(*(words[name].view(SIGNATURE) for name in Seen._fields))
 
 
 def has_held_out(folder: Path) -> bool:

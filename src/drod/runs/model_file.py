@@ -21,6 +21,8 @@ class TrainedModel:
     classes: tuple[str, ...]
     resize: str
     """How images of another shape were brought to the network's size."""
+    intensity_range: tuple[float, ...] = ()
+    """The values of black and of white in images of more than 8 bits."""
 
     @property
     def image_size(self) -> int:
@@ -30,6 +32,8 @@ class TrainedModel:
 def write_model(folder: Path, trained: TrainedModel) -> None:
     ladder = TypeAdapter(Ladder).dump_python(trained.model.ladder, mode="json")
     header = {"ladder": ladder, "classes": list(trained.classes), "resize": trained.resize}
+    if trained.intensity_range:
+        header["intensity_range"] = trained.intensity_range
     write_tensors(folder / MODEL_FILE, MODEL_FORMAT, header, snapshot(trained.model.to_tensors()))
 
 
@@ -42,4 +46,5 @@ def read_model(run: Path) -> TrainedModel:
         path, MODEL_FORMAT, "Delete it, and repeat the run's command to write it again."
     )
     ladder = TypeAdapter(Ladder).validate_python(header["ladder"])
-    return TrainedModel(GlobalModel.from_tensors(ladder, tensors), tuple(header["classes"]), header["resize"])
+    model, levels = GlobalModel.from_tensors(ladder, tensors), tuple(header.get("intensity_range", ()))
+    return TrainedModel(model, tuple(header["classes"]), header["resize"], levels)

@@ -126,8 +126,11 @@ class SliceLearner:
             )
 
     def write_model(self, state: RunState) -> None:
-        resize = self.experiment.settings.data.resize
-        write_model(self._out, TrainedModel(state.server.model, state.history.classes, resize))
+        data = self.experiment.settings.data
+        write_model(
+            self._out,
+            TrainedModel(state.server.model, state.history.classes, data.resize, data.intensity_range),
+        )
 
     def describe_hardware(self) -> dict[str, str]:
         return self._runtime.describe()

@@ -2,16 +2,33 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from drod.settings.section import BelowOne, Count, CountOrZero, Integer, Positive, Section
+from drod.settings.section import BelowOne, Count, CountOrZero, Integer, Number, Positive, Section
+
+READING_KEYS = ("data.layout", "data.path_column", "data.max_skipped", "data.near_copies")
+"""They concern one source, and not how its images look to the model."""
+
+
+def _check_range(values: tuple[float, ...]) -> tuple[float, ...]:
+    if values and (len(values) != 2 or values[0] >= values[1]):
+        raise ValueError("should be the values of black and of white, such as [29000, 29500]")
+    return values
 
 
 class DataSettings(Section):
     source: Annotated[str, Field(min_length=1)] = "cifar100"
     extends: str = ""
     """A finished run's folder. If it is set, training continues from that run on the new data."""
+    layout: Literal["auto", "table", "folders", "sites", "names"] = "auto"
+    """Where the labels of a folder of images come from."""
     label_column: str = ""
+    path_column: str = ""
+    max_skipped: Annotated[Number, Field(ge=0, le=1)] = 0.1
+    """The share of images that may be unreadable, missing or unlabelled before reading stops."""
+    near_copies: Literal["group", "ignore"] = "group"
+    intensity_range: Annotated[tuple[Number, ...], AfterValidator(_check_range)] = ()
+    """The values shown as black and as white, in images of more than 8 bits."""
     image_size: Annotated[Integer, Field(ge=4, le=1024)] = 32
     resize: Literal["crop", "pad", "stretch"] = "crop"
     tasks: Count | Annotated[tuple[Count, ...], Field(min_length=1)] = 10

@@ -14,7 +14,7 @@ MAX_NESTING = 8
 # Its keys are users' client names, which may hold dots.
 _ROSTER = "fleet.roster"
 # These name files and columns, where TOML would read 2024_01 as a number and 2024-01-05 as a date.
-_NAMES = ("data.source", "data.extends", "data.label_column", "model.pretrained")
+_NAMES = ("data.source", "data.extends", "data.label_column", "data.path_column", "model.pretrained")
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

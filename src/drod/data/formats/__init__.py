@@ -8,19 +8,19 @@ from drod._utils.errors import DrodError, listing, suggestion
 from drod._utils.files import as_path
 from drod.data.catalog import Catalog
 from drod.data.file_tree import Folder, scan
-from drod.data.formats import builtin, cifar, folders, idx, manifest, npz, parquet
+from drod.data.formats import archive, builtin, cifar, idx, layout, manifest, npz, parquet, table
 from drod.settings.data import DataSettings
 
 
 def open_source(settings: DataSettings, display: Display) -> Catalog:
     if settings.source in builtin.CLASS_COUNTS:
-        return builtin.read(settings, display)
+        return replace(builtin.read(settings, display), layout="built in")
     path = as_path(settings.source)
     try:
         if path.is_dir():
-            return _read_folder(scan(path), settings.label_column)
+            return _read_folder(scan(path), settings)
         if path.is_file():
-            return _read_file(path, settings.label_column)
+            return _read_file(path, settings)
         raise _not_found(path)
     except OSError as error:
         raise DrodError(
@@ -36,61 +36,77 @@ def _not_found(path: Path) -> DrodError:
     return DrodError(f"The data source {path} is not a file or a folder. {hint}")
 
 
-def _read_file(path: Path, label_column: str) -> Catalog:
+def _read_file(path: Path, settings: DataSettings) -> Catalog:
     name = path.name.casefold()
     if name.endswith(".npz"):
-        return npz.read(path)
+        return npz.read(path, settings.intensity_range)
     if name.endswith(parquet.SUFFIXES):
-        return parquet.read(path, [path], label_column)
-    if name.endswith(manifest.SUFFIXES):
-        return manifest.read(path, label_column)
+        return parquet.read(path, [path], settings.label_column)
+    if name.endswith(table.SUFFIXES):
+        return manifest.read(path, settings)
     if name.endswith(cifar.ARCHIVE_SUFFIXES):
-        return cifar.read_archive(path, label_column)
+        return cifar.read_archive(path, settings.label_column)
+    if name.endswith(".zip"):
+        return _read_zip(path, settings)
     if idx.is_idx(path):
         hint = f"Name its folder, {path.parent}, which has the labels too."
-    elif name.endswith((".xlsx", ".xls", ".ods", ".numbers")):
-        hint = "Save the sheet as CSV UTF-8."
-    elif name.endswith((".zip", ".7z", ".rar")):
+    elif name.endswith(layout.OTHER_SHEETS):
+        hint = "Save the sheet as .xlsx or as CSV UTF-8."
+    elif name.endswith((".7z", ".rar")):
         hint = "Unpack it, and name the folder."
     else:
-        hint = "Give a folder of images, a CSV manifest, an .npz or Parquet file, or a CIFAR archive."
+        hint = "Give a folder of images, a table of labels, or a .zip, .npz, Parquet or CIFAR file."
     raise DrodError(f"{path} is not a dataset that drod reads. {hint}")
 
 
-def _read_folder(tree: Folder, label_column: str) -> Catalog:
-    manifests = [path for path in tree.other_files if manifest.is_manifest(path, label_column)]
-    # One folder of pictures is no set of classes: a manifest may label them, or they may be illustrations.
-    if sum(bool(folder.images) for folder in tree.walk() if folder is not tree) < 2:
-        if catalog := _read_packed(tree, label_column):
-            return catalog
-        if manifests:
-            return manifest.read(_single(manifests, tree), label_column)
+def _read_zip(path: Path, settings: DataSettings) -> Catalog:
+    if archive.is_unpacked(path):
+        raise DrodError(f"{settings.source} holds another archive, {path.name}. Unpack the outer one.")
+    folder = archive.unpacked(path)
+
+    def renamed(text: str) -> str:
+        return text.replace(str(folder), str(path))
+
     try:
-        catalog = folders.read(tree)
-    except folders.NoClassesError:
-        if not manifests:
-            raise
-        return manifest.read(_single(manifests, tree), label_column)
-    if manifests:
-        hint = f"The folders' names are the labels. To use {manifests[0]} instead, name it as the data."
-        return replace(catalog, notes=(*catalog.notes, hint))
-    return catalog
+        catalog = _read_folder(scan(folder), settings)
+    except DrodError as error:
+        raise DrodError(renamed(str(error))) from error
+    notes, warnings = (tuple(map(renamed, texts)) for texts in (catalog.notes, catalog.warnings))
+    return replace(catalog, notes=notes, warnings=warnings)
 
 
-def _read_packed(tree: Folder, label_column: str) -> Catalog | None:
+def _read_folder(tree: Folder, settings: DataSettings) -> Catalog:
+    # One folder of pictures is no set of classes: they may be illustrations beside a packed dataset.
+    is_flat = sum(bool(folder.images) for folder in tree.walk() if folder is not tree) < 2
+    if is_flat and (catalog := _read_packed(tree, settings)):
+        return catalog
+    try:
+        return layout.read(tree, settings)
+    except layout.NoLabelsError:
+        if not is_flat and (catalog := _read_packed(tree, settings)):
+            return catalog
+        raise
+
+
+def _read_packed(tree: Folder, settings: DataSettings) -> Catalog | None:
     """Read the one dataset in `tree` whose files each hold many images, if there is any."""
     files = [path for folder in tree.walk() for path in folder.other_files]
     if found := [path for path in files if path.name.casefold().endswith(parquet.SUFFIXES)]:
-        return parquet.read(tree.path, found, label_column)
+        return parquet.read(tree.path, found, settings.label_column)
     if found := [path for path in files if idx.is_idx(path)]:
         return idx.read(_single(sorted({path.parent for path in found}), tree), found)
     if unpacked := {f.path: f.other_files for f in tree.walk() if cifar.is_unpacked(f.other_files)}:
         folder = _single(list(unpacked), tree)
-        return cifar.read_unpacked(folder, unpacked[folder], label_column)
-    found = [
-        path for path in tree.other_files if path.name.casefold().endswith((".npz", *cifar.ARCHIVE_SUFFIXES))
-    ]
-    return _read_file(_single(found, tree), label_column) if found and not tree.with_images() else None
+        return cifar.read_unpacked(folder, unpacked[folder], settings.label_column)
+    while not tree.other_files and len(tree.subfolders) == 1:
+        tree = tree.subfolders[0]
+    for suffixes in ((".npz", *cifar.ARCHIVE_SUFFIXES), () if tree.images else (".zip",)):
+        found = [path for path in tree.other_files if path.name.casefold().endswith(suffixes)]
+        if found and not tree.with_images():
+            if ".zip" in suffixes and len(tree.other_files) > 1:
+                raise DrodError(f"{tree.path} has no unpacked images. Unpack {listing(found)}, or name one.")
+            return _read_file(_single(found, tree), settings)
+    return None
 
 
 def _single(candidates: list[Path], tree: Folder) -> Path:

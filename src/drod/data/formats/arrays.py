@@ -22,6 +22,8 @@ class Levels(NamedTuple):
 
 
 BYTES = Levels(0, 255)
+USUAL = (BYTES, Levels(0, 1), Levels(-1, 1), Levels(-128, 127), Levels(0, 65_535))
+"""The ranges that another file of the same kind would get too."""
 
 
 def levels_of(low: float, high: float, dtype: np.dtype[Any]) -> Levels:

@@ -114,7 +114,7 @@ def _catalog(source: Path, contents: dict[str, bytes], files: Sequence[Path], la
         role: _part([batches[name] for name in names], classes, files, role)
         for role, names in version.batches.items()
     }
-    return make_catalog(source, parts, declared_classes=classes)
+    return make_catalog(source, parts, declared_classes=classes, layout="a CIFAR download")
 
 
 def _class_names(name: str, content: bytes, column: str) -> list[str]:

@@ -1,47 +1,130 @@
-"""Images in one folder for each class, with or without folders for the splits."""
+"""Images in one folder for each class, with or without folders for the splits and the sites."""
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from drod._utils.errors import DrodError, listing
-from drod.data.catalog import Catalog, Part, image_files, make_catalog
+from drod.data.catalog import Part, image_files
 from drod.data.file_tree import Folder
+from drod.data.formats import folder_names
+from drod.data.formats.sites import recurring_names, site_parts
 from drod.data.formats.text import read_text
-from drod.data.names import ROLES, Role, from_file_name, role_in
+from drod.data.names import ROLES, Role, from_file_name, in_natural_order, role_in
 
-_TINY_IMAGENET_LABELS = "val_annotations.txt"
+TINY_IMAGENET_LABELS = "val_annotations.txt"
 # Loaders that insist on class folders lead people to put unlabelled images in a folder like these.
 _NOT_CLASSES = {"images", "unknown", "unlabeled", "unlabelled", *ROLES}
+_DOUBTFUL = {"images", "imgs", "data", "dataset", "unknown", "annotations", "labels", "test", "val"}
 
 
-class NoClassesError(DrodError):
-    """The folders' names do not label the images."""
+class FolderLabels(NamedTuple):
+    parts: dict[Role, Part]
+    layout: str
+    empty_classes: list[str]
+    notes: list[str]
+    warnings: list[str]
+    is_weak: bool = False
+    """Whether there is only one folder, or the names look like those of batches or dates."""
 
 
-def read(tree: Folder) -> Catalog:
-    root = _inside_wrappers(tree)
+def read(tree: Folder, layout: str) -> FolderLabels | None:
+    """None if the folders' names are not labels. With the `layout` folders, nothing is second-guessed."""
+    root = _inside_wrappers(tree, layout != "folders")
     notes = [] if root is tree else [f"The images are read from {root.path}."]
-    if splits := _split_folders(root):
-        parts = {role: _split_part(folder, role) for role, folder in splits.items()}
-        class_folders = _unwrapped(splits["train"]).subfolders if "train" in splits else []
-    else:
-        class_folders = root.subfolders
-        parts = _splits_inside_classes(root) or {"train": _part(class_folders)}
-    labels = {label.casefold() for part in parts.values() for label in part.labels}
-    if labels <= {"images"} or (len(labels) > 1 and labels <= _NOT_CLASSES):
-        raise NoClassesError(
-            f"{tree.path} has no images in class folders. Arrange them as CLASS/image.jpg or "
-            "train/CLASS/image.jpg, or list them in a CSV manifest with the columns path and label."
+    splits = _split_folders(root)
+    tops: dict[Role, Folder] = {role: _unwrapped(folder) for role, folder in splits.items()} or {
+        "train": root
+    }
+    if layout != "folders" and (parts := site_parts(tops, layout == "sites")):
+        sites = in_natural_order(site for part in parts.values() for site in part.clients or () if site)
+        notes.append(
+            f"The same classes recur under {listing(sites)}, so those are sites. "
+            "If they are the classes, set data.layout=folders."
         )
-    notes += _left_out(tree, {path for part in parts.values() for path in part.files})
+        return FolderLabels(parts, "SITE/CLASS folders", [], notes, [])
+
+    if splits:
+        parts = {role: _split_part(folder, role) for role, folder in splits.items()}
+    else:
+        parts = _splits_inside_classes(root) or {"train": _part(root.subfolders)}
+    class_folders = tops["train"].subfolders if "train" in tops else []
     empty = [from_file_name(folder.path.name) for folder in class_folders if not folder.all_images()]
-    return make_catalog(tree.path, parts, declared_classes=empty, notes=notes)
+    found = FolderLabels(parts, "class folders", empty, notes, [])
+    labels = {label for part in parts.values() for label in part.labels}
+    if layout == "folders":
+        return found if labels else None
+    # A lone folder called train can be a class that extends a run.
+    if layout == "sites" or (folder_names.are_generic(labels) and labels != {"train"}):
+        return None
+    if inner := recurring_names(tops):
+        found.warnings.append(
+            f"The outer folders are read as the classes, although these names recur inside them: "
+            f"{listing(inner)}. If those are the classes, set data.layout=sites, and else "
+            "data.layout=folders."
+        )
+    return _without_other_images(found, labels, [] if splits else class_folders)
 
 
-def _inside_wrappers(folder: Folder) -> Folder:
-    """Unpacking an archive often adds a folder around the dataset."""
+def _without_other_images(found: FolderLabels, labels: set[str], beside: list[Folder]) -> FolderLabels | None:
+    """Leave out unlabelled folders and masks, and warn of classes that may be none."""
+    unlabelled = {label for label in labels if folder_names.is_unlabelled(label)}
+    if len(labels - unlabelled) == 1:  # as in `control` and `test`
+        unlabelled = {label for label in unlabelled if not role_in(label)}
+    classes, warnings = labels - unlabelled, list(found.warnings)
+    if folder_names.are_generic(classes) and labels != {"train"}:
+        return None
+    parts = dict(found.parts)
+    for folder in beside:  # `test/CLASS` among the class folders, or a second copy of them all
+        inner = {from_file_name(child.path.name) for child in folder.with_images()}
+        name = from_file_name(folder.path.name)
+        if len(inner) > 1 and inner <= classes - {name} and not folder.images:
+            classes.discard(name)
+            unlabelled.add(name)
+            if (role := role_in(name)) in ("test", "val"):
+                parts[role] = _part(folder.with_images())
+                unlabelled.remove(name)
+    with_masks = {
+        folder
+        for part in parts.values()
+        for folder in {path.parent for path in part.files}
+        if folder.name.casefold() in ("mask", "masks") and folder.parent.name in classes
+    }
+    for role, part in parts.items():
+        rows = [row for row in zip(part.files, part.labels, strict=True) if row[1] in classes]
+        rows = [row for row in rows if row[0].parent not in with_masks] if with_masks else rows
+        parts[role] = image_files([file for file, _ in rows], [label for _, label in rows])
+    if unlabelled:
+        warnings.append(
+            f"These folders seem to be no classes, and are left out: {listing(sorted(unlabelled))}. "
+            "If they are classes, set data.layout=folders."
+        )
+    if with_masks:
+        warnings.append("The classes' folders of masks are left out. To use them, set data.layout=folders.")
+    are_batches = all(map(folder_names.is_batch, classes))
+    doubtful = [name for name in classes if are_batches or name.casefold() in _DOUBTFUL]
+    if doubtful:
+        warnings.append(
+            "These folders are read as classes, but are not named like any: "
+            f"{listing(in_natural_order(doubtful))}. If they are none, move them or add a table of labels. "
+            "data.layout=folders silences this."
+        )
+    return found._replace(parts=parts, warnings=warnings, is_weak=are_batches or len(classes) == 1)
+
+
+def _inside_wrappers(folder: Folder, past_others: bool) -> Folder:
+    """Unpacking an archive often adds a folder around the dataset, perhaps with `docs` beside it."""
     inner = folder
-    while len(children := inner.with_images()) == 1 and not _split_folders(inner):
+    while not _split_folders(inner):
+        children = inner.with_images()
+        if past_others and len(children) > 1:
+            sizes = [len(child.all_images()) for child in children]
+            main = children[sizes.index(max(sizes))]
+            holds_classes = len(main.with_images()) > 1 and not main.images
+            if folder_names.is_container(main.path.name) and holds_classes and max(sizes) >= 0.9 * sum(sizes):
+                children = [main]
+        if len(children) != 1:
+            break
         inner = children[0]
     is_dataset = _split_folders(inner) or (len(inner.with_images()) > 1 and not inner.images)
     return inner if is_dataset else folder
@@ -76,7 +159,7 @@ def _unwrapped(split: Folder) -> Folder:
 def _split_part(split: Folder, role: Role) -> Part:
     classes = _unwrapped(split).with_images()
     if len(classes) == 1 and classes[0].path.name.casefold() in _NOT_CLASSES:
-        if (annotations := split.path / _TINY_IMAGENET_LABELS) in split.other_files:
+        if (annotations := split.path / TINY_IMAGENET_LABELS) in split.other_files:
             return _annotated_part(classes[0].all_images(), annotations)
         if role != "train":
             return _part([])
@@ -117,19 +200,3 @@ def _annotated_part(images: list[Path], annotations: Path) -> Part:
             "Unpack the download again."
         )
     return image_files(images, [label_of[image.name] for image in images])
-
-
-def _left_out(tree: Folder, used: set[Path]) -> list[str]:
-    folders = list(tree.walk())
-    skipped = {
-        "Images outside every class folder": [path for path in tree.all_images() if path not in used],
-        "Thumbnails": [path for folder in folders for path in folder.thumbnails],
-        "Files that are not images": [
-            path for folder in folders for path in folder.other_files if path.name != _TINY_IMAGENET_LABELS
-        ],
-    }
-    return [
-        f"{kind} are left out: {listing(path.relative_to(tree.path) for path in paths)}."
-        for kind, paths in skipped.items()
-        if paths
-    ]

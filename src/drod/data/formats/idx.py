@@ -38,7 +38,8 @@ def read(root: Path, files: Sequence[Path]) -> Catalog:
             raise DrodError(
                 f"{next(iter(pair.values()))} has no IDX file of {kind} beside it. Add that file."
             )
-    return make_catalog(root, {role: _part(pair["images"], pair["labels"]) for role, pair in found.items()})
+    parts = {role: _part(pair["images"], pair["labels"]) for role, pair in found.items()}
+    return make_catalog(root, parts, layout="IDX files")
 
 
 def _part(images: Path, labels: Path) -> Part:

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from drod._utils import machine
 from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, Picture, make_catalog, require_few_enough
+from drod.data.dataset import Range
 from drod.data.formats import arrays
 from drod.data.names import ROLES, Role, letters
 
@@ -27,7 +29,7 @@ _KINDS = {
 _CLASS_NAMES = ("classes", "classnames", "labelnames", "targetnames")
 
 
-def read(path: Path) -> Catalog:
+def read(path: Path, intensity_range: Range = ()) -> Catalog:
     with _opened(path) as archive:
         members = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     pairs = _pairs(path, members)
@@ -42,7 +44,7 @@ def read(path: Path) -> Catalog:
             "x_test and y_test: np.savez(file, x_train=..., y_train=...)."
         )
     classes = _classes(path, members, notes)
-    levels = _levels(path, [pair["images"] for pair in pairs.values()])
+    levels = _levels(path, [pair["images"] for pair in pairs.values()], intensity_range)
     if levels != arrays.BYTES:
         notes.append(f"In {path.name}, {levels.black:g} is read as black and {levels.white:g} as white.")
     parts = {}
@@ -52,7 +54,8 @@ def read(path: Path) -> Catalog:
         labels = arrays.label_names(numbers, classes, f"{pair['labels']} in {path}")
         pictures = partial(_pictures, path, pair["images"], len(labels), levels)
         parts[role] = Part(labels, pictures, [path], member=pair["images"])
-    return make_catalog(path, parts, declared_classes=classes, notes=notes)
+    catalog = make_catalog(path, parts, declared_classes=classes, notes=notes, layout="NumPy arrays")
+    return catalog if intensity_range or levels in arrays.USUAL else replace(catalog, own_range=tuple(levels))
 
 
 def _pairs(path: Path, members: list[str]) -> dict[Role, dict[str, str]]:
@@ -91,7 +94,7 @@ def _classes(path: Path, members: list[str], notes: list[str]) -> list[str]:
     return names
 
 
-def _levels(path: Path, members: list[str]) -> arrays.Levels:
+def _levels(path: Path, members: list[str], chosen: Range) -> arrays.Levels:
     """One range for all splits, so that a value means the same brightness in each."""
     dtypes = [_header(path, member)[1] for member in members]
     if all(dtype == np.uint8 for dtype in dtypes):
@@ -111,6 +114,8 @@ def _levels(path: Path, members: list[str]) -> arrays.Levels:
     if 0 < min(highs) < 2 and max(highs) > 32:
         found = " and ".join(f"{member} reaches {high:g}" for member, (_, high) in ranges.items())
         raise DrodError(f"In {path}, {found}. Save the splits on one scale.")
+    if chosen:
+        return arrays.Levels(*chosen)
     return arrays.levels_of(min(lows), max(highs), np.result_type(*dtypes))
 
 

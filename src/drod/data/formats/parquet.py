@@ -47,7 +47,7 @@ def read(root: Path, files: Sequence[Path], label_column: str) -> Catalog:
             notes.append(f"The {role} split has no labels, and is left out.")
         else:
             parts[role] = _part(tables)
-    return make_catalog(root, parts, declared_classes=classes, notes=notes)
+    return make_catalog(root, parts, declared_classes=classes, notes=notes, layout="Parquet files")
 
 
 def _by_role(root: Path, files: Sequence[Path]) -> dict[Role | None, list[Path]]:
@@ -148,7 +148,7 @@ def _linked_files(file: Any, column: str, folder: Path) -> dict[int, Path]:
             (row, cell.get("path")) for row, cell in _cells(file, column) if cell and cell["bytes"] is None
         )
     resolver = PathResolver(folder)
-    return {row: resolver.find(str(path)) or folder / str(path) for row, path in paths if path}
+    return {row: resolver.find_as_written(str(path)) or folder / str(path) for row, path in paths if path}
 
 
 def _pictures(table: _Table) -> Iterator[Picture]:

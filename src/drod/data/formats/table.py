@@ -1,4 +1,4 @@
-"""Finds the header and the rows of a table that a spreadsheet saved."""
+"""Finds the header and the rows of a table: delimited text, a list, a workbook, or exported annotations."""
 
 import csv
 import io
@@ -6,15 +6,22 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from drod._utils.errors import DrodError
+from drod.data.file_tree import IMAGE_NAME, IMAGE_SUFFIX
+from drod.data.formats import annotations
+from drod.data.formats.text import read_text
+from drod.data.formats.workbook import read_sheets
 from drod.data.names import tidy
 
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".xlsx", ".xlsm", *annotations.SUFFIXES)
 MAX_ROWS_ABOVE_HEADER = 50
 
+_PATH_AND_LABEL = re.compile(rf"(.*?{IMAGE_SUFFIX}|\S+)\s+(.*)", re.I)
 _DELIMITERS = ",;\t|"
 _FORMULA_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE)!)")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]*)([.,]0{1,2})?")
@@ -27,21 +34,100 @@ class Row(NamedTuple):
 
 class Table(NamedTuple):
     header: list[str]
-    rows: Iterator[Row]
+    """For a table without one, the columns' numbers from 1."""
+    rows: list[Row]
     """Every row below the header that is not empty, with exactly one cell for each column."""
+    has_header: bool = True
+    is_unicode: bool = True
 
 
-def find_table(text: str, path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
-    """Try each delimiter on the first lines, until one of them splits into the header."""
-    lines = io.StringIO(text, newline="").readlines()
-    filled = (number for number, line in enumerate(lines) if line.strip(_DELIMITERS + ' "\r\n'))
-    for number in islice(filled, MAX_ROWS_ABOVE_HEADER + 1):
-        for delimiter in _DELIMITERS:
-            records = _records(lines, number, delimiter, path)
-            with suppress(DrodError):  # a title, or the wrong delimiter, can leave a quote open
-                if is_header(header := next(records).cells):
-                    return Table(header, _rows(records, header, path))
+_Reading = Callable[[], Iterator[Row]]
+"""One way to split the file into rows, from one line on."""
+
+
+def find_table(
+    path: Path, is_header: Callable[[list[str]], bool], names_image: Callable[[str], bool]
+) -> Table | None:
+    """The table under the first row that `is_header`, or else around the first that names an image."""
+    suffix, is_unicode = path.suffix.casefold(), True
+    if suffix in annotations.SUFFIXES:
+        records = annotations.read_records(path)
+        header = list(dict.fromkeys(title for record in records for title in record))
+        rows = [
+            Row(line, [record.get(title, "") for title in header]) for line, record in enumerate(records, 1)
+        ]
+        return Table(header, rows) if rows else None
+    if suffix.startswith(".xls"):
+        dialects = [_sheet_readings(sheet) for sheet in read_sheets(path)]
+    else:
+        text, is_unicode = read_text(path)
+        dialects = _text_readings(text, path)
+
+    firsts = [[_first_row(reading) for reading in dialect] for dialect in dialects]
+    order = sorted((start, way) for way, dialect in enumerate(dialects) for start in range(len(dialect)))
+    for start, way in order:
+        if is_header(header := firsts[way][start]):
+            return Table(
+                header, _rows(islice(dialects[way][start](), 1, None), header, path), True, is_unicode
+            )
+    for start, way in order:
+        cells = firsts[way][start]
+        if _filled(cells) > 1 and (
+            images := [place for place, cell in enumerate(cells) if names_image(cell)]
+        ):
+            table = _around(dialects[way], firsts[way], start, images, path)
+            return table._replace(is_unicode=is_unicode)
     return None
+
+
+def _around(
+    readings: list[_Reading], firsts: list[list[str]], start: int, images: list[int], path: Path
+) -> Table:
+    """The table whose row `start` names an image in the columns `images`. Earlier ones may be missing."""
+    width = len(firsts[start])
+    while start and _filled(above := firsts[start - 1]) > 1 and len(above) > images[-1]:
+        start -= 1
+        if not any(
+            IMAGE_NAME.fullmatch(above[place]) or re.search("[0-9]", above[place]) for place in images
+        ):
+            return Table(above, _rows(islice(readings[start](), 1, None), above, path))
+    header = [str(number + 1) for number in range(width)]
+    return Table(header, _rows(readings[start](), header, path, has_header=False), has_header=False)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _first_row(reading: _Reading) -> list[str]:
+    with suppress(DrodError):  # a title, or the wrong delimiter, can leave a quote open
+        return next(reading()).cells
+    return []
+
+
+def _sheet_readings(sheet: list[list[str]]) -> list[_Reading]:
+    rows = [Row(line, cells) for line, cells in enumerate(sheet, 1) if any(cells)]
+    return [partial(islice, rows, start, None) for start in range(min(len(rows), MAX_ROWS_ABOVE_HEADER + 1))]
+
+
+def _text_readings(text: str, path: Path) -> list[list[_Reading]]:
+    lines = io.StringIO(text, newline="").readlines()
+    filled = (number for number, line in enumerate(lines) if line.strip(_DELIMITERS + ' \u00a0"\r\n'))
+    starts = list(islice(filled, MAX_ROWS_ABOVE_HEADER + 1))
+    delimited: list[list[_Reading]] = [
+        [partial(_records, lines, start, delimiter, path) for start in starts] for delimiter in _DELIMITERS
+    ]
+    return [*delimited, [partial(_list_records, lines, start) for start in starts]]
+
+
+def _list_records(lines: list[str], start: int) -> Iterator[Row]:
+    """Lines such as `cats/my photo.jpg 3`. Numbers after the path are columns, and words are one label."""
+    for number, line in enumerate(islice(lines, start, None), start + 1):
+        if line.startswith("#") or not (match := _PATH_AND_LABEL.fullmatch(line.strip().replace('"', ""))):
+            yield Row(number, ["" if line.startswith("#") else line.strip()])
+        else:
+            is_numeric = re.fullmatch(r"[-0-9.\s]+", match[2])
+            yield Row(number, [match[1], *(match[2].split() if is_numeric else [match[2]])])
 
 
 def column_values(rows: Sequence[Row], place: int, title: str, path: Path) -> list[str]:
@@ -83,14 +169,17 @@ def _records(lines: list[str], start: int, delimiter: str, path: Path) -> Iterat
         ) from error
 
 
-def _rows(records: Iterator[Row], header: list[str], path: Path) -> Iterator[Row]:
+def _rows(records: Iterator[Row], header: list[str], path: Path, has_header: bool = True) -> list[Row]:
     width = max(place for place, title in enumerate(header) if title) + 1
+    rows = []
     for line, cells in records:
         if any(cells[len(header) :]):
+            above = f"under {width} headers" if has_header else f"after rows of {width}"
             raise DrodError(
-                f"Line {line} of {path} has {len(cells)} cells under {width} headers. "
-                "Put quotes around a value that contains the delimiter."
+                f"Line {line} of {path} has {len(cells)} cells {above}. "
+                "Put quotes around a value that contains the delimiter, and give each image one label."
             )
         # Tables that were joined end to end repeat their header.
-        if any(cells) and [cell.lstrip("\ufeff") for cell in cells] != header:
-            yield Row(line, (cells + [""] * width)[:width])
+        if any(cells) and not (has_header and [cell.lstrip("\ufeff") for cell in cells] == header):
+            rows.append(Row(line, (cells + [""] * len(header))[: len(header)]))
+    return rows

@@ -8,6 +8,10 @@ from drod._utils.errors import DrodError
 MAX_TEXT_BYTES = 2**29
 
 
+class UnreadableTableError(DrodError):
+    """The file cannot be read in its own format, so there is no telling whether it holds labels."""
+
+
 class Text(NamedTuple):
     text: str
     is_unicode: bool
@@ -19,16 +23,18 @@ def read_text(path: Path) -> Text:
 
     try:
         if not (size := path.stat().st_size):
-            raise DrodError(f"{path} is empty. Save it again.")
+            raise UnreadableTableError(f"{path} is empty. Save it again.")
         if size > MAX_TEXT_BYTES:
-            raise DrodError(
+            raise UnreadableTableError(
                 f"{path} is over {MAX_TEXT_BYTES >> 20} MB, the limit for a table. Use a part of it."
             )
         decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
     except OSError as error:
-        raise DrodError(f"Cannot read {path}: {error.strerror}.") from error
+        raise UnreadableTableError(f"Cannot read {path}: {error.strerror}.") from error
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     is_expected = encoding.startswith(("utf", "windows-1252")) and not decoded.contains_replacement_characters
     if "\0" in text or not is_expected:
-        raise DrodError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
+        raise UnreadableTableError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8."
+        )
     return Text(text, encoding.startswith("utf"))

@@ -6,12 +6,14 @@ from typing import Protocol
 import numpy as np
 
 from drod._utils.display import Display
-from drod.data import Scenario, load_dataset
+from drod.data import Scenario, announce, load_dataset
 from drod.data.formats import open_source
-from drod.data.scenario import HeldOut, list_classes, split_by_task
+from drod.data.scenario import list_classes, split_by_task
 from drod.fleet.wire import ClassList, Plan
 from drod.runs.array_file import read_arrays, write_arrays
+from drod.runs.earlier_reading import read_as_begun, without_grouping
 from drod.runs.extension.scenario import after_earlier_tasks
+from drod.runs.held_out import has_held_out, read_held_out, read_seen
 from drod.settings.data import DataSettings
 
 PARTITION_FILE = "share.safetensors"
@@ -21,23 +23,35 @@ PARTITION_FORMAT = 1
 class ClientData(Protocol):
     class_list: ClassList
 
-    def scenario(self, plan: Plan, earlier: HeldOut | None) -> Scenario:
-        """The images by task. `earlier` is what this client held out in a run that `plan` extends."""
+    def scenario(self, plan: Plan, folder: Path, parent: Path | None) -> Scenario:
+        """The images by task. The folders are this client's, of the run and of the one that it extends."""
 
 
 class OwnDataset:
     def __init__(self, settings: DataSettings, display: Display) -> None:
         # A client may well have test images of a class that only others can teach.
         self._dataset = load_dataset(settings, display, open_source(settings, Display()).classes)
-        self._validation = settings.validation
-        for note in self._dataset.notes:
-            display.note(note)
+        self._settings = settings
+        announce(self._dataset, settings.source, display)
+        for warning in self._dataset.warnings:
+            display.warn(warning)
         classes, tasks = list_classes(self._dataset)
         self.class_list = ClassList(classes=classes, tasks=tasks, fingerprint=self._dataset.fingerprint)
 
-    def scenario(self, plan: Plan, earlier: HeldOut | None) -> Scenario:
-        new = split_by_task(self._dataset, plan.new_tasks(), self._validation)
-        return after_earlier_tasks(new, plan.tasks[: plan.first_task], earlier)
+    def scenario(self, plan: Plan, folder: Path, parent: Path | None) -> Scenario:
+        earlier, seen = (read_held_out(parent), read_seen(parent)) if parent else (None, None)
+
+        def read(data: DataSettings, display: Display) -> Scenario:
+            is_loaded = data == self._settings
+            dataset = self._dataset if is_loaded else load_dataset(data, display, self._dataset.classes)
+            new = split_by_task(dataset, plan.new_tasks(), data.validation)
+            return after_earlier_tasks(new, plan.tasks[: plan.first_task], earlier, seen)
+
+        data = without_grouping(self._settings) if earlier and not seen else self._settings
+        if has_held_out(folder):
+            begun = read_held_out(folder).images
+            data = read_as_begun(data, read, lambda scenario: np.array_equal(scenario.scored_images, begun))
+        return read(data, Display())
 
 
 class Partition:
@@ -50,7 +64,7 @@ class Partition:
             folder / PARTITION_FILE, PARTITION_FORMAT, "Repeat the command."
         )
 
-    def scenario(self, plan: Plan, earlier: HeldOut | None) -> Scenario:
+    def scenario(self, plan: Plan, folder: Path, parent: Path | None) -> Scenario:
         images, labels = self._arrays["images"], self._arrays["labels"]
         shards = np.split(np.arange(len(labels)), np.cumsum(self._header["sizes"])[:-1])
         return Scenario(

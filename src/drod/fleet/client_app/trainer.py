@@ -28,7 +28,7 @@ from drod.nn.model import GlobalModel, Tier, TierModel
 from drod.nn.preprocessing import resident
 from drod.nn.slicing import Selection
 from drod.runs.extension.growth import grown_client
-from drod.runs.held_out import LABELS_FILE, PIXELS_FILE, has_held_out, read_held_out, write_held_out
+from drod.runs.held_out import LABELS_FILE, PIXELS_FILE, SEEN_FILE, has_held_out, write_held_out
 from drod.runs.model_file import TrainedModel, write_model
 from drod.settings import Settings
 
@@ -75,8 +75,8 @@ class SliceTrainer:
         self._tier, self._store = experiment.client_tiers[self._id], StateStore(folder, plan.run)
 
         earlier = [store for run in plan.ancestors if not (store := StateStore(folder, run)).is_empty()]
-        held_out = next((read_held_out(one.folder) for one in earlier if has_held_out(one.folder)), None)
-        self._scenario = scenario = self._data.scenario(plan, held_out)
+        parent = next((one.folder for one in earlier if has_held_out(one.folder)), None)
+        self._scenario = scenario = self._data.scenario(plan, self._store.folder, parent)
         for warning in scenario.warnings:
             display.warn(warning)
         self._require_memory()
@@ -122,8 +122,13 @@ class SliceTrainer:
         ladder = Ladder(self._ladder.network, (self._ladder.shapes[self._tier],))
         own = TierModel.from_tensors(ladder.layouts[0], to_tensors(arrays))
         model = GlobalModel(ladder, own.weights, (Tier(Selection(own.layout), own.statistics),))
-        trained = TrainedModel(model, self._plan.classes, self._experiment.settings.data.resize)
-        for name in (PIXELS_FILE, LABELS_FILE):  # an earlier run's, whose labels may mean other classes
+        data = self._experiment.settings.data
+        trained = TrainedModel(model, self._plan.classes, data.resize, data.intensity_range)
+        for name in (
+            PIXELS_FILE,
+            LABELS_FILE,
+            SEEN_FILE,
+        ):  # an earlier run's, whose labels may mean other classes
             (self._folder / name).unlink(missing_ok=True)
         for folder in (self._store.folder, self._folder):
             write_model(folder, trained)

@@ -56,10 +56,6 @@ def run_local(settings: Settings, out: Path, display: Display) -> Results:
 
 
 class LoopbackClients(SimulatedClients):
-    def __init__(self, settings: Settings, out: Path, display: Display) -> None:
-        super().__init__(settings, display)
-        self._out = out
-
     @contextmanager
     def connect(self, run: Run) -> Iterator[Clients]:
         settings, display, address = run.experiment.settings, self._display, free_address()

@@ -90,7 +90,8 @@ class FleetClients:
                 "Name them alike, or leave --data out."
             )
         scored = np.ascontiguousarray(scenario.scored_images).data, scenario.scored_labels.data
-        return replace(scenario, fingerprint=digest(self._fingerprint.encode(), *scored))
+        fingerprint, warnings = digest(self._fingerprint.encode(), *scored), self._test_set.warnings
+        return replace(scenario, fingerprint=fingerprint, warnings=(*warnings, *scenario.warnings))
 
     @contextmanager
     def connect(self, run: Run) -> Iterator[Clients]:
@@ -182,7 +183,7 @@ def _merge_class_lists(lists: Sequence[ClassList], settings: Settings, known: tu
 
 def _as_test_split(test_set: Labelled | None, data: DataSettings) -> Dataset:
     no_images = np.zeros((0, data.image_size, data.image_size, 3), np.uint8)
-    images, labels, classes, _ = test_set or Labelled(no_images, np.zeros(0, np.int64), (), "")
+    images, labels, classes = test_set[:3] if test_set else (no_images, np.zeros(0, np.int64), ())
     keys = np.zeros(len(labels), np.uint64)
     return Dataset(
         Split(no_images, labels[:0], keys[:0]), Split(images, labels, keys), classes, fingerprint=""

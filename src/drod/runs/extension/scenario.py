@@ -5,16 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from drod.data import Scenario, cache
-from drod.data.dataset import Images, Integers, Keys
+from drod.data.checks.copies import is_among
+from drod.data.dataset import Images, Integers, Keys, Seen
 from drod.data.names import key_of
 from drod.data.scenario import HeldOut
 from drod.data.tasks import Tasks
 
 
-def after_earlier_tasks(new: Scenario, old_tasks: Tasks, old: HeldOut | None) -> Scenario:
+def after_earlier_tasks(
+    new: Scenario, old_tasks: Tasks, old: HeldOut | None, seen: Seen | None = None
+) -> Scenario:
     """`new` behind `old_tasks`, which keep their numbers and scored images, and have no training images.
 
     `old` is what this machine held out for them. In a real fleet it may have missed the last ones, or all.
+    `seen` is what it trained on and scored, if that was recorded.
     """
     if not old_tasks:
         return new
@@ -22,11 +26,14 @@ def after_earlier_tasks(new: Scenario, old_tasks: Tasks, old: HeldOut | None) ->
     old = old or HeldOut(new.scored_images[:0], no_rows, ())
     old = old._replace(by_task=old.by_task + (no_rows,) * (len(old_tasks) - len(old.by_task)))
     old_keys = _keys(old.images, old.labels)
+    new = _without_trained(new, seen)
     held_out = _joined(old, old_keys, old_tasks, new)
 
     # A held-out image that comes back among the training images would flatter every later score.
     known = np.flatnonzero(np.isin(new.labels, old.labels))
     leaked = known[np.isin(_keys(new.images, new.labels, known), old_keys)]
+    if seen and new.signatures is not None:
+        leaked = np.union1d(leaked, np.flatnonzero(is_among(new.signatures, seen.scored)))
     shards = tuple(tuple(rows[~np.isin(rows, leaked)] for rows in task) for task in new.shards)
     warnings = list(new.warnings)
     if dropped := sum(int(np.isin(rows, leaked).sum()) for task in new.shards for rows in task):
@@ -40,6 +47,31 @@ def after_earlier_tasks(new: Scenario, old_tasks: Tasks, old: HeldOut | None) ->
         scored_labels=held_out.labels,
         scored_by_task=held_out.by_task,
         warnings=tuple(warnings),
+        seen_before=seen,
+    )
+
+
+def _without_trained(new: Scenario, seen: Seen | None) -> Scenario:
+    """Take the images that earlier runs trained on, and their near-copies, out of the scored ones."""
+    if not seen or new.scored_signatures is None:
+        return new
+    is_fresh = ~is_among(new.scored_signatures, seen.trained) | np.isin(
+        new.scored_signatures["key"], seen.scored["key"]
+    )
+    if is_fresh.all():
+        return new
+    warning = (
+        f"An earlier run trained on {(~is_fresh).sum():,} of the {len(is_fresh):,} new {new.scored_on} "
+        "images, or on copies of them, so those are left out of the score."
+    )
+    row_of = np.cumsum(is_fresh) - 1
+    return replace(
+        new,
+        scored_images=cache.gather([(new.scored_images, np.flatnonzero(is_fresh))]),
+        scored_labels=new.scored_labels[is_fresh],
+        scored_signatures=new.scored_signatures[is_fresh],
+        scored_by_task=tuple(row_of[rows[is_fresh[rows]]] for rows in new.scored_by_task),
+        warnings=(*new.warnings, warning),
     )
 
 
@@ -60,10 +92,16 @@ def _joined(old: HeldOut, old_keys: Keys, old_tasks: Tasks, new: Scenario) -> He
         np.concatenate([rows, row_of[strays[last_task[new.scored_labels[strays]] == task]]])
         for task, rows in enumerate(old.by_task)
     )
+
+    def rows_of_new_task(classes: tuple[int, ...], rows: Integers) -> Integers:
+        """A task whose own images were all trained on before is scored on the old ones of its classes."""
+        has_lost_all = not len(rows) and any(len(shard) for task in new.shards for shard in task)
+        return np.flatnonzero(np.isin(old.labels, classes)) if has_lost_all else np.unique(row_of[rows])
+
     return HeldOut(
         cache.gather([(old.images, np.arange(len(old.labels))), (new.scored_images, added)]),
         np.concatenate([old.labels, new.scored_labels[added]]),
-        (*earlier, *(np.unique(row_of[rows]) for rows in new.scored_by_task)),
+        (*earlier, *map(rows_of_new_task, new.tasks, new.scored_by_task)),
     )
 
 

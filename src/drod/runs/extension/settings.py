@@ -22,6 +22,7 @@ _FIXED = (
     "train.one_way",
     "data.image_size",
     "data.resize",
+    "data.intensity_range",
     "data.validation",
     "fleet.budgets",
     "fleet.limits",

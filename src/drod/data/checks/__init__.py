@@ -1,0 +1,1 @@
+"""Checks of decoded images, for whatever would spoil training or flatter a score."""

@@ -1,0 +1,205 @@
+"""Finds copies and near-copies: a perceptual hash proposes pairs, and their thumbnails' edges decide.
+
+Sorting by the hash puts alike images side by side, so each image is compared with a fixed number of others.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drod.data.dataset import SIGNATURE, THUMBNAIL_SIDE, Integers, Keys, Mask, Signatures
+
+Thumbnails = NDArray[np.uint8]
+"""[N, 16, 16, 3]"""
+Reader = Callable[[Integers], Thumbnails]
+"""Gives the thumbnails of some rows."""
+Floats = NDArray[np.float32]
+
+_CHUNK = 1024
+_HASH_SIDE = 9
+_ROTATIONS = range(0, 64, 8)
+# The correlation that two thumbnails' edges need: in a busy photo, and for an outline on a plain background.
+# docs/data.md has what they flag.
+_LOOSEST, _TIGHTEST = 0.9, 0.993
+_DIFFERING_BITS = (30, 12)
+_PLAIN_BACKGROUND = (0.04, 0.15)
+# Signatures correlate by about 1 − 0.5 √(1 − r) where edges correlate by r. A larger factor lets more pass.
+_SLACK_BEFORE_THUMBNAILS, _SLACK_ALONE = 0.9, 0.4
+_MOST_TINT = 6
+_MOST_GREY_IN_ONE_PICTURE, _MOST_COLOUR_IN_ONE_PICTURE = 8, 40
+
+
+class Copies(NamedTuple):
+    clusters: Integers
+    """[N]: a number that an image shares with its copies and near-copies, such as the frames of a burst."""
+    pictures: Integers
+    """[N]: the same, for exact, re-encoded and resized copies only."""
+    signatures: Signatures
+
+
+def find_copies(keys: Keys, thumbnails: Reader, labels: Integers, comparable: Mask) -> Copies:
+    """Among N images. Those that are not `comparable` match only their exact copies."""
+    # Working in the order of the keys makes the result independent of the order of the files.
+    _, rows, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    signatures = np.zeros(len(keys), SIGNATURE)
+    signatures["key"] = keys
+    if comparable.any():
+        for chunk in _chunks(len(keys)):
+            _sign(signatures[chunk[0] : chunk[-1] + 1], thumbnails(chunk))
+        signatures["hash"][~comparable] = 0
+        # In a class of aligned images, such as X-rays or a fixed camera's, different ones are alike too.
+        alike = _mean_correlation(signatures["edges"], rows, labels)[labels]
+        strict = np.minimum(_TIGHTEST, 1 - (1 - _LOOSEST) * (1 - alike) ** 3)
+        signatures["needed"] = np.maximum(signatures["needed"], strict)
+
+    first, second = _alike_pairs(signatures[rows], _SLACK_BEFORE_THUMBNAILS)
+    near, same = np.zeros((2, len(first)), bool)
+    for chunk in _chunks(len(first)):
+        ours, theirs = rows[first[chunk]], rows[second[chunk]]
+        needed = np.maximum(signatures["needed"][ours], signatures["needed"][theirs])
+        near[chunk], same[chunk] = _compare(thumbnails(ours), thumbnails(theirs), needed)
+    clusters, pictures = (components(len(rows), first[pair], second[pair])[inverse] for pair in (near, same))
+    return Copies(clusters, pictures, signatures)
+
+
+def is_among(signatures: Signatures, others: Signatures) -> Mask:
+    """Which of `signatures` [N] are copies or near-copies of one of `others`."""
+    both = np.concatenate([signatures, others])
+    clusters = components(len(both), *_alike_pairs(both, _SLACK_ALONE))
+    ours, theirs = np.split(clusters, [len(signatures)])
+    return np.isin(signatures["key"], others["key"]) | np.isin(ours, theirs)
+
+
+def components(count: int, first: Integers, second: Integers) -> Integers:
+    """For each of `count` nodes, the lowest node that the edges from `first` to `second` connect it to."""
+    root = np.arange(count)
+    while (root[first] != root[second]).any():
+        ends = np.sort([root[first], root[second]], axis=0)
+        np.minimum.at(root, ends[1], ends[0])
+        while (root[root] != root).any():
+            root = root[root]
+    return root
+
+
+def _chunks(count: int) -> Iterator[Integers]:
+    return (np.arange(start, min(count, start + _CHUNK)) for start in range(0, count, _CHUNK))
+
+
+def _grey(thumbnails: Thumbnails) -> NDArray[np.int16]:
+    """[N, 16, 16] from 0 to 2550, weighted as JPEG weighs the brightness that it keeps best."""
+    red, green, blue = (thumbnails[..., channel].astype(np.int16) for channel in range(3))
+    return 3 * red + 6 * green + blue
+
+
+def _steps(grey: NDArray[np.int16], every: int = 1) -> NDArray[np.int16]:
+    """[N, 480 / `every`]: the differences between neighbouring pixels, along some rows and columns."""
+    across, down = np.diff(grey[:, ::every], axis=2), np.diff(grey[:, :, ::every], axis=1)
+    return np.concatenate([across.reshape(len(grey), -1), down.reshape(len(grey), -1)], axis=1)
+
+
+def _sign(signatures: Signatures, thumbnails: Thumbnails) -> None:
+    """Fill in all but the keys."""
+    import dhash
+
+    grey = _grey(thumbnails)
+    pixels = grey.reshape(len(grey), -1)
+    # Each pixel's overlap with each cell. Whole numbers keep the sums the same on every processor.
+    cells = np.eye(_HASH_SIDE, dtype=np.float32).repeat(THUMBNAIL_SIDE, axis=0)
+    overlap = cells.reshape(THUMBNAIL_SIDE, _HASH_SIDE, _HASH_SIDE).sum(axis=1)
+    sums = np.kron(overlap, overlap).T @ pixels.T.astype(np.float32)
+    # Given an array for each cell, the library hashes all the images at once.
+    hashes = dhash.dhash_row_col(list(sums.astype(np.int32) // (10 * THUMBNAIL_SIDE**2)))
+    signatures["hash"] = np.array(hashes).T.view(np.uint64)
+
+    steps = _steps(grey, every=2)
+    least = (np.abs(steps).sum(axis=1, keepdims=True, dtype=np.int32) // (3 * steps.shape[1])).astype(
+        np.int16
+    )
+    for sign, marked in enumerate((steps > least, steps < -least)):
+        signatures["edges"][:, sign] = np.pad(np.packbits(marked, axis=1), ((0, 0), (0, 2))).view("<u8")
+
+    low, high = pixels.min(axis=1, keepdims=True), pixels.max(axis=1, keepdims=True)
+    margin = (high - low) // 32
+    darkest, brightest = (
+        _bits(np.packbits(is_plain, axis=1).view(np.uint64))
+        for is_plain in (pixels <= low + margin, pixels >= high - margin)
+    )
+    plain = np.maximum(darkest, brightest) / THUMBNAIL_SIDE**2
+    signatures["needed"] = np.interp(plain, _PLAIN_BACKGROUND, (_LOOSEST, _TIGHTEST))
+
+
+def _bits(words: Keys) -> Integers:
+    """How many bits are set in each row of [N, …]."""
+    by_word = np.bitwise_count(words).reshape(len(words), math.prod(words.shape[1:]))
+    counts: Integers = np.einsum("ij->i", by_word.astype(np.int64))
+    return counts
+
+
+def _signature_correlation(first: Keys, second: Keys) -> NDArray[np.float64]:
+    """Of N pairs of `edges` [N, 2, 4], read as vectors of −1, 0 and 1."""
+    product = _bits(first & second) - _bits(first & second[:, ::-1])
+    correlation: NDArray[np.float64] = product / np.sqrt(np.maximum(1, _bits(first) * _bits(second)))
+    return correlation
+
+
+def _alike_pairs(signatures: Signatures, slack: float) -> tuple[Integers, Integers]:
+    """Pairs of rows that are neighbours in one of several sortings by hash, and have alike edges."""
+    hashes, needed, count = signatures["hash"], signatures["needed"], len(signatures)
+    rows = np.flatnonzero(hashes[:, 0] | hashes[:, 1]).astype(np.uint64)
+    across, down = np.ascontiguousarray(hashes.T)
+    allowed = np.interp(needed, (_LOOSEST, _TIGHTEST), _DIFFERING_BITS).astype(np.uint8)
+    # With the row in a key's low bits, a plain sort gives the order and breaks ties alike everywhere.
+    row_mask, pairs = np.uint64(2 ** count.bit_length() - 1), []
+    for word in (across[rows], down[rows]):
+        for turn in _ROTATIONS:
+            turned = word << np.uint64(turn) | word >> np.uint64(-turn % 64)
+            order = (np.sort(turned & ~row_mask | rows) & row_mask).astype(np.int64)
+            one, other, most = across[order], down[order], allowed[order]
+            for gap in (1, 2):
+                bits = np.bitwise_count(one[gap:] ^ one[:-gap]) + np.bitwise_count(other[gap:] ^ other[:-gap])
+                close = np.flatnonzero(bits <= np.minimum(most[gap:], most[:-gap]))
+                ends = order[close], order[close + gap]
+                pairs.append(np.minimum(*ends) * count + np.maximum(*ends))
+    ordered = np.sort(np.concatenate(pairs))
+    first, second = np.divmod(ordered[np.diff(ordered, prepend=-1) > 0], count or 1)
+    edges, is_alike = np.ascontiguousarray(signatures["edges"]), np.zeros(len(first), bool)
+    for chunk in _chunks(len(first)):
+        ours, theirs = first[chunk], second[chunk]
+        correlation = _signature_correlation(edges.take(ours, axis=0), edges.take(theirs, axis=0))
+        is_alike[chunk] = correlation >= 1 - slack * np.sqrt(1 - np.maximum(needed[ours], needed[theirs]))
+    return first[is_alike], second[is_alike]
+
+
+def _mean_correlation(edges: Keys, rows: Integers, labels: Integers) -> NDArray[np.float64]:
+    """For each class, the mean correlation of different images. The order of `rows` is as good as random."""
+    by_label = rows[np.argsort(labels[rows], kind="stable")]
+    sizes = np.bincount(labels[by_label], minlength=labels.max() + 1)
+    rank = np.arange(len(by_label)) - (np.cumsum(sizes) - sizes)[labels[by_label]]
+    later = np.flatnonzero((rank > 0) & (rank <= 64))
+    first, second = by_label[later - 1], by_label[later]
+    totals = np.bincount(labels[first], _signature_correlation(edges[first], edges[second]), len(sizes))
+    # A small class may be just one burst, so it counts as if it had some unrelated images too.
+    means: NDArray[np.float64] = np.maximum(0, totals) / np.clip(sizes - 1, 16, 64)
+    return means
+
+
+def _compare(first: Thumbnails, second: Thumbnails, needed: NDArray[np.float64]) -> tuple[Mask, Mask]:
+    """For N pairs: which are near-copies, and which are even the same picture."""
+    greys = _grey(first), _grey(second)
+    steps = [_steps(grey).astype(np.float32) for grey in greys]
+    # The correlation of the steps' signed roots, in which a strong outline does not outweigh all the detail.
+    product = steps[0] * steps[1]
+    total = np.copysign(np.sqrt(np.abs(product)), product).sum(axis=1)
+    near = total > needed * np.sqrt(np.abs(steps[0]).sum(axis=1) * np.abs(steps[1]).sum(axis=1))
+
+    colour, grey = first[near].astype(np.int16) - second[near], greys[0][near] - greys[1][near]
+    same = np.zeros(len(first), bool)
+    same[near] = (np.abs(grey).max(axis=(1, 2)) <= 10 * _MOST_GREY_IN_ONE_PICTURE) & (
+        np.abs(colour).max(axis=(1, 2, 3)) <= _MOST_COLOUR_IN_ONE_PICTURE
+    )
+    # The same shape in another colour is another picture. A change of exposure moves all channels alike.
+    near[near] = np.abs(10 * colour - grey[..., None]).mean(axis=(1, 2, 3)) <= 10 * _MOST_TINT
+    return near, same & near

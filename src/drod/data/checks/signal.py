@@ -1,0 +1,163 @@
+"""Whether cropping, flipping or the scale of deep images would destroy what tells the classes apart."""
+
+import json
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from drod._utils.errors import DrodError, listing
+from drod.data.checks.source import Decoded
+from drod.data.dataset import Integers, Range
+from drod.data.names import words
+from drod.data.partition import positions_of
+from drod.settings.data import DataSettings
+
+FEWEST_TO_COMPARE = 8
+"""The images that a class needs for the check of mirror images."""
+
+_WIDE = 1.6  # past 3:2 photos, short of 16:9 video
+_NARROW_RANGE = 1 / 4
+_NEARLY_BLACK = 16
+_MOST_COMPARED = 1024
+_OPPOSITES = (
+    ("left", "right"),
+    ("l", "r"),
+    ("east", "west"),
+    ("cw", "ccw"),
+    ("clockwise", "counterclockwise"),
+    ("clockwise", "anticlockwise"),
+)
+
+
+def signal_warnings(decoded: Decoded, settings: DataSettings, known_classes: Sequence[str] = ()) -> list[str]:
+    warnings = intensity_warnings(decoded.field, settings.intensity_range)
+    if own := decoded.catalog.own_range:
+        warnings.append(
+            "The arrays' scale is guessed from their values, so other files and devices may get another. "
+            f"To fix it, set data.intensity_range={_written(own)}."
+        )
+    sample = decoded.thumbnails(np.arange(0, len(decoded.rows), len(decoded.rows) // 64 + 1))
+    if not warnings and (low := int(sample.min())) + _NEARLY_BLACK > (high := int(sample.max())):
+        warnings.append(
+            f"The images are nearly {'black' if high < _NEARLY_BLACK else 'blank'}, with values from {low} "
+            f"to {high} of 255. data.intensity_range can stretch grey files of 16 bits, and arrays. "
+            "Stretch others before saving them."
+        )
+    if settings.resize == "crop" and (lost := lost_to_cropping(decoded)):
+        warnings.append(
+            f"Many images are wide or tall, and cropping to the centre drops {lost:.0%} of each. If the "
+            "subject can be near the edge, set data.resize to stretch or pad."
+        )
+    if settings.flip and (pairs := mirror_classes(decoded, known_classes)):
+        warnings.append(
+            f"These classes look like mirror images of each other, which random flips mix up: "
+            f"{listing(' and '.join(pair) for pair in pairs)}. Set data.flip=false."
+        )
+    return warnings
+
+
+def lost_to_cropping(decoded: Decoded) -> float:
+    """The share that a central square loses of a typical wide or tall image. 0 unless a third are such."""
+    sides = np.sort([decoded.field("width"), decoded.field("height")], axis=0)
+    ratios = sides[1] / sides[0]
+    wide = ratios[ratios > _WIDE]
+    return float(1 - 1 / np.median(wide)) if 3 * len(wide) > len(ratios) else 0
+
+
+Field = Callable[[str], np.ndarray]
+"""Gives one field of the images' records, as [N]."""
+
+
+def better_range(field: Field) -> Range:
+    """The range that deep images fill, if their type's whole range would clip them or leave them flat."""
+    white = field("white")
+    if not (deep := white > 0).any():
+        return ()
+    low, high, top = float(field("low")[deep].min()), float(field("high")[deep].max()), white.max()
+    is_narrow = high - low < _NARROW_RANGE * top and deep.mean() >= 0.5
+    if not (is_narrow or _overflows(low, high, (0, top))) or low == high:
+        return ()
+    return float(f"{low:.8g}"), float(f"{high:.8g}")
+
+
+def intensity_warnings(field: Field, chosen: Range, may_stop: bool = True) -> list[str]:
+    """With `may_stop`, raises if the images would be blank or clipped."""
+    deep = field("white") > 0
+    if chosen and deep.any():
+        lows, highs = field("low")[deep], field("high")[deep]
+        low, high = np.median(lows), np.median(highs)
+        if high < chosen[0] or low > chosen[1] or _overflows(low, high, chosen, margin=0.5):
+            return [
+                f"The images' values run from {lows.min():g} to {highs.max():g}, but data.intensity_range is "
+                f"{_written(chosen)}, so much of each turns black or white. A run keeps its range for good."
+            ]
+    elif better := better_range(field):
+        (low, high), top = better, field("white").max()
+        fault = (
+            f"The images' values run from {low:g} to {high:g}, but 0 is read as black and {top:g} as white."
+        )
+        hint = f"Train with data.intensity_range={_written(better)}."
+        if _overflows(low, high, (0, top)) or high - low < top / 128:
+            if may_stop:
+                raise DrodError(f"{fault} That loses most of each image.\n{hint}")
+            return [f"{fault} That loses most of each image. {hint}"]
+        return [f"{fault} That leaves little contrast. {hint}"]
+    return []
+
+
+def _overflows(low: float, high: float, limits: Range, margin: float = 0.1) -> bool:
+    room = margin * (limits[1] - limits[0])
+    return low < limits[0] - room or high > limits[1] + room
+
+
+def _written(levels: Range) -> str:
+    return json.dumps([int(level) if level % 1 == 0 else level for level in levels], separators=(",", ":"))
+
+
+def mirror_classes(decoded: Decoded, known_classes: Sequence[str] = ()) -> list[tuple[str, str]]:
+    """Pairs of classes that a left-right flip turns into each other, going by their names or their images."""
+    classes = decoded.catalog.classes
+    by_words = {tuple(words(name)): name for name in (*known_classes, *classes)}
+    pairs = {
+        (name, by_words[mirrored])
+        for own, name in by_words.items()
+        for one, other in _OPPOSITES
+        if one in own
+        and (mirrored := tuple(other if word == one else word for word in own)) in by_words
+        and (len(one) > 1 or len(own) > 1 or len(by_words) < 4)
+    }
+    if {"b", "d", "p", "q"} <= set(by_words.values()):
+        pairs |= {("b", "d"), ("p", "q")}
+    pairs |= {(classes[one], classes[other]) for one, other in _mirrored_images(decoded)}
+    return sorted({(min(pair), max(pair)) for pair in pairs})
+
+
+def _mirrored_images(decoded: Decoded) -> list[tuple[int, int]]:
+    """Pairs of labels whose images have their nearest neighbour in the other class once they are flipped."""
+    count = len(decoded.catalog.classes)
+    if (each := min(32, _MOST_COMPARED // count)) < FEWEST_TO_COMPARE:
+        return []
+    samples = [
+        spread(own, each) for own in positions_of(decoded.labels, count) if len(own) >= FEWEST_TO_COMPARE
+    ]
+    if len(samples) < 2:
+        return []
+    images = np.concatenate(samples)
+    labels, pixels = decoded.labels[images], decoded.thumbnails(images).astype(np.float32)
+    pixels -= pixels.mean(axis=(1, 2, 3), keepdims=True)
+    pixels /= np.sqrt(np.square(pixels).sum(axis=(1, 2, 3), keepdims=True)) + 1
+    plain = pixels.reshape(len(images), -1)
+
+    moved = np.zeros((count, count))
+    for sign, view in ((-1, pixels), (1, pixels[:, :, ::-1])):
+        similarity = view.reshape(len(images), -1) @ plain.T
+        np.fill_diagonal(similarity, -1)
+        np.add.at(moved, (labels, labels[similarity.argmax(axis=1)]), sign)
+    sizes = np.bincount(labels, minlength=count)[:, None]
+    is_clear = moved > np.maximum(0.4 * sizes, 2 * np.sqrt(sizes))
+    return [(one, other) for one, other in np.argwhere(is_clear & is_clear.T).tolist() if one < other]
+
+
+def spread(rows: Integers, count: int) -> Integers:
+    """At most `count` of `rows`, evenly spaced."""
+    return rows if len(rows) <= count else rows[np.arange(count) * len(rows) // count]

@@ -1,0 +1,180 @@
+"""Which columns of a table hold the images and the labels: by their headers, and else by their content."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from drod._utils.errors import DrodError, listing, suggestion
+from drod.data.file_tree import IMAGE_NAME
+from drod.data.formats.paths import PathResolver
+from drod.data.formats.table import Table
+from drod.data.names import ROLES, letters
+from drod.settings.data import DataSettings
+
+# Each column's headers, of which the earliest that a table has is the one used.
+_HEADERS = {
+    "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
+    "label": ("label", "labels", "class", "classname", "category"),
+    "split": ("split", "subset"),
+    "client": ("client", "clientid"),
+    "task": ("task", "taskid"),
+    "group": ("group", "groupid"),
+}
+_LIKE_A_PATH = re.compile(r"id|name|image|img|file|path|photo|pic|url|uri|fname")
+_LIKE_A_LABEL = re.compile(
+    r".*(label|class|categor(y|ies)|species)(s|es|id|idx|index|name)?"
+    r"|choices?|targets?|tags?|breed|diagnosis|dx|y|gt|groundtruth"
+)
+_NEVER_A_LABEL = re.compile(
+    r"k?fold|width|height|size|licen[cs]e|author|photographer|annotator|source|site|camera|location|set|usage"
+    r"|caption|text|prompt|description|notes?|comments?|remarks?|id|index|(is)?(train|valid|test)"
+    r"|.*(date|time|timestamp|edat|url|annotationid|patientid)|unnamed\d*"
+)
+_YES = {"1", "1.0", "1,0", "1.00", "1,00", "true", "x", "yes"}
+_NO = {"", "0", "0.0", "0,0", "0.00", "0,00", "-1", "false", "no"}
+_SAMPLE = 64
+
+
+class NotLabelsError(DrodError):
+    """The table does not label images."""
+
+
+class AmbiguousError(DrodError):
+    """Several columns could be meant."""
+
+
+class Columns(NamedTuple):
+    places: dict[str, int]
+    """Of `path`, and of whichever the table has of `label`, `split`, `client`, `task` and `group`."""
+    one_hot: list[int]
+    """The columns that each stand for a class, if there is no `label`."""
+    is_guess: bool = False
+    """Whether the labels' column was taken only because no other could be it."""
+
+
+def is_header(cells: list[str], settings: DataSettings) -> bool:
+    return {"path", "label"} <= _by_header(cells, settings).keys()
+
+
+def choose_columns(table: Table, path: Path, resolver: PathResolver, settings: DataSettings) -> Columns:
+    places = _by_header(table.header, settings)
+    for column, chosen in (("path", settings.path_column), ("label", settings.label_column)):
+        if chosen and column not in places:
+            hint = suggestion(chosen, filter(None, table.header))
+            raise NotLabelsError(f"data.{column}_column is {chosen}, which {path} lacks. {hint}")
+    used = {letters(table.header[place]) for place in places.values()}
+    for place, title in enumerate(table.header):
+        if place not in places.values() and letters(title) in used:
+            raise DrodError(f"{path} has two columns called {title}. Rename or remove one.")
+    if not settings.path_column:
+        places["path"] = _path_column(table, places, path, resolver)
+    if "label" in places:
+        return Columns(places, [])
+
+    others = {
+        place: [row.cells[place] for row in table.rows]
+        for place, title in enumerate(table.header)
+        if title and place not in places.values()
+    }
+    others = {place: cells for place, cells in others.items() if any(cells) or table.has_header}
+    for place, cells in list(others.items()):
+        if "split" not in places and {cell.casefold() for cell in cells} <= ROLES.keys():
+            places["split"] = place
+            del others[place]
+    title_of = {place: letters(table.header[place]) for place in others}
+    named = [place for place in others if _LIKE_A_LABEL.fullmatch(title_of[place]) and any(others[place])]
+    flags = [
+        place
+        for place, cells in others.items()
+        if {cell.casefold() for cell in cells} <= _YES | _NO and not _NEVER_A_LABEL.fullmatch(title_of[place])
+    ]
+    ticked = [sum(is_ticked(row.cells[place]) for place in flags) for row in table.rows]
+    is_one_hot = len(flags) > 1 and ticked.count(1) > len(ticked) / 2
+    if is_one_hot and (not named or (set(named) <= set(flags) and max(ticked) == 1)):
+        return Columns(places, flags)
+    candidates = named or [
+        place
+        for place, cells in others.items()
+        if _is_categorical(cells) and not _NEVER_A_LABEL.fullmatch(title_of[place])
+    ]
+    if not named and len(flags) > 1 and candidates and set(candidates) <= set(flags):
+        return Columns(places, flags)  # which will be refused as multi-label
+    candidates = _without_equivalents(candidates, others)
+    if len(candidates) == 1:
+        return Columns(places | {"label": candidates[0]}, [], is_guess=not named)
+    titles = listing(table.header[place] for place in candidates or others)
+    hint = f"Set data.label_column to one of: {titles}." if titles else "Add one."
+    if candidates:
+        raise AmbiguousError(f"Several columns of {path} could hold the labels. {hint}")
+    raise NotLabelsError(f"{path} seems to have no column of labels. {hint}")
+
+
+def is_ticked(cell: str) -> bool:
+    return cell.casefold() in _YES
+
+
+def _by_header(header: list[str], settings: DataSettings) -> dict[str, int]:
+    chosen = {"path": settings.path_column, "label": settings.label_column}
+    headers = _HEADERS | {column: (letters(title),) for column, title in chosen.items() if title}
+    place_of = {letters(title): place for place, title in enumerate(header)}
+    found = {
+        column: [place_of[name] for name in names if name in place_of] for column, names in headers.items()
+    }
+    return {column: places[0] for column, places in found.items() if places}
+
+
+def _path_column(table: Table, places: dict[str, int], path: Path, resolver: PathResolver) -> int:
+    """The column whose cells name the most different images."""
+    sample = table.rows[:: len(table.rows) // _SAMPLE + 1]
+
+    def files(place: int) -> list[tuple[Path, ...]]:
+        return [tuple(resolver.find(row.cells[place])) for row in sample]
+
+    def count(found: list[tuple[Path, ...]]) -> int:
+        return len(set(filter(None, found)))
+
+    if "path" in places and 2 * sum(map(bool, files(places["path"]))) >= len(sample):
+        return places["path"]
+    has_suffix = [
+        any(IMAGE_NAME.fullmatch(row.cells[place]) for row in sample) for place in range(len(table.header))
+    ]
+    found = {
+        place: files(place)
+        for place, title in enumerate(table.header)
+        # Under any other header, bare numbers are a counter that matches numbered images by chance.
+        if (place not in places.values() or place == places.get("path"))
+        and (
+            _LIKE_A_PATH.search(letters(title))
+            or not table.has_header
+            or not all(row.cells[place].isdecimal() for row in sample)
+        )
+    }
+    if not (most := max(map(count, found.values()), default=0)):
+        if "path" in places:
+            return places["path"]
+        raise NotLabelsError(f"No column of {path} names images in its folder. Put it beside the images.")
+    best = [place for place in found if count(found[place]) > most / 2]
+    best = [place for place in best if has_suffix[place]] or best
+    best = list({tuple(found[place]): place for place in reversed(best)}.values())
+    if len(best) > 1:
+        titles = listing(table.header[place] for place in sorted(best))
+        raise AmbiguousError(
+            f"Several columns of {path} name images. Set data.path_column to one of: {titles}."
+        )
+    return best[0]
+
+
+def _is_categorical(cells: list[str]) -> bool:
+    values = set(cells) - {""}
+    has_fractions = any(re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", value) for value in values)
+    return 0 < len(values) <= max(2, 0.8 * len(cells)) and not has_fractions
+
+
+def _without_equivalents(candidates: list[int], cells: dict[int, list[str]]) -> list[int]:
+    """Of columns that divide the rows alike, such as a class's number and its name, keep the name."""
+    candidates = [place for place in candidates if len(set(cells[place])) > 1] or candidates
+    kept: dict[tuple[int, ...], int] = {}
+    for place in sorted(candidates, key=lambda place: all(map(str.isdecimal, cells[place]))):
+        numbers: dict[str, int] = {}
+        kept.setdefault(tuple(numbers.setdefault(cell, len(numbers)) for cell in cells[place]), place)
+    return sorted(kept.values())

@@ -1,0 +1,55 @@
+"""Names of folders that are not names of classes."""
+
+import re
+
+from drod.data.names import ROLES, letters, role_in_any_spelling, words
+
+_CONTAINER = r"im(age|g)s?|photos?|pictures?|pics|jpe?gs?|pngs?|data(set)?|sets?|raw|all|files|original"
+_GENERIC = re.compile(rf"({_CONTAINER}|{'|'.join(ROLES)}|masks?|labels?|annotations?|unknown|[0-9])+")
+_UNLABELLED = re.compile(
+    rf"({_CONTAINER})?(no(t)?(label|class)\w*|un(label|sort|classif|categori|annotat|tag)\w*|inbox|inference"
+    rf"|(to|for|needs?)(be)?(label|sort|predict|classif|review|annotat)\w*|(seg)?pred(ict(ions?)?)?)({_CONTAINER})?"
+)
+_BATCH = re.compile(
+    rf"(.*[\W_])?({_CONTAINER}|batch|part|folder|fold|chunk|shard|session|day|week|month|cam(era)?|site|video"
+    r"|clip|seq(uence)?|burst|client|device|run|take|trial|version|v)([\W_]*[0-9]+|[\W_]+[a-z])"
+    r"|(19|20)[0-9]{2}([\W_]?[01][0-9]([\W_]?[0-3][0-9])?)?|[0-9]{3}(?=[a-z_])\w{5}",
+    re.I,
+)
+_VARIANT = re.compile(
+    r"day|night|front|back|side|top|new|old|extra|more|other|misc|full|small|large|crop(s|ped)?|aug\w*|output"
+    r"|resized|rgb|depth|gr[ae]y|colou?r|jan\w*ry|feb\w*ry|march|april|may|june|july|august|\w+(em|o)ber"
+)
+
+
+def is_container(name: str) -> bool:
+    """Such as `images` or `dataset`."""
+    return bool(re.fullmatch(f"({_CONTAINER})+", letters(name)))
+
+
+def is_generic(name: str) -> bool:
+    """Such as `images`, `train_images` or `test1`. A number alone can be a class."""
+    return bool(_GENERIC.fullmatch(letters(name))) and not letters(name).isdecimal()
+
+
+def are_generic(names: set[str]) -> bool:
+    """Also for `pets_train` and `pets_test`, which differ only in their split."""
+    rests = {tuple(word for word in words(name) if word not in ROLES) for name in names}
+    are_splits = len(names) > 1 and len(rests) == 1 and all(map(role_in_any_spelling, names))
+    return are_splits or all(map(is_generic, names))
+
+
+def is_unlabelled(name: str) -> bool:
+    """Such as `no_label` or `test`. `train` and `valid` can be classes."""
+    is_for_testing = is_generic(name) and re.search("test|val(?!id$)", letters(name))
+    return bool(is_for_testing or _UNLABELLED.fullmatch(letters(name)))
+
+
+def is_batch(name: str) -> bool:
+    """Such as `part 2`, `cam_a`, `2024-05` or `100CANON`."""
+    return bool(_BATCH.fullmatch(name))
+
+
+def is_subdivision(name: str) -> bool:
+    """Whether a folder inside another is likelier to hold a part of that class than a class of its own."""
+    return is_batch(name) or is_generic(name) or bool(_VARIANT.fullmatch(letters(name)))

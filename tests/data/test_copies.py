@@ -1,0 +1,91 @@
+"""Copies must not flatter a score in silence."""
+
+import dhash
+import numpy as np
+import pytest
+from data.samples import data_settings, load, save, scene, write_bursts, write_scenes
+from hypothesis import given, settings, strategies as st
+from PIL import Image
+
+import drod
+from drod._utils.display import Display
+from drod.data.checks import copies
+from drod.data.holdout import hold_out
+from drod.data.load import load_and_check
+
+
+def test_hashing_all_at_once_gives_the_librarys_hash_of_each():
+    thumbnails = np.stack([scene(seed, (16, 16)) for seed in range(3)])
+    keys, labels = np.arange(3, dtype=np.uint64), np.zeros(3, np.int64)
+    hashes = copies.find_copies(keys, thumbnails.__getitem__, labels, labels == 0).signatures["hash"]
+    for pixels, found in zip(thumbnails, hashes, strict=True):
+        cells = (pixels @ [3, 6, 1]).repeat(9, 0).repeat(9, 1).reshape(9, 16, 9, 16).sum(axis=(1, 3))
+        assert tuple(found.tolist()) == dhash.dhash_row_col((cells // 2560).ravel().tolist())
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), max_size=15))
+def test_components_are_named_by_their_lowest_node(edges):
+    expected = list(range(12))
+    for one, other in edges:
+        low, high = sorted((expected[one], expected[other]))
+        expected = [low if root == high else root for root in expected]
+    first, second = np.array(edges, np.int64).reshape(-1, 2).T
+    assert copies.components(12, first, second).tolist() == expected
+
+
+def test_exact_reencoded_and_resized_copies_across_splits_are_counted(tmp_path):
+    write_scenes(tmp_path / "train", range(40))
+    write_scenes(tmp_path / "test", range(40, 50))
+    save(tmp_path / "test/cat/exact.png", scene(0))
+    save(tmp_path / "test/cat/lossy.jpg", scene(2), quality=70)
+    Image.fromarray(scene(4)).resize((31, 31)).save(tmp_path / "test/cat/small.png")
+    (warning,) = load(tmp_path).warnings
+    assert warning.startswith("3 of the 13 test images (23.08%) are copies")
+    assert "test/cat/lossy.jpg and train/cat/2.png" in warning
+
+
+def test_one_picture_under_two_labels_is_named(tmp_path):
+    write_scenes(tmp_path, range(60))
+    save(tmp_path / "dog/again.jpg", scene(0), quality=95)
+    assert "cat/0.png (cat) and dog/again.jpg (dog)" in load(tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize("size", [4, 32])
+def test_a_burst_stays_on_one_side(tmp_path, size):
+    write_bursts(tmp_path, 20)
+    dataset, decoded, _, is_test = load_and_check(data_settings(tmp_path, image_size=size), Display())
+    bursts = np.array([decoded.name(image).partition("-")[0] for image in range(80)])
+    assert set(bursts[is_test]).isdisjoint(bursts[~is_test])
+    assert dataset.warnings[0].startswith("80 images are copies or near-copies of each other, in 20 sets")
+
+
+def test_a_burst_stays_out_of_the_validation_images_too(tmp_path):
+    write_bursts(tmp_path / "train", 20)
+    write_scenes(tmp_path / "test", range(20, 24))
+    held = hold_out(load(tmp_path, validation=0.3).train, 0.3, "validation")
+    assert held.any()
+    assert set(held.reshape(20, 4).sum(axis=1)) == {0, 4}
+
+
+def test_ignoring_near_copies_still_warns(tmp_path):
+    write_bursts(tmp_path, 20)
+    assert "are copies or near-copies of training images" in load(tmp_path, near_copies="ignore").warnings[0]
+
+
+def test_a_class_of_one_scene_is_split_with_a_warning(tmp_path):
+    write_bursts(tmp_path, 2, frames=12)
+    dataset = load(tmp_path)
+    assert set(dataset.test.labels) == {0, 1}
+    assert "no split can keep them apart: cat, dog" in dataset.warnings[0]
+
+
+def test_different_pictures_and_recoloured_ones_are_no_copies(tmp_path):
+    write_scenes(tmp_path, range(200))
+    save(tmp_path / "dog/recoloured.png", scene(0)[..., ::-1])
+    assert drod.inspect(tmp_path).copies == ()
+
+
+def test_the_digits_get_no_alarm():
+    found = drod.inspect("digits")
+    assert (found.warnings, found.copies) == ((), ())
