@@ -12,6 +12,7 @@ from drod._utils.errors import DrodError, suggestion
 from drod._utils.files import Source, as_path, read_toml, require_format
 from drod.settings.error_messages import invalid_setting, unknown_setting
 from drod.settings.keys import as_flat, flatten, nest
+from drod.settings.model import BACKBONE_NAMES
 from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe
 from drod.settings.schema import Settings
 
@@ -72,5 +73,7 @@ def _validate(flat: dict[str, Any]) -> Settings:
         settings = Settings.model_validate(nest(flat))
     except ValidationError as error:
         raise invalid_setting(error, as_flat(Settings())) from error
+    if (backbone := settings.model.backbone) not in BACKBONE_NAMES:
+        raise DrodError(f"model.backbone cannot be {backbone!r}. {suggestion(backbone, BACKBONE_NAMES)}")
     check_recipe(settings)
     return settings

@@ -6,6 +6,9 @@ from pydantic import Field
 
 from drod.settings.section import Integer, Section
 
+BACKBONE_NAMES = ["resnet18", "resnet34", "resnet50"]
+"""The keys of `drod.nn.backbones.BACKBONES`, which settings cannot import."""
+
 
 class ModelSettings(Section):
     backbone: str = "resnet18"

@@ -1,6 +1,6 @@
-"""The networks that can be cut into tiers. A new one is a module here and a line in `BACKBONES`.
+"""The networks that can be cut into tiers. Their shapes and costs need no PyTorch.
 
-Shapes and costs need no PyTorch.
+A new one is a module here, a line in `BACKBONES`, and its name in `settings/model.py`.
 """
 
 from drod._utils.errors import DrodError, suggestion
