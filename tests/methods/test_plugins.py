@@ -40,6 +40,15 @@ def test_a_plugin_can_be_a_module(tmp_path, monkeypatch):
     assert assembled(overrides).continual.extra == 7
 
 
+def test_a_scheme_that_refuses_the_server_rule_does_so_before_any_data_is_read(monkeypatch):
+    def refuse(self, chosen):
+        raise drod.DrodError("It needs another rule.")
+
+    monkeypatch.setattr(drod.methods.Scheme, "server_rule", refuse)
+    with pytest.raises(drod.DrodError, match="another rule"):
+        assembled({})
+
+
 def test_only_the_options_of_methods_in_use_are_kept():
     options = assembled({"method.scheme": "heterofl", "options.ewc.strength": 5}).settings.options
     assert options == {"heterofl": {"clip": 0.0, "label_mask": True}}

@@ -57,6 +57,20 @@ def test_the_server_turns_a_convolution_by_a_falling_share_of_its_length(round, 
     assert torch.hypot(along, across).item() == pytest.approx(2)
 
 
+def test_a_plugin_may_rebuild_the_rule_or_give_it_some_of_the_weights():
+    bench = Bench({"method.server": "orthogonal"})
+    layout, old = bench.ladder.layouts[0], bench.model.weights
+    chosen, new = bench.experiment.rule_for(layout), layout.initial_weights(1)
+
+    def step(rule, names):
+        update = Update({name: new[name] for name in names}, 1)
+        return rule.aggregate({name: old[name] for name in names}, [update], Clock(0, 0, 2, 0), {})
+
+    whole = step(chosen, old)
+    assert tiny.same_tensors(step(type(chosen)(**chosen.model_dump()), old), whole)
+    assert torch.equal(step(chosen, ["stem.weight"])["stem.weight"], whole["stem.weight"])
+
+
 def test_momentum_looks_ahead():
     weight, memory = torch.tensor([[1.0, 0, 0]]), {}
     server_step(weight, torch.tensor([[0.0, 4, 0]]), memory=memory)

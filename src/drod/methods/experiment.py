@@ -114,6 +114,7 @@ def assemble(settings: Settings) -> Experiment:
     scheme = build(SCHEMES, settings.method.scheme)
     geometry = scheme.geometry(build(GEOMETRIES, settings.method.geometry))
     server_rule = build(SERVER_RULES, settings.method.server)
+    scheme.server_rule(server_rule)  # which may refuse it
     continual = build(CONTINUAL_METHODS, settings.continual.method)
     find_backbone(settings.model.backbone)
     scheme.check(settings)

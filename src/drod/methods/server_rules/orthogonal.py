@@ -41,7 +41,7 @@ class Orthogonal(ServerRule):
     iterations: CountOrZero = 5
     """With none, the change keeps its direction."""
 
-    _rows: dict[str, int]
+    _rows: dict[str, int] | None = None
     """The number of outputs of each weight that takes this step. The others take the mean."""
 
     def for_layout(self, layout: Layout) -> ServerRule:
@@ -54,8 +54,11 @@ class Orthogonal(ServerRule):
     ) -> Tensors:
         merging = Merge(weights, updates)
         merged = merging.result()
-        for name, rows in self._rows.items():
-            weight = weights[name]
+        outputs = self._rows
+        if outputs is None:  # a copy that a plugin built for itself, which steps the convolutions
+            outputs = {name: len(weight) for name, weight in weights.items() if weight.dim() == 4}
+        for name in filter(outputs.__contains__, weights):
+            weight, rows = weights[name], outputs[name]
             change = merged[name] - weight
             memory[name] = change + self.momentum * memory.get(name, 0.0)
             ahead = change + self.momentum * memory[name]  # Nesterov's form
