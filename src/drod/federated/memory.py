@@ -33,7 +33,7 @@ def round_bytes(layouts: Sequence[Layout]) -> int:
 
 def training_bytes(layout: Layout, images: int) -> int:
     """What one client holds during a step on so many images, in float32."""
-    activations = images * layout.wiring.activations(layout.widths)
+    activations = images * layout.activations()
     return _FLOAT * (_CLIENT_COPIES * layout.cost().params + _ACTIVATION_COPIES * activations)
 
 

@@ -146,6 +146,9 @@ class Layout:
     def cost(self) -> Cost:
         return self.wiring.cost(self.widths)
 
+    def activations(self) -> int:
+        return self.wiring.activations(self.widths)
+
     def initial_weights(self, seed: int) -> Tensors:
         """PyTorch's defaults. Each tensor has its own generator, so all methods start alike for a seed."""
         import torch
