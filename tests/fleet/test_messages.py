@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import Array, ArrayRecord, Metadata, RecordDict
 from flwr.app.message import make_message
 from flwr.proto.message_pb2 import PullObjectResponse, PushObjectResponse
@@ -15,6 +16,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 )
 
 from drod.fleet.flower.messages import PIECE_BYTES, Download, Upload
+from drod.fleet.tensors import to_arrays
 from drod.fleet.wire import BadPacket, Packet, Result, pack, unpack
 
 METADATA = Metadata(1, "", 2, 1, "", "", 0.0, 1.0, "query")
@@ -52,6 +54,12 @@ def test_tensors_arrive_in_their_order_and_a_download_never_blocks():
         ["z", "a", "m"],
     )
     assert all(np.array_equal(unpacked.arrays[name], tensor) for name, tensor in tensors.items())
+
+
+def test_a_plugins_bfloat16_tensor_arrives_as_float32():
+    arrays = to_arrays({"answer": torch.tensor([1.5, -3], dtype=torch.bfloat16)})
+    arrived = unpack(pack("id", Result(), arrays)).arrays["answer"]
+    assert (arrived.dtype, arrived.tolist()) == (np.float32, [1.5, -3])
 
 
 def test_an_oversized_packet_is_refused_unread_if_its_pieces_give_it_away():

@@ -7,7 +7,11 @@ from drod.nn.tensors import Tensors
 
 
 def to_arrays(tensors: Tensors) -> Arrays:
-    return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+    """NumPy has no bfloat16, so that is sent as float32, which holds it exactly."""
+    return {
+        name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        for name, tensor in tensors.items()
+    }
 
 
 def to_tensors(arrays: Arrays, device: torch.device | str = "cpu") -> Tensors:
