@@ -1,4 +1,7 @@
-"""The step loop: one optimiser step for each batch, on the tier that was drawn for it."""
+"""The step loop: one optimiser step for each batch, on the tier that was drawn for it.
+
+`trainer.py` has the step itself, and `client.py` prepares the batches and the tiers.
+"""
 
 import threading
 from collections.abc import Iterable

@@ -63,7 +63,7 @@ class _Folder:
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))
-            raise DrodError(f"{file} is not valid: {place}: {fault['msg'][:80]}. Mend that line.") from error
+            raise DrodError(f"{file} is not valid: {place}: {fault['msg'][:80]}. Fix that line.") from error
         if len({client.key for client in parsed.clients.values()}) < len(parsed.clients):
             raise DrodError(f"{file} gives two clients one key. Remove one, and use drod fleet add.")
         return parsed
