@@ -4,14 +4,14 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import against_pfl, against_pytorch, data_checks, growth, overheads
+from benchmarks import against_pfl, against_pytorch, data_checks, frozen, growth, overheads
 from drod import load_settings
 from drod.cli.options import DataOption, SetOption
 from drod.cli.terminal import print_line
 from drod.nn.engine import choose_runtime
 from drod.settings.keys import parse_assignments
 
-Part = StrEnum("Part", ["pytorch", "pfl", "overheads", "growth", "checks"])
+Part = StrEnum("Part", ["pytorch", "pfl", "overheads", "growth", "checks", "frozen"])
 
 
 def main(
@@ -20,7 +20,7 @@ def main(
     data: DataOption = None,
     assignments: SetOption = None,
 ) -> None:
-    """Benchmark the paper preset: all the parts, or those named. `overheads` and `checks` read --data."""
+    """Benchmark the paper preset: all the parts, or those named. Some of them read --data."""
     settings = load_settings("paper", parse_assignments(assignments or []))
     hardware = ", ".join(f"{name} {value}" for name, value in choose_runtime(settings).describe().items())
     print_line(f"PyTorch {torch.__version__}, {hardware}")
@@ -30,6 +30,7 @@ def main(
         Part.overheads: lambda: overheads.measure(settings, data),
         Part.growth: lambda: growth.measure(settings, repeats),
         Part.checks: lambda: data_checks.measure(data, repeats),
+        Part.frozen: lambda: frozen.measure(data),
     }
     for part in parts or Part:
         print_line(f"\n== {part}")

@@ -13,7 +13,7 @@ from drod.methods import Fjord, register
 from drod.methods.experiment import assemble
 from drod.nn.engine import Workers, choose_runtime
 from drod.nn.model import GlobalModel
-from drod.runs.simulator import LocalTransport
+from drod.runs.local_transport import LocalTransport
 from drod.settings import Settings
 
 CLASSES = 100

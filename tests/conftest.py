@@ -59,3 +59,20 @@ def command(monkeypatch, capsys):
         return stop.value.code or 0, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(scope="session")
+def encoders(tmp_path_factory):
+    import toy_encoders
+
+    return toy_encoders.write_encoders(tmp_path_factory.mktemp("encoders"))
+
+
+@pytest.fixture(scope="session")
+def toy_photos(tmp_path_factory):
+    from toy_encoders import photos, write_npz
+
+    names = ["ant", "bee", "cat", "dog", "elk", "fox"]
+    return write_npz(
+        tmp_path_factory.mktemp("data") / "toy.npz", photos(names, 60), photos(names, 30, seed=1)
+    )

@@ -10,8 +10,9 @@ from drod._utils.display import Display
 from drod._utils.files import Source, as_path
 from drod.deploy.return_types import Evaluation, Export, Prediction
 from drod.results.schema import Results, TierPlan
-from drod.settings import Config, Settings, load_settings
-from drod.settings.keys import digest
+from drod.settings import Config, Settings
+from drod.settings.keys import digest, flatten
+from drod.settings.learners import ENCODERS_KEY
 
 if TYPE_CHECKING:
     from drod.data.inspection import Inspection
@@ -152,13 +153,18 @@ def resolve_settings(
     overrides: Mapping[str, Any] | None,
     display: Display,
     may_resume: Iterable[Path] = (),
+    has_data: bool = True,
 ) -> Settings:
-    if config is None and data is not None:
-        from drod.runs.auto_settings import choose_settings
+    """`has_data` is false where `data.source` does not stand for the images that will be learnt."""
+    from drod.runs.auto_settings import choose_settings, load_with_choices
 
-        return choose_settings(os.fspath(data), overrides or {}, display, may_resume)
-    source = {} if data is None else {"data.source": data}
-    return load_settings("demo" if config is None else config, {**(overrides or {}), **source})
+    given = flatten(overrides or {})
+    if config is None and given.get(ENCODERS_KEY):
+        config = "frozen"
+    if config is None and data is not None:
+        return choose_settings(os.fspath(data), given, display, may_resume)
+    source = {} if data is None else {"data.source": os.fspath(data)}
+    return load_with_choices("demo" if config is None else config, given | source, display, has_data)
 
 
 def default_folder(config: Config | None, settings: Settings) -> Path:

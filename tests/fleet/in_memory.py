@@ -7,6 +7,7 @@ from fleet.sites import SETTINGS
 
 from drod import fleet
 from drod.fleet.client_app.data import OwnDataset
+from drod.fleet.client_app.frozen import FrozenClient
 from drod.fleet.client_app.trainer import SliceTrainer
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
 from drod.fleet.server_app.dispatcher import WaitPolicy
@@ -24,10 +25,11 @@ class StillWaiting(Exception):
 
 
 class MemoryFleet:
-    def __init__(self, folder, data, overrides=None):
+    def __init__(self, folder, data, overrides=None, preset="demo"):
         """`data` has a source for each client that is switched on."""
         self.root, self.out = folder, folder / "run"
-        self.folders = fleet.init(folder / "fleet", "demo", overrides=SETTINGS | (overrides or {}))
+        given = (SETTINGS if preset == "demo" else {}) | (overrides or {})
+        self.folders = fleet.init(folder / "fleet", preset, overrides=given)
         self.server = ServerFolder.find(folder / "fleet")
         self.clients, self.notes, self.traffic = {}, {}, []
         self.tamper = lambda name, request, reply: reply
@@ -42,9 +44,12 @@ class MemoryFleet:
         folder, self.notes[name] = ClientFolder.find(self.folders[name]), tiny.Notes()
         settings = folder.settings({"data.source": source} | (overrides or {}))
         runtime, data = choose_runtime(settings), OwnDataset(settings.data, self.notes[name])
-        self.clients[name] = SliceTrainer(
-            folder.path, assemble(settings), data, runtime, Workers(runtime), self.notes[name]
-        ).app()
+        if settings.learner == "frozen":
+            self.clients[name] = FrozenClient(folder.path, settings, data, self.notes[name]).app()
+        else:
+            self.clients[name] = SliceTrainer(
+                folder.path, assemble(settings), data, runtime, Workers(runtime), self.notes[name]
+            ).app()
         self._connections[name] = self._connections.get(name, 0) + 1
         self._replies.pop(name, None)
 

@@ -8,6 +8,8 @@ LIGHT = [
     "drod.fleet",
     "drod.fleet.client_app.app",
     "drod.fleet.client_app.data",
+    "drod.fleet.client_app.frozen",
+    "drod.fleet.client_app.start",
     "drod.fleet.flower.client_end",
     "drod.fleet.folders.writing",
     "drod.fleet.server_app.dispatcher",

@@ -41,6 +41,10 @@ def test_the_paper_preset_is_frozen():
     [{}, {"fleet.roster": {"cam.1": 0, "é b": 2}, "data.class_order": ["a", "b"]}, {"method.recipe": "plus"}],
 )
 def test_written_settings_read_back_equal(preset, overrides, tmp_path):
+    if preset == "frozen":  # it has no use for a recipe
+        overrides = {
+            key: value for key, value in overrides.items() if key.startswith(("data", "fleet.roster"))
+        }
     settings = drod.load_settings(preset, overrides)
     (tmp_path / "config.toml").write_text(to_toml(settings), encoding="utf-8")
     assert drod.load_settings(tmp_path / "config.toml") == settings

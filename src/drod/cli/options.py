@@ -9,7 +9,7 @@ import typer
 ConfigArgument = Annotated[
     str | None,
     typer.Argument(
-        help="A preset (demo, laptop, paper) or a TOML file. Without one: demo, or settings to suit --data.",
+        help="demo, frozen, laptop, paper or a TOML file. Without one: demo, or settings to suit --data.",
         show_default=False,
     ),
 ]

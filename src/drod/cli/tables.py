@@ -8,8 +8,8 @@ from rich.filesize import decimal
 from drod._utils.errors import printable
 from drod.cli.terminal import print_line, print_table
 from drod.deploy.return_types import Evaluation, Export, Prediction
-from drod.results.metrics import mean
-from drod.results.schema import Extension, Results, Scores, TierPlan
+from drod.results.metrics import mean, percent
+from drod.results.schema import Extension, Probabilities, Results, Scores, TierPlan
 
 # Classes count as uneven when the largest has this many times the scored images of the smallest.
 _UNEVEN = 1.5
@@ -31,12 +31,41 @@ def print_results(results: Results) -> None:
             for row, value in zip(rows, [*values, mean(values)], strict=True):
                 row.append(_percent(value))
     print_table(headers, rows)
+    if tiers[0].probabilities:
+        _print_sureness([tier.probabilities for tier in tiers if tier.probabilities])
     if results.extension:
         _print_old_and_new(results.extension)
     print_line(f"Percentages on the {results.scored_on} split, after {results.seconds.total:,.0f} s.")
 
 
 def print_plan(tiers: Sequence[TierPlan]) -> None:
+    (_print_encoders if tiers[0].encoder else _print_shapes)(tiers)
+    print_line("")
+    _print_needs(tiers)
+
+
+def _print_encoders(tiers: Sequence[TierPlan]) -> None:
+    print_table(
+        ["Tier", "Encoder", "Licence"],
+        ([str(i), tier.encoder or "", tier.licence or "-"] for i, tier in enumerate(tiers)),
+    )
+    print_line("")
+    print_table(
+        ["Tier", "Clients", "Features", "Multiply-adds", "Parameters"],
+        (
+            [
+                str(index),
+                *(
+                    "-" if n is None else f"{n:,}"
+                    for n in (tier.clients, tier.features, tier.macs, tier.params)
+                ),
+            ]
+            for index, tier in enumerate(tiers)
+        ),
+    )
+
+
+def _print_shapes(tiers: Sequence[TierPlan]) -> None:
     print_table(
         ["Tier", "Budget", "Clients", "s", "b", "Multiply-adds", "Off target", "Parameters", "Off target"],
         (
@@ -47,9 +76,9 @@ def print_plan(tiers: Sequence[TierPlan]) -> None:
                 f"{tier.shortcut_ratio:.2f}",
                 f"{tier.branch_ratio:.2f}",
                 f"{tier.macs:,}",
-                f"{tier.macs / tier.target_macs - 1:+z.2%}",
+                _off_target(tier.macs, tier.target_macs),
                 f"{tier.params:,}",
-                f"{tier.params / tier.target_params - 1:+z.2%}",
+                _off_target(tier.params, tier.target_params),
             ]
             for index, tier in enumerate(tiers)
         ),
@@ -66,15 +95,15 @@ def print_plan(tiers: Sequence[TierPlan]) -> None:
             for index, tier in enumerate(tiers)
         ),
     )
-    print_line("")
-    _print_needs(tiers)
 
 
 def print_predictions(predictions: Sequence[Prediction]) -> None:
     """Print one line for each image. A table would have to lay out all of them first."""
     width = max(len(prediction.label) for prediction in predictions)
     for one in predictions:
-        line = f"{one.probability:6.1%}  {one.label:{width}}  {one.path}"
+        line = f"{one.probability:6.1%}  {one.label:{width}}  {one.path}" + "  (not sure)" * (
+            one.sure is False
+        )
         print(printable(line).replace("\n", "\\n"))
 
 
@@ -117,6 +146,28 @@ def print_export(export: Export) -> None:
         )
 
 
+def _off_target(cost: int | None, target: int | None) -> str:
+    return f"{cost / target - 1:+z.2%}" if cost and target else "-"
+
+
+def _print_sureness(tiers: Sequence[Probabilities]) -> None:
+    rows = []
+    for index, own in enumerate(tiers):
+        sure, error = own.sure(), own.calibration_error
+        threshold = "-" if own.threshold is None else f"{own.threshold:.2f}"
+        rows.append(
+            [
+                str(index),
+                "-" if error is None else f"{error:.3f}",
+                threshold if own.calibrated else "uncalibrated",
+                _percent(percent(sure.images, own.images_from[0]) if own.calibrated else None),
+                _percent(percent(sure.hits, sure.images)),
+            ]
+        )
+    print_line("")
+    print_table(["Tier", "Calibration error", "Threshold", "Sure", "Right when sure"], rows)
+
+
 def _size_text(count: int | None) -> str:
     return "-" if count is None else decimal(count)
 
@@ -127,9 +178,12 @@ def _print_needs(tiers: Sequence[TierPlan]) -> None:
         [str(index), *map(_size_text, (tier.file_bytes, tier.training_bytes, tier.bytes_per_round))]
         for index, tier in enumerate(tiers)
     ]
-    if tiers[0].latency_ms is not None:
+    if tiers[-1].latency_ms is not None:
         headers.append("Latency")
-        rows = [[*row, f"{tier.latency_ms:.2f} ms"] for row, tier in zip(rows, tiers, strict=True)]
+        rows = [
+            [*row, f"{tier.latency_ms:.2f} ms" if tier.latency_ms else "-"]
+            for row, tier in zip(rows, tiers, strict=True)
+        ]
     print_table(headers, rows)
 
 

@@ -197,3 +197,22 @@ def _sample_images(part: Part) -> tuple[int, bool, int]:
             grey = grey and len({band.tobytes() for band in image.split()}) == 1
             pixels = max(pixels, image.width * image.height)
     return sorted(sides)[len(sides) // 2] if sides else 32, grey, pixels
+
+
+def named_tasks(settings: DataSettings, display: Display) -> int:
+    """How many tasks the data names."""
+    return 0 if settings.source in ("cifar10", "cifar100") else len(open_source(settings, display).tasks)
+
+
+def largest_side(settings: DataSettings, most: int, display: Display) -> int:
+    """The side of the largest square that any training image gives, or `most` if that is less."""
+    from drod.data.pixels import picture_size
+
+    if settings.source in ("cifar10", "cifar100"):
+        return min(most, 32)
+    side_of, largest = min if settings.resize == "crop" else max, 0
+    with quiet_pillow():
+        for picture in training_part(open_source(settings, display), settings.source).pictures():
+            if (largest := max(largest, side_of(picture_size(picture)))) >= most:
+                break
+    return min(most, largest)

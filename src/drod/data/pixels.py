@@ -81,6 +81,18 @@ def upright_rgb(picture: Picture, intensity_range: Range = ()) -> Upright:
         raise UnreadableError(Fault.DAMAGED) from error
 
 
+def picture_size(picture: Picture) -> tuple[int, int]:
+    """Its two sides, from the header alone; or zeros, if decoding is going to report a fault."""
+    if isinstance(picture, np.ndarray):
+        return picture.shape[1], picture.shape[0]
+    with suppress(Exception):  # on damaged files, Pillow raises errors of many kinds
+        if isinstance(picture, Encoded) or picture.is_file():
+            file = io.BytesIO(picture.content) if isinstance(picture, Encoded) else picture
+            with Image.open(file, formats=_formats()) as image:
+                return image.size
+    return 0, 0
+
+
 def looks_like_an_image(path: Path) -> bool:
     try:
         with Image.open(path, formats=_formats()):

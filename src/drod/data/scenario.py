@@ -30,6 +30,7 @@ class HeldOut(NamedTuple):
     images: Images
     labels: Integers
     by_task: tuple[Integers, ...]
+    clients: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,8 @@ class Scenario:
     scored_signatures: Signatures | None = None
     """[N] and [M]. In an extension, the latter are only those of the new data."""
     seen_before: Seen | None = None
+    scored_clients: tuple[str, ...] = ()
+    """[M] the client that each scored image names, or "". Empty if the data names no clients."""
 
     @property
     def largest_shard(self) -> int:
@@ -123,6 +126,7 @@ def split_by_task(dataset: Dataset, plan: TaskPlan, validation: float) -> Scenar
     scored, candidates = (train, held) if validation else (dataset.test, True)
     rows = np.flatnonzero(candidates & (to_head[scored.labels] >= 0))
     scored_labels = to_head[scored.labels[rows]]
+    owners = [] if scored.clients is None else scored.clients[rows].tolist()
 
     # Ordering by content makes every draw independent of the order in which the source lists images.
     by_content = np.lexsort((labels, train.keys))
@@ -149,6 +153,7 @@ def split_by_task(dataset: Dataset, plan: TaskPlan, validation: float) -> Scenar
         warnings=(warning,) if left_out else (),
         signatures=train.signatures,
         scored_signatures=None if scored.signatures is None else scored.signatures[rows],
+        scored_clients=tuple((*dataset.clients, "")[client] for client in owners),
     )
 
 

@@ -1,22 +1,21 @@
 """One tier as a self-contained PyTorch module, for evaluation, prediction and export."""
 
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from drod._utils.errors import DrodError
-from drod.data.dataset import Images, Integers
+from drod.data.dataset import Images
+from drod.deploy.models import Floats, input_batches
+from drod.deploy.pt2_file import open_pt2, trace, write_pt2
 from drod.nn.engine import TorchKernels
 from drod.nn.model import TierModel
 from drod.nn.preprocessing import MEAN, STD
-from drod.runs.model_file import TrainedModel
-
-Floats = NDArray[np.float32]
-
-_PIXELS_PER_BATCH = 2**16
+from drod.runs.model_file import read_model
 
 
 class Classifier(nn.Module):
@@ -51,16 +50,42 @@ class Classifier(nn.Module):
         return logits
 
 
-def classifier(trained: TrainedModel, tier: int) -> Classifier:
-    if tier not in range(tiers := len(trained.model.tiers)):
-        raise DrodError(f"There is no tier {tier}. This run has tiers 0, the largest, to {tiers - 1}.")
-    return Classifier(trained.model.tier_model(tier))
+class TrainedTiers:
+    """The `Model` of the trained learner."""
+
+    def __init__(self, path: Path) -> None:
+        trained = read_model(path)
+        self.classes, self.image_size, self.resize = trained.classes, trained.image_size, trained.resize
+        self.intensity_range = trained.intensity_range
+        self._model, self.tiers = trained.model, len(trained.model.tiers)
+
+    def tier(self, index: int) -> "_Tier":
+        return _Tier(Classifier(self._model.tier_model(index)), self.image_size)
+
+    def check_format(self, kind: str) -> None:
+        if kind == "onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+            raise DrodError(
+                "Exporting to ONNX needs drod's extra onnx: pip install '.[onnx]' in drod's folder."
+            )
 
 
-def input_batches(images: Images, rows: Integers | None = None) -> Iterator[Floats]:
-    """Yield `rows` (default: all) of uint8 `images` [N, S, S, 3] as batches [n, 3, S, S] in [0, 1]."""
-    rows = np.arange(len(images)) if rows is None else rows
-    length = max(1, _PIXELS_PER_BATCH // images.shape[1] ** 2)
-    for start in range(0, len(rows), length):
-        pixels = images[rows[start : start + length]].transpose(0, 3, 1, 2)
-        yield np.ascontiguousarray(pixels, np.float32) / np.float32(255)
+class _Tier:
+    threshold: float | None = None
+
+    def __init__(self, classifier: Classifier, image_size: int) -> None:
+        self._classifier, self._image_size = classifier, image_size
+
+    def logits(self, images: Images, cache: bool = True) -> Floats:
+        return np.concatenate([self._classifier.logits(inputs) for inputs in input_batches(images)])
+
+    def write(
+        self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None
+    ) -> Callable[[Floats], Floats]:
+        program = trace(self._classifier, self._image_size)
+        if kind == "pt2":
+            write_pt2(program, metadata, path)
+            return open_pt2(path)
+        from drod.deploy.onnx_file import open_onnx, write_onnx
+
+        write_onnx(program, metadata, path, int8)
+        return open_onnx(path)

@@ -5,22 +5,21 @@ from pathlib import Path
 import numpy as np
 
 from drod._utils.display import Display
-from drod.deploy.classifier import classifier, input_batches
+from drod.deploy.models import chunks, open_model
 from drod.deploy.return_types import Evaluation, TierEvaluation
 from drod.deploy.samples import labelled_sample
-from drod.runs.model_file import read_model
 
 
 def evaluate_run(run: Path, source: str | None, label_column: str, display: Display) -> Evaluation:
-    trained = read_model(run)
+    trained = open_model(run)
     sample = labelled_sample(run, trained, source, label_column, display)
     assert sample.labels is not None
     images = np.bincount(sample.labels, minlength=len(trained.classes))
     tiers = []
-    with display.progress("Scoring tier", len(trained.model.tiers)) as advance:
-        for tier in range(len(trained.model.tiers)):
-            model, batches = classifier(trained, tier), input_batches(sample.images, sample.rows)
-            answers = np.concatenate([model.logits(inputs).argmax(axis=1) for inputs in batches])
+    with display.progress("Scoring tier", trained.tiers) as advance:
+        for tier in range(trained.tiers):
+            model, batches = trained.tier(tier), chunks(sample.images, sample.rows)
+            answers = np.concatenate([model.logits(some).argmax(axis=1) for some in batches])
             hits = np.bincount(sample.labels[answers == sample.labels], minlength=len(images))
             tiers.append(
                 TierEvaluation(

@@ -13,7 +13,7 @@ import torch
 from onnxruntime import quantization
 from torch.export import ExportedProgram
 
-from drod.deploy.classifier import Floats
+from drod.deploy.models import Floats
 
 INPUT, OUTPUT = "images", "logits"
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.lib.recfunctions import repack_fields
 
 from drod._utils.display import Display
@@ -13,15 +12,15 @@ from drod.data.checks.signal import intensity_warnings
 from drod.data.checks.source import fault_warnings
 from drod.data.dataset import Fault
 from drod.data.decode import decode_all, is_readable
-from drod.deploy.classifier import classifier, input_batches
+from drod.deploy.models import chunks, open_model, tier_of
 from drod.deploy.return_types import Prediction
-from drod.runs.model_file import read_model
+from drod.results.scoring import top_probability
 
 
 def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display) -> list[Prediction]:
     """One prediction for each image under `paths`. Only one batch of images is in memory at a time."""
-    trained = read_model(run)
-    model, files = classifier(trained, tier), find_images(paths)
+    trained = open_model(run)
+    model, files = tier_of(trained, tier), find_images(paths)
     predictions: list[Prediction] = []
     faults: list[tuple[str, Fault]] = []
     ranges, done = [], 0
@@ -35,10 +34,13 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
         ranges.append(repack_fields(batch.records[["white", "low", "high"]]))
         rows = np.flatnonzero(is_readable(batch.records))
         readable = (own[row] for row in rows)
-        for inputs in input_batches(batch.images, rows):
-            probabilities, labels = torch.from_numpy(model.logits(inputs)).softmax(dim=1).max(dim=1)
-            for probability, label in zip(probabilities.tolist(), labels.tolist(), strict=True):
-                predictions.append(Prediction(next(readable), trained.classes[label], probability))
+        for images in chunks(batch.images, rows):
+            logits = model.logits(images, cache=False)
+            for probability, label in zip(
+                top_probability(logits).tolist(), logits.argmax(axis=1), strict=True
+            ):
+                sure = None if model.threshold is None else probability >= model.threshold
+                predictions.append(Prediction(next(readable), trained.classes[label], probability, sure))
     warnings = fault_warnings(faults, len(files), max_skipped=None)
     if ranges:
         warnings += intensity_warnings(

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch.export import ExportedProgram
 
-from drod.deploy.classifier import Classifier, Floats
+from drod.deploy.models import Floats
 
 
-def trace(model: Classifier, image_size: int) -> ExportedProgram:
+def trace(model: torch.nn.Module, image_size: int) -> ExportedProgram:
     example = torch.zeros(2, 3, image_size, image_size)  # a batch of one would be taken for a constant
     program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim("N")},))
     for node in program.graph.nodes:

@@ -10,6 +10,8 @@ class Prediction:
     label: str
     probability: float
     """The softmax of the label's logit, from 0 to 1."""
+    sure: bool | None = None
+    """Whether that reaches the tier's threshold. None if the model is uncalibrated, as a trained one is."""
 
 
 @dataclass(frozen=True)

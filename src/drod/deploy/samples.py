@@ -13,9 +13,9 @@ from drod.data import Labelled, load_labelled
 from drod.data.checks.copies import is_among
 from drod.data.dataset import Images, Integers
 from drod.data.names import known_spellings
+from drod.deploy.models import Model
 from drod.runs import CONFIG_FILE
 from drod.runs.held_out import has_held_out, read_held_out, read_seen
-from drod.runs.model_file import TrainedModel
 from drod.settings import load_settings
 from drod.settings.data import DataSettings
 
@@ -33,12 +33,12 @@ class Sample:
 
 
 def labelled_sample(
-    run: Path, trained: TrainedModel, source: str | None, label_column: str, display: Display
+    run: Path, trained: Model, source: str | None, label_column: str, display: Display
 ) -> Sample:
     if source is None:
         if not has_held_out(run):
             raise DrodError(f"{run} has no held-out images in checkpoint/. Name labelled ones with --data.")
-        images, labels, _ = read_held_out(run)
+        images, labels, *_ = read_held_out(run)
         display.note(f"Scoring the run's {len(labels):,} held-out images.")
         return Sample(images, np.arange(len(labels)), labels)
 
@@ -69,7 +69,7 @@ def labelled_sample(
     return Sample(data.images, rows, indices[data.labels[rows]], unknown, trained_images, tuple(warnings))
 
 
-def _read(run: Path, trained: TrainedModel, source: str, label_column: str, display: Display) -> Labelled:
+def _read(run: Path, trained: Model, source: str, label_column: str, display: Display) -> Labelled:
     """Read `source` with the layout and the columns that the run was given, if it has them."""
     plain = DataSettings.model_validate(
         {

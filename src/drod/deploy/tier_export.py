@@ -1,6 +1,5 @@
 """Exports one tier to a file, which is kept only if its logits match the tier's."""
 
-import importlib.util
 import json
 import os
 from collections.abc import Callable
@@ -11,13 +10,11 @@ import numpy as np
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import replacing
-from drod.deploy.classifier import Classifier, Floats, classifier, input_batches
-from drod.deploy.pt2_file import open_pt2, trace, write_pt2
+from drod.deploy.models import Floats, Tier, chunks, input_batches, open_model, tier_of
 from drod.deploy.return_types import Export
 from drod.deploy.samples import Sample, labelled_sample, noise_sample
 from drod.results.metrics import percent
 from drod.runs.held_out import has_held_out
-from drod.runs.model_file import read_model
 
 FORMATS = ("onnx", "pt2")
 EXPORT_FORMAT = 1
@@ -39,8 +36,9 @@ def export_tier(
     display: Display,
 ) -> Export:
     kind = _checked_format(out, kind, int8)
-    trained = read_model(run)
-    model = classifier(trained, tier)
+    trained = open_model(run)
+    trained.check_format(kind)
+    model = tier_of(trained, tier)
     if source is not None or int8 or has_held_out(run):
         sample = labelled_sample(run, trained, source, label_column, display)
     else:
@@ -54,16 +52,8 @@ def export_tier(
         "tier": str(tier),
     }
     with replacing(out) as partial:
-        program = trace(model, trained.image_size)
-        if kind == "pt2":
-            write_pt2(program, metadata, partial)
-            written = open_pt2(partial)
-        else:
-            from drod.deploy.onnx_file import open_onnx, write_onnx
-
-            rows = np.sort(np.random.default_rng(0).permutation(sample.rows)[:_CALIBRATION_IMAGES])
-            write_onnx(program, metadata, partial, input_batches(sample.images, rows) if int8 else None)
-            written = open_onnx(partial)
+        rows = np.sort(np.random.default_rng(0).permutation(sample.rows)[:_CALIBRATION_IMAGES])
+        written = model.write(partial, kind, metadata, input_batches(sample.images, rows) if int8 else None)
         export = compare(model, written, sample, out, partial.stat().st_size, exact=not int8)
     if (loss := (export.original_accuracy or 0) - (export.accuracy or 0)) > _NOTABLE_LOSS:
         display.warn(f"int8 costs this tier {loss:.1f} points of accuracy on {export.images:,} images.")
@@ -71,13 +61,13 @@ def export_tier(
 
 
 def compare(
-    model: Classifier, written: Callable[[Floats], Floats], sample: Sample, out: Path, size: int, exact: bool
+    model: Tier, written: Callable[[Floats], Floats], sample: Sample, out: Path, size: int, exact: bool
 ) -> Export:
     """Compare `model` and `written` on `sample`. The first image runs alone, to check a second batch size."""
     ours, theirs, difference, scale = [], [], 0.0, 1.0
     for rows in (sample.rows[:1], sample.rows[1:]):
-        for inputs in input_batches(sample.images, rows):
-            expected, found = model.logits(inputs), written(inputs)
+        for images in chunks(sample.images, rows):
+            expected, found = model.logits(images), np.concatenate(list(map(written, input_batches(images))))
             difference = max(difference, float(np.nan_to_num(np.abs(found - expected), nan=np.inf).max()))
             scale = max(scale, float(np.abs(expected).max()))
             ours.append(expected.argmax(axis=1))
@@ -107,6 +97,4 @@ def _checked_format(out: Path, kind: str | None, int8: bool) -> str:
         raise DrodError("--int8 works through ONNX Runtime, so it needs --format onnx.")
     if os.path.lexists(out):
         raise DrodError(f"{out} exists already. Remove it, or name another file with --out.")
-    if kind == "onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise DrodError("Exporting to ONNX needs drod's extra onnx: pip install '.[onnx]' in drod's folder.")
     return kind

@@ -35,12 +35,13 @@ def init(
     """
     _require_flower()
     where, roster = Address.parse(address), {"fleet.roster": dict(clients)} if clients else {}
-    settings = resolve_settings(config, data, {**(overrides or {}), **roster}, display or Display())
+    given = {**(overrides or {}), **roster}
+    settings = resolve_settings(config, data, given, display or Display(), has_data=data is not None)
 
     from drod.fleet.folders.writing import create_fleet
-    from drod.methods.experiment import assemble
+    from drod.runs.learner import learner_for
 
-    return create_fleet(as_path(folder), assemble(settings).settings, where)
+    return create_fleet(as_path(folder), learner_for(settings).resolve(settings)[0], where)
 
 
 def add(server: Source, name: str, *, tier: int, out: Source | None = None) -> Path:
@@ -108,12 +109,12 @@ def client(
     """Take part with the images in `data` until the run ends. `folder` then holds the client's final tier."""
     _require_flower()
     from drod.fleet.client_app.data import OwnDataset
-    from drod.fleet.client_app.trainer import run_client
+    from drod.fleet.client_app.start import run_client
     from drod.fleet.folders.reading import ClientFolder
 
-    home, display = ClientFolder.find(as_path(folder)), display or Display()
+    home, shown = ClientFolder.find(as_path(folder)), display or Display()
     settings = home.settings({**(overrides or {}), "data.source": data})
-    run_client(home, settings, lambda: OwnDataset(settings.data, display), display)
+    run_client(home, settings, lambda: OwnDataset(settings.data, shown), shown)
 
 
 def local(

@@ -20,10 +20,11 @@ MAX_HEADER_BYTES = 4 * 2**20
 CURRENT_CLASSES = "classes/current"
 """The name of a request's `Classes.current` among its arrays."""
 
-_DTYPES = (np.float32, np.float64, np.int64, np.bool_)
+_DTYPES = (np.float32, np.float64, np.int64, np.uint8, np.bool_)
 
 Arrays = dict[str, np.ndarray]
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+BatchName = Annotated[str, Field(pattern=r"^[0-9a-f]{16}-[0-9]{1,9}$")]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -64,7 +65,7 @@ class Plan(_Message):
     """From `first_task` on, if the clients' data names tasks."""
     budgets: tuple[float, ...]
     ladder: dict[str, Any]
-    """The network and each tier's shape, as JSON."""
+    """The network and each tier's shape, or else the frozen encoders, as JSON."""
 
     def new_tasks(self) -> TaskPlan:
         return TaskPlan(self.classes, self.tasks[self.first_task :], self.task_names)
@@ -82,6 +83,36 @@ class RoundRequest(_Message):
     seen_classes: int
     tier: int
     threshold: float
+
+
+class SumsRequest(_Message):
+    """Asks for the sums of the client's images up to `task` that are in none of its `accepted` batches."""
+
+    type: Literal["sums"] = "sums"
+    task: Annotated[int, Field(ge=0)]
+    batch: BatchName
+    """The name that these images go by from now on, if the reply is accepted."""
+    accepted: tuple[BatchName, ...]
+
+
+class CalibrationRequest(_Message):
+    """Asks how the attached heads answer the images that the `accepted` batches set aside."""
+
+    type: Literal["calibration"] = "calibration"
+    accepted: tuple[BatchName, ...]
+
+
+class FileRequest(_Message):
+    """A client's answer to the plan, or to a `File`, while it lacks one of its encoders."""
+
+    type: Literal["file request"] = "file request"
+    name: str
+
+
+class File(_Message):
+    """The file that the client asked for is attached, as the bytes `content`."""
+
+    type: Literal["file"] = "file"
 
 
 class ScoreRequest(_Message):
@@ -111,7 +142,10 @@ class Refusal(_Message):
     reason: str
 
 
-Message = Handshake | ClassList | Plan | RoundRequest | ScoreRequest | FinalModel | Result | Refusal
+Work = RoundRequest | SumsRequest | CalibrationRequest
+Message = (
+    Handshake | ClassList | Plan | FileRequest | File | Work | ScoreRequest | FinalModel | Result | Refusal
+)
 
 
 class Packet(NamedTuple):

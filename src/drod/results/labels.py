@@ -59,6 +59,8 @@ def phrase(key: str, value: Any) -> str:
 
 def method_name(settings: Settings, *, theta: bool = True) -> str:
     """The federated method, as in the rows of the paper's Table 1."""
+    if settings.learner == "frozen":
+        return "Frozen encoders"
     method = settings.method
     geometry, scheme = proper_name(method.geometry), proper_name(method.scheme)
     if method.geometry == "drod" and theta:
@@ -104,8 +106,8 @@ def cost_name(settings: Settings) -> str:
 def cost_and_target(tier: TierPlan, settings: Settings) -> tuple[int, int]:
     """The cost on which the tier was matched, and what its budget allows."""
     if settings.method.match == "params":
-        return tier.params, tier.target_params
-    return tier.macs, tier.target_macs
+        return tier.params or 0, tier.target_params or 0
+    return tier.macs or 0, tier.target_macs or 0
 
 
 def budget_miss(tier: TierPlan, settings: Settings) -> str:

@@ -23,15 +23,19 @@ class _Record(BaseModel):
 
 
 class TierPlan(_Record):
-    """One tier's shape and cost. Costs count everything that a client of the tier holds."""
+    """One tier's shape and cost. Costs count everything that a client of the tier holds.
 
-    budget: float
+    A cost is None only in a plan, while one of the tier's encoders is still to be downloaded.
+    """
+
+    budget: float | None
+    """As a share of the full network. With encoders, of the largest tier's multiply-adds."""
     clients: int
-    params: int
-    macs: int
+    params: int | None
+    macs: int | None
     """Multiply-adds of the convolutions and linear layers for one image."""
-    target_params: int
-    target_macs: int
+    target_params: int | None
+    target_macs: int | None
     matched: bool
     """Whether the cost that `method.match` names is within 0.5% of its target."""
     stream: tuple[int, ...]
@@ -52,6 +56,12 @@ class TierPlan(_Record):
     """The weights and statistics that one client receives and sends back."""
     latency_ms: float | None = None
     """For one image on one thread of this machine, if the plan was asked to measure it."""
+    encoder: str | None = None
+    """The largest that the tier runs, if it has frozen encoders. It then has no shape and no targets."""
+    features: int | None = None
+    """Of all its encoders together."""
+    licence: str | None = None
+    """Of `encoder`, as its file states it."""
 
 
 class Scores(_Record):
@@ -62,7 +72,49 @@ class Scores(_Record):
     forgetting: float | None
 
 
+class Confusion(_Record):
+    label: str
+    taken_for: str
+    images: int
+
+
+class Tally(_Record):
+    images: int
+    hits: int
+
+
+class Calibration(_Record):
+    """How a head's scores became probabilities. It rests on training images that were set aside."""
+
+    calibrated: bool
+    """False if there were too few such images. The temperature is then a default."""
+    images: int
+    temperature: float
+    threshold: float | None
+    """The lowest probability that counts as sure. None if uncalibrated, or if no answer is sure enough."""
+
+
+class Probabilities(Calibration):
+    """With how they fared on the scored images."""
+
+    calibration_error: float | None
+    """The expected one, from 0 to 1, over ten equal bins."""
+    images_from: tuple[int, ...]
+    """Entry p counts the answers with a probability of p% or more."""
+    hits_from: tuple[int, ...]
+
+    def sure(self) -> Tally:
+        """The answers that reach the threshold."""
+        if self.threshold is None:
+            return Tally(images=0, hits=0)
+        place = round(self.threshold * len(self.images_from))
+        return Tally(images=self.images_from[place], hits=self.hits_from[place])
+
+
 class TierResult(Scores, TierPlan):
+    budget: float
+    params: int
+    macs: int
     backward_transfer: float | None
     class_il_matrix: tuple[tuple[float | None, ...], ...]
     """Row t has the accuracy on tasks 0…t after task t; None for a task with no image to score."""
@@ -75,6 +127,12 @@ class TierResult(Scores, TierPlan):
     bytes_sent: int
     """Tensor bytes that the tier's clients sent to the server, over the whole run."""
     bytes_received: int
+    confusions: tuple[Confusion, ...] = ()
+    """The commonest mistakes after the last task."""
+    by_client: dict[str, Tally] = {}
+    """For each client that scored images name."""
+    probabilities: Probabilities | None = None
+    """Only with frozen encoders."""
 
 
 class Seconds(_Record):

@@ -58,6 +58,15 @@ def read_arrays(
     return header, arrays
 
 
+def read_header(path: Path) -> dict[str, Any]:
+    """The header alone, unchecked. It is empty for a file that `read_arrays` would refuse outright."""
+    try:
+        with safe_open(path, framework=NUMPY.name) as file:
+            return dict(json.loads((file.metadata() or {})[_KEY]))
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError):
+        return {}
+
+
 def _checksum(header: dict[str, Any], arrays: dict[str, Any], framework: Framework) -> int:
     checksum = zlib.crc32(json.dumps(header).encode())
     for name, array in sorted(arrays.items()):

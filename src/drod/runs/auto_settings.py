@@ -1,4 +1,4 @@
-"""The settings of a run that is given data and no configuration."""
+"""The settings that a run chooses for itself: all if it is given only data, and some if it has encoders."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -10,21 +10,27 @@ from typing import Any
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.data import suggest_settings
-from drod.nn.pretrained.source import network_settings
+from drod.data.auto_settings import largest_side, named_tasks
+from drod.frozen.encoders import input_size
 from drod.runs import CONFIG_FILE
 from drod.runs.earlier_reading import predates_checks
-from drod.runs.pretrained_start import FINE_TUNING
-from drod.settings import Settings, load_settings
+from drod.settings import Config, Settings, load_settings
+from drod.settings.config_file import spelled_out
+from drod.settings.encoders import SMALLEST_SIZE
 from drod.settings.keys import differences, flatten
+from drod.settings.learners import ENCODERS_KEY, HEAD_KEYS, is_unused
 
 
 def choose_settings(
     source: str, overrides: Mapping[str, Any], display: Display, may_resume: Iterable[Path] = ()
 ) -> Settings:
-    """The user's `overrides` win, and every other choice is told to `display`.
+    """For the trained learner. The user's `overrides` win, and every other choice is told to `display`.
 
     If version 0.1 began this very run in one of the folders `may_resume`, its choices stand.
     """
+    from drod.nn.pretrained.source import network_settings
+    from drod.runs.pretrained_start import FINE_TUNING
+
     given = flatten(overrides)
     start: dict[str, Any] = {"method.recipe": "plus"}
     if pretrained := given.get("model.pretrained"):
@@ -48,10 +54,50 @@ def choose_settings(
 
     chosen = as_begun() or start | suggest_settings(source, start | given, display)
     settings = with_choices(chosen)
+    _tell(source, chosen, given, display)
+    display.note("With few photos, pretrained encoders do far better: try drod run frozen --data.")
+    return settings
+
+
+def load_with_choices(
+    config: Config, overrides: Mapping[str, Any], display: Display, has_data: bool = True
+) -> Settings:
+    """As `load_settings`, but frozen encoders choose what neither a file nor `overrides` gives, and say so.
+
+    Without `has_data`, as for a fleet whose images are with its clients, only the encoders are looked at.
+    """
+    base = load_settings(config, overrides)
+    if base.learner != "frozen" or base.data.extends or isinstance(config, Settings):
+        return base
+    given = spelled_out(config) | flatten(overrides)
+    chosen: dict[str, Any] = {ENCODERS_KEY: list(base.model.encoders)}
+    if needs_size := "data.image_size" not in given:
+        chosen["data.image_size"] = max(map(input_size, base.model.encoders))
+    if has_data and not {"data.image_size", "data.tasks", "data.partition", "fleet.clients"} <= given.keys():
+        # Clients are chosen as for the trained learner with as many tiers.
+        shared = {key: value for key, value in given.items() if key not in (ENCODERS_KEY, *HEAD_KEYS)}
+        # Any division into tasks ends in the same model, and one task is the quickest.
+        chosen["data.tasks"] = shared.setdefault("data.tasks", named_tasks(base.data, display) or 1)
+        suggested = suggest_settings(
+            base.data.source, shared | {"fleet.budgets": base.fleet.budgets}, display
+        )
+        chosen = {key: value for key, value in suggested.items() if not is_unused(key, base)} | chosen
+        if needs_size:
+            data = base.data.model_copy(update={"resize": chosen.get("data.resize", base.data.resize)})
+            chosen["data.image_size"] = max(
+                SMALLEST_SIZE, largest_side(data, chosen["data.image_size"], display)
+            )
+    _tell(base.data.source if has_data else "frozen encoders", chosen, given, display)
+    return load_settings(base, {key: value for key, value in chosen.items() if key not in given})
+
+
+def _tell(subject: str, chosen: Mapping[str, Any], given: Mapping[str, Any], display: Display) -> None:
     lines = [
         f"  {key} = {json.dumps(value, ensure_ascii=False)}"
         for key, value in sorted(chosen.items())
         if key not in given
     ]
-    display.note("\n".join([f"Settings chosen for {source}. --set KEY=VALUE changes any of them.", *lines]))
-    return settings
+    if lines:
+        display.note(
+            "\n".join([f"Settings chosen for {subject}. --set KEY=VALUE changes any of them.", *lines])
+        )

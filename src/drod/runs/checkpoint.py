@@ -12,11 +12,11 @@ from drod.federated.client import ClientState
 from drod.federated.server import ServerState
 from drod.nn.ladder import Ladder
 from drod.nn.tensors import Tensors, by_prefix, prefixed, under
+from drod.runs import CHECKPOINT_FILE
 from drod.runs.history import History
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
 from drod.settings import Settings
 
-CHECKPOINT_FILE = Path("checkpoint", "state.safetensors")
 CHECKPOINT_FORMAT = 1
 
 
@@ -26,6 +26,14 @@ class RunState:
     server: ServerState
     clients: list[ClientState]
     history: History
+
+    @property
+    def task(self) -> int:
+        return self.server.task
+
+    @property
+    def elapsed(self) -> int:
+        return self.server.elapsed
 
     def to_stored(self) -> tuple[dict[str, Any], Tensors]:
         header = {

@@ -1,33 +1,33 @@
 """All that differs between the simulator, `drod fleet local` and a real fleet."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from drod.data import Scenario
-from drod.federated.evaluation import Score
-from drod.federated.messages import Transport
-from drod.federated.server import RoundRecord
-from drod.methods.experiment import Experiment
-from drod.nn.engine import Runtime, Workers
-from drod.runs.checkpoint import RunState
 from drod.settings import Settings
 
+if TYPE_CHECKING:
+    from drod.runs.learner import State
 
-class Run(NamedTuple):
+Clients = TypeVar("Clients", covariant=True)
+"""How a learner's server reaches its clients. Each learner has its own type."""
+
+
+class Run(Protocol[Clients]):
     """A run whose remaining rounds are about to start."""
 
-    experiment: Experiment
-    scenario: Scenario
-    state: RunState
-    runtime: Runtime
-    workers: Workers
+    @property
+    def settings(self) -> Settings: ...
 
+    @property
+    def scenario(self) -> Scenario: ...
 
-class Clients(NamedTuple):
-    transport: Transport
-    score: Callable[[RoundRecord], list[Score]] | None = None
-    """Scores each tier on the tasks learned so far. None if the server has the held-out images."""
+    @property
+    def state(self) -> "State": ...
+
+    def simulated_clients(self) -> Clients:
+        """Clients in this process, with their shares of `scenario`."""
 
 
 class ClientSource(Protocol):
@@ -39,8 +39,10 @@ class ClientSource(Protocol):
     def class_count(self, settings: Settings) -> int | None:
         """The number of classes, or None if the clients must be asked first."""
 
-    def scenario(self, experiment: Experiment, parent: RunState | None) -> Scenario:
+    def scenario(
+        self, settings: Settings, plugin_digests: Mapping[str, str], parent: "State | None"
+    ) -> Scenario:
         """The classes and tasks, with this machine's images. `parent` is the run being extended."""
 
-    def connect(self, run: Run) -> AbstractContextManager[Clients]:
+    def connect(self, run: Run[Clients]) -> AbstractContextManager[Clients]:
         """Reach the clients for the rounds. When the context ends, the last checkpoint is on disk."""

@@ -1,29 +1,27 @@
 """The one driver. It starts or resumes a run in its folder, runs the rounds, and writes the results.
 
-A `ClientSource` says where the clients are, and a `SliceLearner` how they learn.
+A `ClientSource` says where the clients are, and a `Learner` how they learn.
 """
 
 import time
 from pathlib import Path
+from typing import Any
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import as_path, write_text
 from drod.data import Scenario
-from drod.data.scenario import pool_tasks
-from drod.federated.server import RoundRecord
-from drod.methods.experiment import Experiment
+from drod.federated.record import RoundRecord
 from drod.results.run_report import write_run_report
 from drod.results.schema import REPORT_FILE, RESULTS_FILE, Results, read_results
-from drod.runs.checkpoint import CHECKPOINT_FILE, CheckpointWriter, RunState, read_checkpoint
+from drod.runs import CHECKPOINT_FILE, MODEL_FILE
 from drod.runs.client_source import ClientSource
 from drod.runs.extension.settings import check_outside, check_unchanged
 from drod.runs.folder import check_same_settings, claim_folder
 from drod.runs.held_out import write_held_out
 from drod.runs.history import History
-from drod.runs.model_file import MODEL_FILE
+from drod.runs.learner import Learner, State, learner_for
 from drod.runs.round_log import round_log
-from drod.runs.slice_learner import SliceLearner
 from drod.settings import Settings
 
 
@@ -31,15 +29,11 @@ def drive(settings: Settings, out: Path, source: ClientSource, display: Display)
     """Bring the run in `out` to its end, whether it is new, interrupted or already finished."""
     stopwatch = _Stopwatch()
     parent = _read_parent(settings, out) if settings.data.extends else None
-    learner = SliceLearner(settings, out, source, parent, display)
-    scenario = source.scenario(learner.experiment, parent)
-    if learner.experiment.continual.pools_tasks:
-        scenario = pool_tasks(scenario, first=len(parent.history.tasks) if parent else 0)
-    learner.size_for(scenario)
-    experiment = learner.experiment
+    learner = learner_for(settings)(settings, out, source, parent, display)
+    scenario = learner.lay_out(source.scenario(learner.settings, learner.plugin_digests, parent))
 
-    with claim_folder(out, experiment.settings):
-        saved = _read_saved(out, experiment, scenario, display)
+    with claim_folder(out, learner.settings):
+        saved = _read_saved(out, learner, scenario, display)
         if isinstance(saved, Results):
             return saved
         state = learner.start(scenario, saved)
@@ -52,7 +46,7 @@ def drive(settings: Settings, out: Path, source: ClientSource, display: Display)
             write_held_out(out, scenario)
         learner.write_model(state)
         stopwatch.lap(state.history, "total")
-        results = state.history.results(experiment.settings, tiers, learner.describe_hardware())
+        results: Results = state.history.results(learner.settings, tiers, learner.describe_hardware())
         write_run_report(out, results)
         # Last, because it marks the run as finished.
         write_text(out / RESULTS_FILE, results.model_dump_json(indent=1) + "\n")
@@ -60,19 +54,18 @@ def drive(settings: Settings, out: Path, source: ClientSource, display: Display)
 
 
 def _run_rounds(
-    learner: SliceLearner,
+    learner: Learner[Any],
     scenario: Scenario,
-    state: RunState,
+    state: State,
     out: Path,
     display: Display,
     stopwatch: "_Stopwatch",
 ) -> None:
     """Run the rounds that remain. Each is logged and saved, and each task's last is scored."""
-    history, tensorboard = state.history, learner.experiment.settings.runtime.tensorboard
-    done = state.server.elapsed - history.first_round
+    history, tensorboard = state.history, learner.settings.runtime.tensorboard
+    done = state.elapsed - history.first_round
     with (
         learner.training(scenario, state) as training,
-        CheckpointWriter(out) as checkpoints,
         round_log(out, history.first_round, done, tensorboard) as log,
         display.progress("Round", done + training.rounds_left, done) as advance,
     ):
@@ -86,39 +79,39 @@ def _run_rounds(
                 stopwatch.lap(history, "evaluate")
             history.add_round(record)
             log(record)
-            checkpoints.save(state)
+            training.save()
             advance(_status(record, history))
     stopwatch.lap(history, "train")
 
 
-def _read_parent(settings: Settings, out: Path) -> RunState:
+def _read_parent(settings: Settings, out: Path) -> State:
     """The final state of the run that `data.extends` names, if `settings` can extend it."""
     folder = as_path(settings.data.extends)
     check_outside(folder, out)
     check_unchanged(read_results(folder).config, settings)
-    state = read_checkpoint(folder)
-    if state is None or state.server.task != len(state.history.tasks):
+    state: State | None = learner_for(settings).read_checkpoint(folder)
+    if state is None or state.task != len(state.history.tasks):
         raise DrodError(
-            f"{folder} lacks its final {CHECKPOINT_FILE}, which holds the clients' buffers. "
+            f"{folder} lacks its final {CHECKPOINT_FILE}, which an extension goes on from. "
             "Restore it from a copy."
         )
     return state
 
 
 def _read_saved(
-    out: Path, experiment: Experiment, scenario: Scenario, display: Display
-) -> Results | RunState | None:
+    out: Path, learner: Learner[Any], scenario: Scenario, display: Display
+) -> Results | State | None:
     """The results if `out` holds this run finished, its checkpoint if unfinished, and None if it is new."""
 
     def check_same_run(settings: Settings, saved: Results | History) -> None:
-        check_same_settings(out, settings, experiment.settings)
+        check_same_settings(out, settings, learner.settings)
         if saved.data_fingerprint != scenario.fingerprint:
             origins = " or ".join(filter(None, (settings.data.source, settings.data.extends)))
             raise DrodError(
                 f"{out} holds a run on other data: {origins} has changed since it began. "
                 "Restore the data, or choose another --out."
             )
-        for plugin, digest in experiment.plugin_digests.items():
+        for plugin, digest in learner.plugin_digests.items():
             if saved.plugin_digests.get(plugin) != digest:
                 display.warn(f"The plugin {plugin} has changed since this run began.")
 
@@ -128,9 +121,10 @@ def _read_saved(
         check_same_run(results.config, results)
         display.note(f"{out} holds this run, finished.")
         return results
-    if state := read_checkpoint(out):
+    state: State | None = learner.read_checkpoint(out)
+    if state:
         check_same_run(state.settings, state.history)
-        display.note(f"Resuming {out} after round {state.server.elapsed - state.history.first_round}.")
+        display.note(f"Resuming {out} after round {state.elapsed - state.history.first_round}.")
     elif kept := [name for name in (RESULTS_FILE, MODEL_FILE) if name not in missing]:
         raise DrodError(
             f"{out} lacks {listing(missing)}, and has no checkpoint to write that from. "

@@ -6,11 +6,9 @@ from pathlib import Path
 
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import PARTIAL_SUFFIX, locked, write_text
-from drod.methods.experiment import assemble
 from drod.results.schema import REPORT_FILE, RESULTS_FILE
-from drod.runs import CONFIG_FILE
-from drod.runs.checkpoint import CHECKPOINT_FILE
-from drod.runs.model_file import MODEL_FILE
+from drod.runs import CHECKPOINT_FILE, CONFIG_FILE, MODEL_FILE
+from drod.runs.learner import learner_for
 from drod.runs.round_log import ROUNDS_FILE
 from drod.settings import Settings, load_settings, to_toml
 from drod.settings.data import READING_KEYS
@@ -41,7 +39,7 @@ def check_folder(folder: Path, settings: Settings) -> None:
 def check_holds_buffers(folder: Path) -> None:
     if (folder / FLEET_FILE).exists():
         raise DrodError(
-            f"{folder} is a fleet's run, whose replay buffers are with its clients. "
+            f"{folder} is a fleet's run, whose batches or replay buffers are with its clients. "
             "Resume or extend it with the drod fleet command that began it."
         )
 
@@ -50,7 +48,7 @@ def check_same_settings(folder: Path, stored: Settings, settings: Settings) -> N
     differing = differences(stored, settings)
     if differing and all(key.startswith("options.") for key in differing):
         # An option that is newer than the run stands at its default. The plugins are the caller's own.
-        differing = differences(assemble(stored).settings, settings)
+        differing = differences(learner_for(stored).resolve(stored)[0], settings)
     # These only decide which images are read, and the fingerprint says whether those are the same.
     differing = {key: values for key, values in differing.items() if key not in READING_KEYS}
     if differing:

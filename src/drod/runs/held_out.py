@@ -2,6 +2,7 @@
 
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +27,14 @@ _HINT = "Delete the run's report.html, and repeat its command to write it again.
 def write_held_out(folder: Path, scenario: Scenario) -> None:
     with replacing(folder / PIXELS_FILE) as partial, partial.open("wb") as file:
         np.save(file, scenario.scored_images)
-    header = {"tasks": len(scenario.scored_by_task), "pixels_crc32": _checksum(scenario.scored_images)}
+    header: dict[str, Any] = {
+        "tasks": len(scenario.scored_by_task),
+        "pixels_crc32": _checksum(scenario.scored_images),
+    }
     arrays = {f"task{task}": rows for task, rows in enumerate(scenario.scored_by_task)}
+    if scenario.scored_clients:
+        names, arrays["clients"] = np.unique(scenario.scored_clients, return_inverse=True)
+        header["clients"] = names.tolist()
     labels = np.ascontiguousarray(scenario.scored_labels)
     write_arrays(folder / LABELS_FILE, HELD_OUT_FORMAT, header, arrays | {"labels": labels})
     if seen := scenario.seen():
@@ -57,7 +64,8 @@ def read_held_out(folder: Path) -> HeldOut:
     except (OSError, ValueError) as error:
         raise DrodError(f"{folder / PIXELS_FILE} is damaged. {_HINT}") from error
     by_task = tuple(arrays[f"task{task}"] for task in range(header["tasks"]))
-    return HeldOut(images, arrays["labels"], by_task)
+    clients = tuple(header["clients"][client] for client in arrays.get("clients", ()))
+    return HeldOut(images, arrays["labels"], by_task, clients)
 
 
 def _checksum(images: Images) -> int:

@@ -10,11 +10,24 @@ from pydantic import BaseModel
 
 from drod._utils.display import Display
 from drod.data import Scenario
-from drod.federated.evaluation import Score
-from drod.federated.server import RoundRecord
+from drod.federated.record import RoundRecord
 from drod.results import metrics
-from drod.results.schema import Extension, OldAndNew, Results, Scores, Seconds, TierPlan, TierResult
+from drod.results.schema import (
+    Calibration,
+    Extension,
+    OldAndNew,
+    Probabilities,
+    Results,
+    Scores,
+    Seconds,
+    TierPlan,
+    TierResult,
+)
+from drod.results.scoring import Score, at_least, calibration_error
 from drod.settings import Settings
+
+_CONFUSIONS_KEPT = 20
+_LIBRARIES = {"trained": "torch", "frozen": "onnxruntime"}
 
 
 class TierHistory(BaseModel):
@@ -23,6 +36,11 @@ class TierHistory(BaseModel):
     hits: list[int] = []
     images: list[int] = []
     """Of each class, as last scored. In a real fleet, only clients that can run the tier count."""
+    confusions: list[tuple[int, int, int]] = []
+    by_client: dict[str, tuple[int, int]] = {}
+    by_probability: list[tuple[float, float, float]] = []
+    """These three are as in `Score`, and as last scored."""
+    calibration: Calibration | None = None
     bytes_sent: int = 0
     bytes_received: int = 0
 
@@ -87,6 +105,8 @@ class History(BaseModel):
             tier.class_il.append(score.class_il)
             tier.task_il.append(score.task_il)
             tier.hits, tier.images = score.hits, score.images
+            tier.confusions, tier.by_client = score.confusions[:_CONFUSIONS_KEPT], score.by_client
+            tier.by_probability = score.by_probability if tier.calibration else []
 
     def warn_once(self, warnings: Iterable[str], display: Display) -> None:
         for warning in warnings:
@@ -109,7 +129,9 @@ class History(BaseModel):
     def results(self, settings: Settings, plans: tuple[TierPlan, ...], hardware: dict[str, str]) -> Results:
         tiers = [self._tier_result(tier, plan) for tier, plan in zip(self.tiers, plans, strict=True)]
         fleet = {name: metrics.mean(getattr(tier, name) for tier in tiers) for name in Scores.model_fields}
-        versions = {name: importlib.metadata.version(name) for name in ("drod", "torch", "numpy")}
+        versions = {
+            name: importlib.metadata.version(name) for name in ("drod", _LIBRARIES[settings.learner], "numpy")
+        }
         return Results(
             config=settings,
             classes=self.classes,
@@ -156,5 +178,24 @@ class History(BaseModel):
             "accuracy_per_class": metrics.mean(map(metrics.percent, tier.hits, self._images(tier))),
             "bytes_sent": tier.bytes_sent,
             "bytes_received": tier.bytes_received,
+            "confusions": [
+                {"label": self.classes[true], "taken_for": self.classes[taken_for], "images": count}
+                for true, taken_for, count in tier.confusions
+            ],
+            "by_client": {name: {"images": n, "hits": hits} for name, (n, hits) in tier.by_client.items()},
+            "probabilities": _probabilities(tier),
         }
         return TierResult.model_validate(plan.model_dump() | measured)
+
+
+def _probabilities(tier: TierHistory) -> Probabilities | None:
+    if not tier.calibration:
+        return None
+    bins = np.array(tier.by_probability)
+    images, hits, _ = at_least(bins).astype(int).T.tolist()
+    return Probabilities(
+        **tier.calibration.model_dump(),
+        calibration_error=calibration_error(bins),
+        images_from=images,
+        hits_from=hits,
+    )

@@ -9,9 +9,9 @@ from pydantic import TypeAdapter
 from drod._utils.errors import DrodError
 from drod.nn.ladder import Ladder
 from drod.nn.model import GlobalModel
+from drod.runs import MODEL_FILE
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
 
-MODEL_FILE = "model.safetensors"
 MODEL_FORMAT = 1
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from drod._utils.errors import DrodError
 from drod._utils.files import cannot_write, replacing
-from drod.federated.server import RoundRecord
+from drod.federated.record import RoundRecord
 
 ROUNDS_FILE = "rounds.jsonl"
 ROUNDS_FORMAT = 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,38 +11,64 @@ import torch
 from drod._utils.display import Display
 from drod._utils.machine import require_memory
 from drod.data import Scenario
-from drod.federated.client import ClientState
-from drod.federated.evaluation import Score, ScoredSet, score
+from drod.data.scenario import pool_tasks
+from drod.federated.client import Client, ClientState
+from drod.federated.evaluation import ScoredSet, score
 from drod.federated.memory import check_memory, round_bytes
-from drod.federated.server import RoundRecord, Schedule, Server, ServerState
+from drod.federated.messages import Transport
+from drod.federated.record import RoundRecord
+from drod.federated.server import Schedule, Server, ServerState
 from drod.methods.experiment import Experiment, assemble
 from drod.methods.one_way import clear, closed_blocks
-from drod.nn.engine import Workers, choose_runtime
+from drod.nn.engine import Runtime, Workers, choose_runtime
 from drod.nn.model import GlobalModel
 from drod.nn.preprocessing import resident
 from drod.results.schema import TierPlan
-from drod.runs.checkpoint import CHECKPOINT_FILE, RunState
-from drod.runs.client_source import ClientSource, Run
+from drod.results.scoring import Score
+from drod.runs import CHECKPOINT_FILE
+from drod.runs.checkpoint import CheckpointWriter, RunState, read_checkpoint
+from drod.runs.client_source import ClientSource
 from drod.runs.extension.growth import grown_clients, grown_ladder, grown_server
 from drod.runs.folder import check_folder
 from drod.runs.history import History
+from drod.runs.learner import Training
 from drod.runs.limits import limit_warnings, meet_limits
+from drod.runs.local_transport import LocalTransport
 from drod.runs.model_file import TrainedModel, write_model
 from drod.runs.pretrained_start import read_pretrained, with_pretrained
 from drod.runs.round_log import require_tensorboard
 from drod.runs.tier_plans import budget_warnings, describe_tiers
-from drod.settings import Settings
+from drod.settings import Settings, load_settings
 
 
-class Training(NamedTuple):
-    rounds: Iterator[RoundRecord]
-    """Runs one round for each item, and updates the run's state in place."""
-    rounds_left: int
-    score: Callable[[RoundRecord], list[Score]]
-    """Scores each tier after a task's last round."""
+class SliceClients(NamedTuple):
+    transport: Transport
+    score: Callable[[RoundRecord], list[Score]] | None = None
+    """Scores each tier on the tasks learned so far. None if the server has the held-out images."""
 
 
-def check_setup(settings: Settings, out: Path) -> Experiment:
+@dataclass(frozen=True)
+class SliceRun:
+    """The `Run` of this learner."""
+
+    experiment: Experiment
+    scenario: Scenario
+    state: RunState
+    runtime: Runtime
+    workers: Workers
+
+    @property
+    def settings(self) -> Settings:
+        return self.experiment.settings
+
+    def simulated_clients(self) -> SliceClients:
+        client = Client(self.experiment, self.state.server.model.ladder, self.runtime, self.workers.stopping)
+        return SliceClients(
+            LocalTransport(client, self.state.clients, self.scenario, self.runtime, self.workers)
+        )
+
+
+def _checked(settings: Settings, out: Path) -> Experiment:
     """Make every check that needs no data, and return the methods that `settings` name."""
     experiment, runtime = assemble(settings), choose_runtime(settings)
     if settings.runtime.tensorboard:
@@ -52,7 +79,22 @@ def check_setup(settings: Settings, out: Path) -> Experiment:
 
 
 class SliceLearner:
-    """The driver calls these methods in order."""
+    """The `Learner` that trains."""
+
+    @staticmethod
+    def read_checkpoint(folder: Path) -> RunState | None:
+        return read_checkpoint(folder)
+
+    @staticmethod
+    def resolve(settings: Settings) -> tuple[Settings, dict[str, str]]:
+        experiment = assemble(settings)
+        return experiment.settings, experiment.plugin_digests
+
+    @staticmethod
+    def check_setup(settings: Settings, out: Path, display: Display) -> None:
+        # Asking a GPU for its memory would tie this process to it, though another may do the work.
+        on_cpu = {"runtime.device": "cpu"} if torch.cuda.device_count() else {}
+        _checked(load_settings(settings, on_cpu), out)
 
     def __init__(
         self, settings: Settings, out: Path, source: ClientSource, parent: RunState | None, display: Display
@@ -63,17 +105,35 @@ class SliceLearner:
         self._needs_budgets = bool(settings.fleet.limits) and not parent
         if self._needs_budgets and (classes := source.class_count(settings)) is not None:
             settings, self._needs_budgets = meet_limits(settings, classes), False
-        self.experiment = assemble(settings) if self._needs_budgets else check_setup(settings, out)
+        self.experiment = assemble(settings) if self._needs_budgets else _checked(settings, out)
         is_new = not parent and not (out / CHECKPOINT_FILE).exists()
         self._pretrained = (
             read_pretrained(settings, display) if is_new and settings.model.pretrained else None
         )
 
-    def size_for(self, scenario: Scenario) -> None:
+    @property
+    def settings(self) -> Settings:
+        return self.experiment.settings
+
+    @property
+    def plugin_digests(self) -> dict[str, str]:
+        return self.experiment.plugin_digests
+
+    def lay_out(self, scenario: Scenario) -> Scenario:
+        if self.experiment.continual.pools_tasks:
+            scenario = pool_tasks(scenario, first=len(self._parent.history.tasks) if self._parent else 0)
+            if self._parent:
+                method = self.settings.continual.method
+                warning = f"{method} keeps no old images, so extending it is fine-tuning on the new ones."
+                scenario = replace(scenario, warnings=(*scenario.warnings, warning))
+        self._size_for(scenario)
+        return scenario
+
+    def _size_for(self, scenario: Scenario) -> None:
         """Choose the tiers' shapes and the runtime, and refuse a run that does not fit in memory."""
         classes, parent = len(scenario.classes), self._parent
         if self._needs_budgets:
-            self.experiment = check_setup(meet_limits(self.experiment.settings, classes), self._out)
+            self.experiment = _checked(meet_limits(self.experiment.settings, classes), self._out)
         experiment, settings = self.experiment, self.experiment.settings
         self._ladder = (
             grown_ladder(parent.server.model.ladder, classes) if parent else experiment.ladder(classes)
@@ -108,7 +168,7 @@ class SliceLearner:
         experiment, runtime, server, tasks = self.experiment, self._runtime, state.server, scenario.tasks
         schedule = Schedule(tasks, scenario.pooled_tasks * experiment.settings.train.rounds)
         images = resident(scenario.scored_images, runtime.device)
-        scored = ScoredSet(images, scenario.scored_labels, scenario.scored_by_task)
+        scored = ScoredSet(images, scenario.scored_labels, scenario.scored_by_task, scenario.scored_clients)
 
         def score_on_server(_: RoundRecord) -> list[Score]:
             kernels = runtime.exact_kernels if server.task == len(tasks) else runtime.kernels
@@ -117,12 +177,14 @@ class SliceLearner:
 
         with (
             Workers(runtime) as workers,
-            self._source.connect(Run(experiment, scenario, state, runtime, workers)) as clients,
+            self._source.connect(SliceRun(experiment, scenario, state, runtime, workers)) as clients,
+            CheckpointWriter(self._out) as checkpoints,
         ):
             yield Training(
                 rounds=Server(experiment, schedule, server, clients.transport).rounds(),
                 rounds_left=(len(tasks) - server.task) * schedule.rounds - server.round,
                 score=clients.score or score_on_server,
+                save=lambda: checkpoints.save(state),
             )
 
     def write_model(self, state: RunState) -> None:

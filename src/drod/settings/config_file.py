@@ -12,6 +12,7 @@ from drod._utils.errors import DrodError, suggestion
 from drod._utils.files import Source, as_path, read_toml, require_format
 from drod.settings.error_messages import invalid_setting, unknown_setting
 from drod.settings.keys import as_flat, flatten, nest
+from drod.settings.learners import check_all_used, with_tier_count
 from drod.settings.model import BACKBONE_NAMES
 from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe
 from drod.settings.schema import Settings
@@ -27,6 +28,14 @@ def load_settings(config: Config = "demo", overrides: Mapping[str, Any] | None =
     """Read `config` and apply `overrides`, whose keys are dotted: `{"train.rounds": 5}`."""
     base = as_flat(config) if isinstance(config, Settings) else _read(config)
     return _validate(_layer(base, flatten(overrides or {})))
+
+
+def spelled_out(config: Source) -> dict[str, Any]:
+    """The dotted settings that a file gives itself, without those of its preset. A preset gives none."""
+    if isinstance(config, str) and config in PRESETS:
+        return {}
+    table = flatten(read_toml(as_path(config)))
+    return {key: value for key, value in table.items() if key not in ("format", "preset")}
 
 
 def to_toml(settings: Settings) -> str:
@@ -70,10 +79,11 @@ def require_known(keys: Iterable[str]) -> None:
 def _validate(flat: dict[str, Any]) -> Settings:
     require_known(flat)
     try:
-        settings = Settings.model_validate(nest(flat))
+        settings = Settings.model_validate(nest(with_tier_count(flat)))
     except ValidationError as error:
         raise invalid_setting(error, as_flat(Settings())) from error
     if (backbone := settings.model.backbone) not in BACKBONE_NAMES:
         raise DrodError(f"model.backbone cannot be {backbone!r}. {suggestion(backbone, BACKBONE_NAMES)}")
+    check_all_used(settings, as_flat(settings), as_flat(Settings()))
     check_recipe(settings)
     return settings

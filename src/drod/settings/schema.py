@@ -78,6 +78,10 @@ class Settings(Section):
     runtime: RuntimeSettings = RuntimeSettings()
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
+    @property
+    def learner(self) -> Literal["trained", "frozen"]:
+        return "frozen" if self.model.encoders else "trained"
+
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         buffer, tiers = self.continual.buffer, len(self.fleet.budgets)

@@ -4,6 +4,7 @@ from typing import Any
 
 from drod.settings import Settings
 from drod.settings.keys import defining, derived
+from drod.settings.learners import is_unused
 
 # Only shipped methods are named here, since a plugin may read any setting.
 _WITHOUT_THETA = ("width", "shortcut", "depth")
@@ -11,7 +12,7 @@ _WITHOUT_BUFFER = ("ewc", "lwf", "finetune", "joint")
 
 
 def ignored_keys(settings: Settings) -> set[str]:
-    ignored = derived(settings)
+    ignored = derived(settings) | {key for key in defining(settings) if is_unused(key, settings)}
     if settings.method.scheme == "scalefl":
         ignored |= {"method.geometry", "method.theta"}
     if settings.method.geometry in _WITHOUT_THETA:

@@ -1,5 +1,4 @@
 """The server. It reads no training image, and reaches clients only through a transport."""
 
-from drod.federated.server.exchange import RoundRecord
 from drod.federated.server.rounds import Schedule, Server
 from drod.federated.server.state import ServerState

@@ -1,11 +1,11 @@
 """The server's messages with its clients during one round, and the record of that round."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import cache
 
 from drod._utils.seeds import generator
 from drod.federated.messages import Kind, Reply, Request, Transport
+from drod.federated.record import RoundRecord
 from drod.federated.server.checks import check_reply
 from drod.methods.clock import Classes, Clock
 from drod.methods.experiment import Experiment
@@ -14,29 +14,6 @@ from drod.nn.tensors import Tensors, byte_count
 
 Recipients = Iterable[tuple[int, int]]
 """Clients, each with the tier whose model it is to get."""
-
-
-@dataclass
-class RoundRecord:
-    clock: Clock
-    sent: list[int]
-    """Bytes that each tier's clients sent."""
-    received: list[int]
-    clients: int = 0
-    """Those that trained."""
-    examples: int = 0
-    loss_sum: float = 0.0
-    figures: dict[str, float] = field(default_factory=dict)
-    """Whatever else is worth logging, by name."""
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def loss(self) -> float | None:
-        return self.loss_sum / self.examples if self.examples else None
-
-    @property
-    def ends_task(self) -> bool:
-        return self.clock.round == self.clock.rounds - 1
 
 
 class Exchange:

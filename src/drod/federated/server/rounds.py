@@ -8,7 +8,8 @@ import torch
 from drod._utils.errors import DrodError
 from drod._utils.seeds import generator
 from drod.federated.messages import Transport
-from drod.federated.server.exchange import Exchange, RoundRecord
+from drod.federated.record import RoundRecord
+from drod.federated.server.exchange import Exchange
 from drod.federated.server.state import ServerState
 from drod.federated.server.task_end import end_task, recalibrate
 from drod.federated.server.training import train_round

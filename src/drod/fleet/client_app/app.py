@@ -1,13 +1,20 @@
 """A client's reply to each of the server's messages. What it computes is up to its `RunHandler`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Protocol
 
+from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod.data import Scenario
 from drod.fleet import wire
 from drod.fleet.shared_settings import agreed_settings
 from drod.fleet.wire import Arrays, Refusal, Result
+from drod.runs.held_out import LABELS_FILE, PIXELS_FILE, SEEN_FILE, write_held_out
 from drod.settings import Settings, load_settings
+
+RUNS_FOLDER = "runs"
 
 
 class RunHandler(Protocol):
@@ -16,7 +23,12 @@ class RunHandler(Protocol):
     def join(self, name: str, settings: Settings, plan: wire.Plan) -> None:
         """Get ready for a run, with the settings that were agreed. Called again on each new connection."""
 
-    def handle(self, request: wire.RoundRequest, arrays: Arrays) -> tuple[Result, Arrays]: ...
+    def missing_file(self) -> str | None:
+        """The name of a file that it needs from the server before it can work."""
+
+    def store_file(self, content: bytes) -> None: ...
+
+    def handle(self, request: wire.Work, arrays: Arrays) -> tuple[Result, Arrays]: ...
 
     def score(self, request: wire.ScoreRequest, arrays: Arrays) -> Arrays: ...
 
@@ -62,7 +74,11 @@ class ClientApp:
                 settings = load_settings(self._settings, {"fleet.budgets": message.budgets})
                 self._handler.join(self._name, settings, message)
                 self._has_joined = True
-            case wire.RoundRequest() if self._has_joined:
+                return self._next_file(), {}
+            case wire.File() if self._has_joined and self._handler.missing_file() and "content" in arrays:
+                self._handler.store_file(arrays["content"].tobytes())
+                return self._next_file(), {}
+            case wire.RoundRequest() | wire.SumsRequest() | wire.CalibrationRequest() if self._has_joined:
                 return self._handler.handle(message, arrays)
             case wire.ScoreRequest() if self._has_joined:
                 return Result(), self._handler.score(message, arrays)
@@ -73,5 +89,23 @@ class ClientApp:
                 return Refusal(reason="It has had no handshake."), {}
         return Result(), {}
 
+    def _next_file(self) -> wire.FileRequest | Result:
+        return wire.FileRequest(name=name) if (name := self._handler.missing_file()) else Result()
+
     def _refuse(self, reason: str) -> None:
         self.is_done, self.refusal = True, DrodError(reason)
+
+
+@contextmanager
+def saving_final_model(folder: Path, scenario: Scenario, display: Display) -> Iterator[None]:
+    """Surrounds the writing of a model to a client's `folder`, so that the held-out images there match it."""
+    for name in (
+        PIXELS_FILE,
+        LABELS_FILE,
+        SEEN_FILE,
+    ):  # an earlier run's, whose labels may mean other classes
+        (folder / name).unlink(missing_ok=True)
+    yield
+    if len(scenario.scored_labels):
+        write_held_out(folder, scenario)
+    display.note(f"The run is over. {folder} holds this client's final model, for predict and export.")

@@ -8,10 +8,10 @@ import torch
 
 from drod._utils.files import PARTIAL_SUFFIX
 from drod.federated.client import ClientState
+from drod.fleet.client_app.app import RUNS_FOLDER
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
 
 STATE_FORMAT = 1
-RUNS_FOLDER = "runs"
 
 _FILE_NAME = re.compile(r"state-(\d+)-(\d+)\.safetensors")
 # The server writes a round's checkpoint during the next round, so it may go back to the start of the last.

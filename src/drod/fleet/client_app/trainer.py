@@ -1,7 +1,6 @@
 """A real client that trains its slice of the network, with the simulator's step loop."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,40 +12,22 @@ from drod.federated.client import Client, ClientState, Shard
 from drod.federated.evaluation import ScoredSet, count
 from drod.federated.memory import training_bytes
 from drod.federated.messages import Request
-from drod.fleet.client_app.app import ClientApp
+from drod.fleet.client_app.app import ClientApp, saving_final_model
 from drod.fleet.client_app.data import ClientData
 from drod.fleet.client_app.store import START, StateStore, Version, same_state
-from drod.fleet.flower.client_end import FlowerNode
-from drod.fleet.folders.reading import ClientFolder
 from drod.fleet.tensors import to_arrays, to_tensors
-from drod.fleet.wire import CURRENT_CLASSES, Arrays, BadPacket, Plan, Result, RoundRequest, ScoreRequest
+from drod.fleet.wire import CURRENT_CLASSES, Arrays, BadPacket, Plan, Result, RoundRequest, ScoreRequest, Work
 from drod.methods.continual import Classes
-from drod.methods.experiment import Experiment, assemble
-from drod.nn.engine import Runtime, Workers, choose_runtime
+from drod.methods.experiment import Experiment
+from drod.nn.engine import Runtime, Workers
 from drod.nn.ladder import Ladder
 from drod.nn.model import GlobalModel, Tier, TierModel
 from drod.nn.preprocessing import resident
 from drod.nn.slicing import Selection
 from drod.runs.extension.growth import grown_client
-from drod.runs.held_out import LABELS_FILE, PIXELS_FILE, SEEN_FILE, has_held_out, write_held_out
+from drod.runs.held_out import has_held_out, write_held_out
 from drod.runs.model_file import TrainedModel, write_model
 from drod.settings import Settings
-
-
-def run_client(
-    folder: ClientFolder, settings: Settings, load: Callable[[], ClientData], display: Display
-) -> None:
-    """Answer the server until the run ends. Raises if either side refuses the other.
-
-    `load` reads the images, which can take long, so it is called after every other check.
-    """
-    experiment, runtime = assemble(settings), choose_runtime(settings)
-    with folder.locked(), Workers(runtime) as workers:
-        node = FlowerNode(folder, display)
-        app = SliceTrainer(folder.path, experiment, load(), runtime, workers, display).app()
-        node.serve(app)
-    if app.refusal:
-        raise app.refusal
 
 
 @dataclass
@@ -89,8 +70,16 @@ class SliceTrainer:
         buffered = len(self._store.latest().labels)
         display.note(f"Joined as {name}, in tier {self._tier}, with {buffered:,} buffered images.")
 
-    def handle(self, request: RoundRequest, arrays: Arrays) -> tuple[Result, Arrays]:
+    def missing_file(self) -> None:
+        """Each request brings its weights."""
+
+    def store_file(self, content: bytes) -> None:
+        raise BadPacket("is for another learner")
+
+    def handle(self, request: Work, arrays: Arrays) -> tuple[Result, Arrays]:
         """The new state is on disk before the reply is sent."""
+        if not isinstance(request, RoundRequest):
+            raise BadPacket("is for another learner")
         device, clock = self._runtime.device, request.clock
         tensors = to_tensors(arrays, device)
         classes = Classes(request.old_classes, request.seen_classes, tensors.pop(CURRENT_CLASSES))
@@ -115,7 +104,7 @@ class SliceTrainer:
         images = resident(scenario.scored_images, torch.device("cpu"))
         scored = ScoredSet(images, scenario.scored_labels, scenario.scored_by_task)
         counts = count(model, scored, scenario.tasks[: request.tasks], runtime.exact_kernels, self._workers)
-        return asdict(counts)
+        return {name: array for name, array in counts.to_arrays().items() if name != "by_probability"}
 
     def save_final_model(self, arrays: Arrays) -> None:
         """The client's folder becomes a finished run with one tier. Each run's own folder has a copy."""
@@ -124,20 +113,10 @@ class SliceTrainer:
         model = GlobalModel(ladder, own.weights, (Tier(Selection(own.layout), own.statistics),))
         data = self._experiment.settings.data
         trained = TrainedModel(model, self._plan.classes, data.resize, data.intensity_range)
-        for name in (
-            PIXELS_FILE,
-            LABELS_FILE,
-            SEEN_FILE,
-        ):  # an earlier run's, whose labels may mean other classes
-            (self._folder / name).unlink(missing_ok=True)
-        for folder in (self._store.folder, self._folder):
-            write_model(folder, trained)
-        if len(self._scenario.scored_labels):
-            write_held_out(self._folder, self._scenario)
-        self._store.forget_history()
-        self._display.note(
-            f"The run is over. {self._folder} holds this client's final model, for predict and export."
-        )
+        with saving_final_model(self._folder, self._scenario, self._display):
+            for folder in (self._store.folder, self._folder):
+                write_model(folder, trained)
+            self._store.forget_history()
 
     def _first_state(self, earlier: StateStore | None) -> ClientState:
         classes = len(self._plan.classes)

@@ -7,7 +7,7 @@ from pathlib import Path
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.fleet.client_app.data import Partition
-from drod.fleet.client_app.trainer import run_client
+from drod.fleet.client_app.start import run_client
 from drod.fleet.folders.reading import ClientFolder
 from drod.settings import load_settings
 

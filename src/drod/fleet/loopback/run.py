@@ -11,7 +11,6 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.machine import require_memory
 from drod.fleet.client_app.data import PARTITION_FILE, write_partition
-from drod.fleet.client_app.store import START, StateStore
 from drod.fleet.flower.server_end import flower_link
 from drod.fleet.flower.superlink import SuperLink
 from drod.fleet.folders.private import write_private
@@ -19,11 +18,9 @@ from drod.fleet.folders.writing import check_names, write_fleet
 from drod.fleet.server_app.client_manager import ClientManager
 from drod.fleet.server_app.dispatcher import Dispatcher, WaitPolicy
 from drod.fleet.server_app.record import FleetRecord, new_plan, read_record
-from drod.fleet.server_app.transport import RemoteTransport, send_final_models
+from drod.fleet.server_app.remote import remote_learner, send_final_models
 from drod.fleet.services import Service, free_address
-from drod.fleet.wire import Plan
 from drod.results.schema import Results
-from drod.runs.checkpoint import CheckpointWriter
 from drod.runs.client_source import Clients, Run
 from drod.runs.driver import drive
 from drod.runs.folder import FLEET_FILE
@@ -57,50 +54,36 @@ def run_local(settings: Settings, out: Path, display: Display) -> Results:
 
 class LoopbackClients(SimulatedClients):
     @contextmanager
-    def connect(self, run: Run) -> Iterator[Clients]:
-        settings, display, address = run.experiment.settings, self._display, free_address()
+    def connect(self, run: Run[Clients]) -> Iterator[Clients]:
+        settings, display, address = run.settings, self._display, free_address()
         config = self._out / FLEET_FOLDER / _SETTINGS_FILE
         write_private(config, to_toml(settings))
         server, clients = write_fleet(config.parent, settings, address)
         folders = {name: client.path for name, client in clients.items()}
-        plan = self._move_buffers_to_clients(run, folders)
+        learner, record = remote_learner(settings)(run, display), read_record(self._out)
+        plan = record.plan if record else new_plan(run, learner.network())
+        learner.hand_over(folders, plan.run, is_resumed=record is not None)
+        if not record:
+            FleetRecord(plan=plan).write(self._out)
         with ExitStack() as stack:
             superlink = stack.enter_context(SuperLink(server, address))
             for client, folder in enumerate(folders.values()):
                 stack.callback((folder / PARTITION_FILE).unlink, missing_ok=True)
                 write_partition(folder, run.scenario, client)
-            run.runtime.kernels.prepare()  # compiled once, for every client to find in the cache
             processes = stack.enter_context(closing(_ClientProcesses(folders, config, display)))
             link = stack.enter_context(flower_link(server, superlink, processes.restart_killed, display))
             display.note(f"Starting {len(folders)} clients, with Flower's SuperLink on {address}.")
             for name in folders:
                 processes.start(name)
-            manager = ClientManager(link, settings, run.experiment.plugin_digests, display)
-            manager.plan = plan
+            manager = ClientManager(link, settings, self._plugin_digests, display)
+            manager.announce(plan, self._out)
             dispatcher = Dispatcher(manager, _WAIT_FOR_ALL, display)
             dispatcher.wait_for_clients()
-            yield Clients(RemoteTransport(dispatcher, run, display))
-            send_final_models(dispatcher, run.state.server.model, settings.fleet.members(), await_absent=True)
-        # With the buffers back in its checkpoint, the folder is a simulated run's, for `drod extend`.
-        run.state.clients = [StateStore(folder, plan.run).latest() for folder in folders.values()]
-        with CheckpointWriter(self._out) as checkpoints:
-            checkpoints.save(run.state)
+            yield learner.clients(dispatcher, plan.run, clients_score=False)
+            send_final_models(dispatcher, learner.final_model(), settings.fleet.members(), await_absent=True)
+        # With the clients' state back in its checkpoint, the folder is a simulated run's, for `drod extend`.
+        learner.take_back(folders, plan.run, self._out)
         (self._out / FLEET_FILE).unlink()
-
-    def _move_buffers_to_clients(self, run: Run, folders: Mapping[str, Path]) -> Plan:
-        """Returns the run's plan. A resumed run's clients have their buffers already."""
-        if record := read_record(self._out):
-            for folder in folders.values():
-                if StateStore(folder, record.plan.run).is_empty():
-                    raise DrodError(
-                        f"{folder} has lost its replay buffer. Restore it, or choose another --out."
-                    )
-            return record.plan
-        plan = new_plan(run)
-        for folder, state in zip(folders.values(), run.state.clients, strict=True):
-            StateStore(folder, plan.run).save(START, state)
-        FleetRecord(plan=plan).write(self._out)
-        return plan
 
 
 class _ClientProcesses:

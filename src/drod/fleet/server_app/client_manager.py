@@ -2,16 +2,20 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from drod._utils.display import Display
 from drod.fleet import wire
 from drod.fleet.link import Link
 from drod.fleet.shared_settings import handshake
 from drod.fleet.wire import BadPacket, Unpacked
+from drod.runs import ENCODERS_FOLDER
 from drod.settings import Settings
 
 # A reply may have float64 where its request had float32, and a few arrays more.
@@ -24,7 +28,7 @@ class Stage(Enum):
     JOINED = auto()
     """It has sent its class list."""
     READY = auto()
-    """It has the plan."""
+    """It has the plan, and the files that it needs."""
     CLOSED = auto()
     """Turned away, or sent its final tier. Nothing more passes on this connection."""
 
@@ -39,6 +43,8 @@ class Connection:
     answered: str | None = None
     """The id of the request that it answered last."""
     has_missed_deadline: bool = False
+    files: set[str] = field(default_factory=set)
+    """Those that it has been sent."""
 
 
 class Received(NamedTuple):
@@ -57,7 +63,13 @@ class ClientManager:
         self._class_lists: dict[str, wire.ClassList] = {}
         self.plan: wire.Plan | None = None
         """Once it is set, each client is sent it and becomes ready."""
+        self.files: dict[str, Path] = {}
+        """Those that a joining client may ask for, by name."""
         self.last_event = link.now()
+
+    def announce(self, plan: wire.Plan, out: Path) -> None:
+        """Set the plan, and offer the encoders of the run in `out`, if it has any."""
+        self.plan, self.files = plan, {path.name: path for path in (out / ENCODERS_FOLDER).glob("*.onnx")}
 
     def expected(self) -> list[str]:
         """The clients of this run that are not revoked."""
@@ -91,13 +103,18 @@ class ClientManager:
         return replies
 
     def send(
-        self, name: str, message: wire.Message, arrays: wire.Arrays | None = None, body: bytes | None = None
+        self,
+        name: str,
+        message: wire.Message,
+        arrays: wire.Arrays | None = None,
+        body: bytes | None = None,
+        reply_bytes: int = 0,
     ) -> str:
         """Returns the request's id."""
         client, request_id = self.connected[name], secrets.token_hex(8)
         packet = wire.pack(request_id, message, arrays, body)
         allowance = wire.MAX_HEADER_BYTES if client.stage is Stage.NEW else _REPLY_ALLOWANCE
-        self.link.send(name, packet, _REPLY_FACTOR * len(packet.body) + allowance)
+        self.link.send(name, packet, (reply_bytes or _REPLY_FACTOR * len(packet.body)) + allowance)
         client.awaited, client.asked, self.last_event = request_id, message, self.link.now()
         return request_id
 
@@ -129,6 +146,10 @@ class ClientManager:
                 return
             case Stage.JOINED, wire.Result():
                 client.stage = Stage.READY
+                return
+            case Stage.JOINED, wire.FileRequest(name=file) if file in self.files and file not in client.files:
+                client.files.add(file)
+                self.send(name, wire.File(), {"content": np.fromfile(self.files[file], np.uint8)})
                 return
             case Stage.CLOSED, _:
                 return

@@ -30,6 +30,8 @@ class WaitPolicy:
 class Instruction(NamedTuple):
     message: Message
     arrays: Arrays
+    reply_bytes: int = 0
+    """The size of the reply's arrays, if that does not follow from the size of these."""
 
 
 class Response(NamedTuple):
@@ -117,12 +119,12 @@ class Dispatcher:
         for received in self.clients.poll():
             self._accept_or_reject(received, exchange)
         for name in (unanswered := exchange.unanswered()):
-            client, (message, arrays) = self.clients.connected.get(name), exchange.instructions[name]
+            client, (message, arrays, size) = self.clients.connected.get(name), exchange.instructions[name]
             if client and client.stage is Stage.READY and client.awaited is None:
                 if id(arrays) not in exchange.bodies:
                     exchange.bodies[id(arrays)] = to_body(arrays)
                 exchange.request_ids[name] = self.clients.send(
-                    name, message, arrays, exchange.bodies[id(arrays)]
+                    name, message, arrays, exchange.bodies[id(arrays)], size
                 )
         return unanswered
 

@@ -3,12 +3,12 @@
 import hashlib
 import secrets
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from drod._utils.files import read_json, write_text
 from drod.fleet.wire import Plan
-from drod.nn.ladder import Ladder
 from drod.runs.client_source import Run
 from drod.runs.folder import FLEET_FILE
 
@@ -29,7 +29,11 @@ class FleetRecord(BaseModel):
 
 
 def new_plan(
-    run: Run, ancestors: tuple[str, ...] = (), first_task: int = 0, task_names: tuple[str, ...] = ()
+    run: Run[Any],
+    network: dict[str, Any],
+    ancestors: tuple[str, ...] = (),
+    first_task: int = 0,
+    task_names: tuple[str, ...] = (),
 ) -> Plan:
     return Plan(
         run=secrets.token_hex(8),
@@ -38,8 +42,8 @@ def new_plan(
         tasks=run.scenario.tasks,
         first_task=first_task,
         task_names=task_names,
-        budgets=run.experiment.settings.fleet.budgets,
-        ladder=TypeAdapter(Ladder).dump_python(run.state.server.model.ladder, mode="json"),
+        budgets=run.settings.fleet.budgets,
+        ladder=network,
     )
 
 

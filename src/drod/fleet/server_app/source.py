@@ -1,10 +1,11 @@
 """A real fleet as the driver's `ClientSource`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,17 +20,16 @@ from drod.fleet.link import Link
 from drod.fleet.server_app.client_manager import ClientManager
 from drod.fleet.server_app.dispatcher import Dispatcher, WaitPolicy
 from drod.fleet.server_app.record import FleetRecord, digest, new_plan, read_record
+from drod.fleet.server_app.remote import remote_learner, send_final_models
 from drod.fleet.server_app.settings import NO_SOURCE
-from drod.fleet.server_app.transport import RemoteTransport, send_final_models
 from drod.fleet.wire import ClassList
-from drod.methods.experiment import Experiment
 from drod.results.schema import Results
-from drod.runs.checkpoint import CHECKPOINT_FILE, RunState
+from drod.runs import CHECKPOINT_FILE
 from drod.runs.client_source import Clients, Run
 from drod.runs.driver import drive
 from drod.runs.extension.scenario import after_earlier_tasks
 from drod.runs.held_out import has_held_out, read_held_out
-from drod.runs.model_file import read_model
+from drod.runs.learner import State
 from drod.settings import Settings
 from drod.settings.data import DataSettings
 
@@ -64,9 +64,11 @@ class FleetClients:
     def class_count(self, settings: Settings) -> int | None:
         return len(self._record.plan.classes) if self._record else None
 
-    def scenario(self, experiment: Experiment, parent: RunState | None) -> Scenario:
+    def scenario(
+        self, settings: Settings, plugin_digests: Mapping[str, str], parent: State | None
+    ) -> Scenario:
         """It has no training images, and no others either unless the server has a test set."""
-        self._experiment, data = experiment, experiment.settings.data
+        self._settings, self._plugin_digests, data = settings, plugin_digests, settings.data
         self._test_set = None if data.source == NO_SOURCE else load_labelled(data, self._display)
         if self._test_set:
             self._display.note(self._test_set.note)
@@ -94,26 +96,27 @@ class FleetClients:
         return replace(scenario, fingerprint=fingerprint, warnings=(*warnings, *scenario.warnings))
 
     @contextmanager
-    def connect(self, run: Run) -> Iterator[Clients]:
-        self._record = self._record or self._write_record(run)
+    def connect(self, run: Run[Clients]) -> Iterator[Clients]:
+        learner = remote_learner(run.settings)(run, self._display)
+        self._record = self._record or self._write_record(run, learner.network())
         # A run that stopped before its first checkpoint has had its shapes solved again.
-        self._record.plan = self._record.plan.model_copy(update={"ladder": new_plan(run).ladder})
-        self._dispatcher.clients.plan = self._record.plan
-        if not self._has_waited and run.state.server.task < len(run.scenario.tasks):
+        self._record.plan = self._record.plan.model_copy(update={"ladder": learner.network()})
+        self._dispatcher.clients.announce(self._record.plan, self._out)
+        if not self._has_waited and run.state.task < len(run.scenario.tasks):
             self._wait_for_clients()
-        transport = RemoteTransport(self._dispatcher, run, self._display)
-        yield Clients(transport, None if self._test_set else transport.score)
+        yield learner.clients(self._dispatcher, self._record.plan.run, clients_score=not self._test_set)
 
     def send_final_models(self) -> None:
         """Send its tier of the finished model to each client that does not have it yet."""
-        record, tiers = self._record, self._experiment.settings.fleet.members()
+        record, tiers = self._record, self._settings.fleet.members()
         if not record or set(tiers) <= set(record.delivered):
             return
         clients = self._dispatcher.clients
-        clients.plan = record.plan
+        clients.announce(record.plan, self._out)
         owed = {name: tiers[name] for name in clients.expected() if name not in record.delivered}
+        model = remote_learner(self._settings).stored_model(self._out)
         # If no round was left, the clients have not yet had time to find the server.
-        sent = send_final_models(self._dispatcher, read_model(self._out).model, owed, not self._has_waited)
+        sent = send_final_models(self._dispatcher, model, owed, not self._has_waited)
         record.delivered += sorted(sent)
         record.write(self._out)
         if waiting := [name for name in owed if name not in sent]:
@@ -124,34 +127,32 @@ class FleetClients:
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
-        settings, plugins = self._experiment.settings, self._experiment.plugin_digests
-        return Dispatcher(
-            ClientManager(self._link(), settings, plugins, self._display), self._policy, self._display
-        )
+        clients = ClientManager(self._link(), self._settings, self._plugin_digests, self._display)
+        return Dispatcher(clients, self._policy, self._display)
 
     def _wait_for_clients(self) -> list[ClassList]:
         self._has_waited = True
         return self._dispatcher.wait_for_clients()
 
-    def _ask_clients(self, parent: RunState | None) -> tuple[TaskPlan, str]:
+    def _ask_clients(self, parent: State | None) -> tuple[TaskPlan, str]:
         """The tasks that the clients' classes make, and a fingerprint of all their data."""
         class_lists, known = self._wait_for_clients(), parent.history.classes if parent else ()
-        tasks = _merge_class_lists(class_lists, self._experiment.settings, known)
+        tasks = _merge_class_lists(class_lists, self._settings, known)
         self._display.note(f"New classes: {listing(tasks.classes[len(known) :]) or 'none'}.")
         fingerprints = [parent.history.data_fingerprint] if parent else []
         return tasks, digest(repr(fingerprints + [one.fingerprint for one in class_lists]).encode())
 
-    def _write_record(self, run: Run) -> FleetRecord:
+    def _write_record(self, run: Run[Any], network: dict[str, Any]) -> FleetRecord:
         ancestors: tuple[str, ...] = ()
-        if extends := run.experiment.settings.data.extends:
+        if extends := run.settings.data.extends:
             if earlier := read_record(Path(extends)):
                 ancestors = (earlier.plan.run, *earlier.plan.ancestors)
             else:
                 self._display.warn(
-                    f"{extends} is not this fleet's run, so the clients have no buffers from it."
+                    f"{extends} is not this fleet's run, so the clients have kept nothing of it."
                 )
-        names = () if run.experiment.continual.pools_tasks else self._tasks.names
-        plan = new_plan(run, ancestors, run.state.server.task, names)
+        names = () if run.scenario.pooled_tasks > 1 else self._tasks.names
+        plan = new_plan(run, network, ancestors, run.state.task, names)
         record = FleetRecord(plan=plan, pooled_tasks=run.scenario.pooled_tasks, fingerprint=self._fingerprint)
         record.write(self._out)
         return record

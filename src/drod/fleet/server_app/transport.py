@@ -1,28 +1,66 @@
-"""The round loop's transport to clients on other machines, which also score and get the final model."""
+"""The trained learner's transport to clients on other machines."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from pathlib import Path
+from typing import Any
 
-import numpy as np
+from pydantic import TypeAdapter
 
 from drod._utils.display import Display
-from drod.federated.evaluation import Counts, Score
+from drod._utils.errors import DrodError
 from drod.federated.messages import Reply, Request
-from drod.federated.server import RoundRecord, Schedule
+from drod.federated.record import RoundRecord
 from drod.federated.server.checks import reply_fault
-from drod.fleet.server_app.dispatcher import Check, Dispatcher, Instruction, Response
+from drod.fleet.client_app.store import START, StateStore
+from drod.fleet.server_app.dispatcher import Dispatcher, Instruction, Response
+from drod.fleet.server_app.remote import ModelOfTier, RemoteClients
 from drod.fleet.tensors import to_arrays, to_tensors
-from drod.fleet.wire import CURRENT_CLASSES, Arrays, FinalModel, RoundRequest, ScoreRequest
+from drod.fleet.wire import CURRENT_CLASSES, Arrays, RoundRequest
+from drod.nn.ladder import Ladder
 from drod.nn.model import GlobalModel
-from drod.nn.tensors import byte_count
-from drod.runs.client_source import Run
+from drod.results.scoring import Score
+from drod.runs.checkpoint import CheckpointWriter
+from drod.runs.model_file import read_model
+from drod.runs.slice_learner import SliceClients, SliceRun
 
-_LARGEST_COUNT = 10**9
+
+class RemoteSlices:
+    """The `RemoteLearner` that trains."""
+
+    @staticmethod
+    def stored_model(out: Path) -> ModelOfTier:
+        return _by_tier(read_model(out).model)
+
+    def __init__(self, run: SliceRun, display: Display) -> None:
+        self._run, self._display = run, display
+
+    def network(self) -> dict[str, Any]:
+        return dict(TypeAdapter(Ladder).dump_python(self._run.state.server.model.ladder, mode="json"))
+
+    def clients(self, dispatcher: Dispatcher, run_id: str, clients_score: bool) -> SliceClients:
+        transport = RemoteTransport(dispatcher, self._run, self._display)
+        return SliceClients(transport, transport.score if clients_score else None)
+
+    def final_model(self) -> ModelOfTier:
+        return _by_tier(self._run.state.server.model)
+
+    def hand_over(self, folders: Mapping[str, Path], run_id: str, is_resumed: bool) -> None:
+        for folder, state in zip(folders.values(), self._run.state.clients, strict=True):
+            if not is_resumed:
+                StateStore(folder, run_id).save(START, state)
+            elif StateStore(folder, run_id).is_empty():
+                raise DrodError(f"{folder} has lost its replay buffer. Restore it, or choose another --out.")
+        self._run.runtime.kernels.prepare()  # compiled once, for every client to find in the cache
+
+    def take_back(self, folders: Mapping[str, Path], run_id: str, out: Path) -> None:
+        self._run.state.clients = [StateStore(folder, run_id).latest() for folder in folders.values()]
+        with CheckpointWriter(out) as checkpoints:
+            checkpoints.save(self._run.state)
 
 
 class RemoteTransport:
-    def __init__(self, dispatcher: Dispatcher, run: Run, display: Display) -> None:
-        self._dispatcher, self._display = dispatcher, display
+    def __init__(self, dispatcher: Dispatcher, run: SliceRun, display: Display) -> None:
+        self._clients = RemoteClients(dispatcher, run, display)
         self._experiment, self._state = run.experiment, run.state
         self._round, self._step = -1, 0
 
@@ -44,46 +82,13 @@ class RemoteTransport:
             layout = model.ladder.layouts[asked[name].tier]
             return reply_fault(asked[name], _to_reply(response, "cpu"), layout, self._experiment.continual)
 
-        responses = self._exchange(str(clock), instructions, check)
+        responses = self._clients.exchange(str(clock), instructions, check)
         for name, request in asked.items():
             if name in responses:
                 yield request, _to_reply(responses.pop(name), str(model.device))
 
     def score(self, record: RoundRecord) -> list[Score]:
-        """Score each tier on the held-out images of the clients that can run it."""
-        server, tiers = self._state.server, self._experiment.settings.fleet.members()
-        seen = Schedule(self._state.history.tasks, rounds=1).seen(server.task - 1)
-        shapes = {"by_task": (server.task, 3), "by_class": (seen, 2)}
-        scores = []
-        for tier in range(len(server.model.tiers)):
-            tensors = server.model.tier_model(tier).to_tensors()
-            instruction = Instruction(ScoreRequest(tier=tier, tasks=server.task), to_arrays(tensors))
-            responses = self._exchange(
-                f"scoring task {server.task}",
-                {name: instruction for name, own in tiers.items() if own <= tier},
-                lambda _, response: _counts_fault(response.arrays, shapes),
-            )
-            total = {part: np.zeros(shape, np.int64) for part, shape in shapes.items()}
-            for name, (_, arrays) in responses.items():
-                total = {part: counts + arrays[part] for part, counts in total.items()}
-                record.received[tiers[name]] += byte_count(tensors)
-                record.sent[tiers[name]] += sum(counts.nbytes for counts in arrays.values())
-            if not total["by_class"].any():
-                warning = (
-                    f"Some scores of tier {tier} are missing: no client that can run it had images for them."
-                )
-                self._state.history.warn_once([warning], self._display)
-            scores.append(Counts(**total).score())
-        return scores
-
-    def _exchange(
-        self, label: str, instructions: dict[str, Instruction], check: Check
-    ) -> dict[str, Response]:
-        responses = self._dispatcher.exchange(label, instructions, check)
-        missing = (name for name in instructions if name not in responses)
-        warnings = (f"Client {name} missed some rounds: it was away, late or rejected." for name in missing)
-        self._state.history.warn_once(warnings, self._display)
-        return responses
+        return self._clients.score(_by_tier(self._state.server.model), record)
 
     def _to_message(self, request: Request) -> RoundRequest:
         return RoundRequest(
@@ -97,25 +102,9 @@ class RemoteTransport:
         )
 
 
-def send_final_models(
-    dispatcher: Dispatcher, model: GlobalModel, tiers: Mapping[str, int], await_absent: bool
-) -> set[str]:
-    """Send each client in `tiers` its tier, and return those that confirm it.
-
-    The last checkpoint must be on disk, because a client exits once it has its model.
-    """
-    final = cache(lambda tier: Instruction(FinalModel(), to_arrays(model.tier_model(tier).to_tensors())))
-    return dispatcher.deliver({name: final(tier) for name, tier in tiers.items()}, await_absent)
+def _by_tier(model: GlobalModel) -> ModelOfTier:
+    return lambda tier: to_arrays(model.tier_model(tier).to_tensors())
 
 
 def _to_reply(response: Response, device: str) -> Reply:
     return Reply(response.result.examples, to_tensors(response.arrays, device), response.result.loss)
-
-
-def _counts_fault(arrays: Arrays, shapes: dict[str, tuple[int, int]]) -> str | None:
-    found = {name: (counts.shape, counts.dtype.name) for name, counts in arrays.items()}
-    if found != {name: (shape, "int64") for name, shape in shapes.items()}:
-        return "has counts of the wrong shape"
-    if any(((part < 0) | (part > part[:, :1]) | (part > _LARGEST_COUNT)).any() for part in arrays.values()):
-        return "has impossible counts"
-    return None

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from drod._utils.files import write_text
-from drod.results.document import Document
+from drod.results.document import Chart, Document, Table
 from drod.results.formats.html import to_html
 from drod.results.labels import counted, method_name, proper_name
-from drod.results.run_report import charts, classes, tables
+from drod.results.run_report import answers, charts, classes, tables
 from drod.results.schema import REPORT_FILE, Results
 
 _VALIDATION_WARNING = "These are validation scores, for tuning. They are not test results."
@@ -18,8 +18,14 @@ def write_run_report(folder: Path, results: Results) -> None:
 
 def describe_run(results: Results) -> Document:
     settings = results.config
+    parts: list[Table | Chart]
+    if settings.learner == "frozen":
+        title, parts = method_name(settings), [tables.encoders(results)]
+    else:
+        title = f"{method_name(settings)} with {proper_name(settings.continual.method)}"
+        parts = [charts.budget_curves(results), tables.costs(results), tables.shapes(results)]
     return Document(
-        title=f"{method_name(settings)} with {proper_name(settings.continual.method)}",
+        title=title,
         summary=(
             f"{settings.data.source}: {counted(len(results.classes), 'class')} in "
             f"{counted(len(results.tasks), 'task')}, learnt by "
@@ -31,12 +37,13 @@ def describe_run(results: Results) -> Document:
         parts=[
             tables.scores(results),
             *tables.old_and_new(results),
+            *answers.by_client(results),
+            *answers.sureness(results),
             charts.accuracy_over_tasks(results),
             *tables.matrices(results),
             *classes.class_tables(results),
-            charts.budget_curves(results),
-            tables.costs(results),
-            tables.shapes(results),
+            *answers.confusions(results),
+            *parts,
             tables.provenance(results),
         ],
     )

@@ -28,7 +28,7 @@ def mean_after_each_task(matrix: Sequence[Sequence[float | None]]) -> list[float
 def accuracy_over_tasks(results: Results) -> Chart:
     def draw(figure: Figure) -> None:
         class_il, task_il = figure.subplots(1, 2, sharey=True)
-        for tier, style in zip(results.tiers, _tier_styles(results), strict=True):
+        for tier, style in zip(results.tiers, tier_styles(results), strict=True):
             for axes, matrix in ((class_il, tier.class_il_matrix), (task_il, tier.task_il_matrix)):
                 every = math.ceil(len(matrix) / _MOST_MARKED_TASKS)
                 means = mean_after_each_task(matrix)
@@ -37,7 +37,7 @@ def accuracy_over_tasks(results: Results) -> Chart:
             axes.set(title=title, xlabel="Tasks learnt", xlim=(0.5, len(results.tasks) + 0.5), ylim=(0, 100))
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         class_il.set_ylabel("Accuracy (%)")
-        _name_tiers(figure, results)
+        name_tiers(figure, results)
 
     caption = "After each task, the mean accuracy on all the tasks so far."
     return Chart("accuracy", "Accuracy over tasks", caption, (PAGE_INCHES + 1, 2.7), draw)
@@ -46,13 +46,13 @@ def accuracy_over_tasks(results: Results) -> Chart:
 def budget_curves(results: Results) -> Chart:
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
-        for tier, style in zip(results.tiers, _tier_styles(results), strict=True):
+        for tier, style in zip(results.tiers, tier_styles(results), strict=True):
             shortcut = np.geomspace(math.sqrt(tier.budget), 1, 60)
             axes.plot(shortcut, tier.budget / shortcut**2, color=style["color"], linewidth=0.9)
             axes.plot(tier.shortcut_ratio, tier.branch_ratio, markersize=7, markeredgecolor="white", **style)
         top = 1.05 * max(1, *(tier.branch_ratio for tier in results.tiers))
         axes.set(xlabel="Shortcut ratio s", ylabel="Branch ratio b", xlim=(0, 1.05), ylim=(0, top))
-        _name_tiers(figure, results)
+        name_tiers(figure, results)
 
     caption = (
         "Each line is one budget, b·s² = ρ, from width slicing at its top (θ = 0) to a full shortcut at its "
@@ -62,7 +62,7 @@ def budget_curves(results: Results) -> Chart:
     return Chart("budgets", "Tiers on the budget curve", caption, (5.4, 3.0), draw)
 
 
-def _tier_styles(results: Results) -> list[dict[str, Any]]:
+def tier_styles(results: Results) -> list[dict[str, Any]]:
     count = len(results.tiers)
     if count > len(COLOURS):
         shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, count))
@@ -73,11 +73,11 @@ def _tier_styles(results: Results) -> list[dict[str, Any]]:
     ]
 
 
-def _name_tiers(figure: Figure, results: Results) -> None:
+def name_tiers(figure: Figure, results: Results) -> None:
     count = len(results.tiers)
     if count <= len(COLOURS):
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
         return
-    shades = ListedColormap([style["color"] for style in _tier_styles(results)])
+    shades = ListedColormap([style["color"] for style in tier_styles(results)])
     scale = ScalarMappable(Normalize(-0.5, count - 0.5), shades)
     figure.colorbar(scale, ax=figure.axes, label="Tier", ticks=MaxNLocator(integer=True))

@@ -12,7 +12,7 @@ from drod.settings.keys import as_flat
 
 
 def tier_label(index: int, tier: TierPlan) -> str:
-    return f"Tier {index} (ρ = {tier.budget:.3g})"
+    return f"Tier {index}" if tier.encoder else f"Tier {index} (ρ = {tier.budget:.3g})"
 
 
 def scores(results: Results) -> Table:
@@ -26,7 +26,8 @@ def scores(results: Results) -> Table:
         "Results",
         "Percentages after the last task, each a mean over the tasks. Class-IL chooses among all classes; "
         "task-IL is told the task. Forgetting is the fall from a task's best accuracy, and backward transfer "
-        "the change since it was learnt. ρ is a tier's budget, as a share of the full network.",
+        "the change since it was learnt."
+        + ("" if results.tiers[0].encoder else " ρ is a tier's budget, as a share of the full network."),
         ["Tier", "Class-IL ↑", "Task-IL ↑", "Forgetting ↓", "Backward transfer ↑"],
         [Block(rows), Block([fleet])],
     )
@@ -79,6 +80,29 @@ def costs(results: Results) -> Table:
         "0.5% of its target. Traffic is that of all the tier's clients, over the whole run.",
         ["Tier", "Clients", "Parameters", "Multiply-adds", "Against budget", "Sent", "Received"],
         [Block(rows)],
+    )
+
+
+def encoders(results: Results) -> Table:
+    rows: list[list[Entry]] = [
+        [
+            tier_label(index, tier),
+            value_text(tier.encoder),
+            value_text(tier.licence or "not stated"),
+            *(number(count, ",") for count in (tier.clients, tier.features, tier.params, tier.macs)),
+            filesize.decimal(tier.bytes_sent),
+        ]
+        for index, tier in enumerate(results.tiers)
+    ]
+    return Table(
+        "encoders",
+        "Encoders",
+        "A tier runs its own encoder and all smaller ones, and its costs cover all. Multiply-adds are for "
+        "one image, and traffic is that of all the tier's clients. Pretrained encoders may have seen images "
+        "like these, so the scores cannot be set against those of training from scratch.",
+        ["Tier", "Encoder", "Licence", "Clients", "Features", "Parameters", "Multiply-adds", "Sent"],
+        [Block(rows)],
+        text_columns=3,
     )
 
 

@@ -1,6 +1,7 @@
 """An extension's scenario: the finished run's tasks and held-out images, followed by the new data's."""
 
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -46,6 +47,7 @@ def after_earlier_tasks(
         scored_images=held_out.images,
         scored_labels=held_out.labels,
         scored_by_task=held_out.by_task,
+        scored_clients=held_out.clients,
         warnings=tuple(warnings),
         seen_before=seen,
     )
@@ -70,6 +72,7 @@ def _without_trained(new: Scenario, seen: Seen | None) -> Scenario:
         scored_images=cache.gather([(new.scored_images, np.flatnonzero(is_fresh))]),
         scored_labels=new.scored_labels[is_fresh],
         scored_signatures=new.scored_signatures[is_fresh],
+        scored_clients=tuple(compress(new.scored_clients, is_fresh)),
         scored_by_task=tuple(row_of[rows[is_fresh[rows]]] for rows in new.scored_by_task),
         warnings=(*new.warnings, warning),
     )
@@ -98,10 +101,15 @@ def _joined(old: HeldOut, old_keys: Keys, old_tasks: Tasks, new: Scenario) -> He
         has_lost_all = not len(rows) and any(len(shard) for task in new.shards for shard in task)
         return np.flatnonzero(np.isin(old.labels, classes)) if has_lost_all else np.unique(row_of[rows])
 
+    clients = (
+        *(old.clients or [""] * len(old.labels)),
+        *(new.scored_clients[row] if new.scored_clients else "" for row in added.tolist()),
+    )
     return HeldOut(
         cache.gather([(old.images, np.arange(len(old.labels))), (new.scored_images, added)]),
         np.concatenate([old.labels, new.scored_labels[added]]),
         (*earlier, *map(rows_of_new_task, new.tasks, new.scored_by_task)),
+        clients if any(clients) else (),
     )
 
 

@@ -10,6 +10,7 @@ from drod.data.formats import open_source
 from drod.results.schema import read_results
 from drod.settings import Settings, load_settings
 from drod.settings.keys import differences, flatten
+from drod.settings.learners import HEAD_KEYS
 
 NOT_INHERITED: dict[str, Any] = {"data.tasks": 1, "data.class_order": "shuffled"}
 """The finished run's values describe its own data."""
@@ -52,7 +53,9 @@ def check_unchanged(finished: Settings, settings: Settings) -> None:
     changes = [
         f"{key} ({before} there, {after} here)"
         for key, (before, after) in differences(finished, settings).items()
-        if key.startswith(fixed) and before is not None  # an option that is newer than the run has no value
+        if key.startswith(fixed)
+        and key not in HEAD_KEYS
+        and before is not None  # an option that is newer than the run has no value
     ]
     if changes:
         raise DrodError(

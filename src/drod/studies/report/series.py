@@ -67,7 +67,7 @@ def group_into_series(runs: Sequence[Run], warnings: list[str]) -> list[Series]:
     if repeats:
         warnings.append(f"These runs repeat another, seed and all, and are left out: {listing(repeats)}.")
     _mark_origins(pooled, FINGERPRINT, _data_settings, lambda run: run.data_fingerprint)
-    _mark_origins(pooled, PLUGIN_SOURCE, lambda series: series.keys["plugins"], _plugin_source)
+    _mark_origins(pooled, PLUGIN_SOURCE, lambda series: series.settings.plugins, _plugin_source)
     return pooled
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.results.labels import value_text
-from drod.settings import Config, Settings, load_settings
+from drod.settings import Config, Settings
 from drod.settings.keys import digest
 from drod.studies.ignored_settings import ignored_keys
 from drod.studies.manifest import MANIFEST_SUFFIX, ExpectedCell, Manifest
@@ -56,15 +57,20 @@ def _keeps_name(grid: Grid, own: Changes, pins: Changes) -> bool:
 
 
 def _resolve(base: Config, fixed: Changes, varied: Changes, pins: Changes, arm: str, out: Path) -> Cell:
-    from drod.methods.experiment import assemble
-
-    experiment = assemble(load_settings(base, fixed | varied | pins))
+    settings, plugin_digests = _load(base, fixed | varied | pins)
     # Varying a setting that this cell ignores would only run it again under another name.
-    if unused := ignored_keys(experiment.settings) & varied.keys():
+    if unused := ignored_keys(settings) & varied.keys():
         varied = {key: value for key, value in varied.items() if key not in unused}
-        experiment = assemble(load_settings(base, fixed | varied | pins))
-    settings = experiment.settings
-    return Cell(out / folder_name(settings), settings, arm, dict(experiment.plugin_digests))
+        settings, plugin_digests = _load(base, fixed | varied | pins)
+    return Cell(out / folder_name(settings), settings, arm, dict(plugin_digests))
+
+
+def _load(base: Config, changes: Changes) -> tuple[Settings, dict[str, str]]:
+    from drod.runs.auto_settings import load_with_choices
+    from drod.runs.learner import learner_for
+
+    settings = load_with_choices(base, changes, Display())
+    return learner_for(settings).resolve(settings)
 
 
 def _cell_description(arm: str, swept: Changes, pins: Changes) -> str:
@@ -79,6 +85,8 @@ def folder_name(settings: Settings) -> str:
     theta = f"{method.theta:g}" if method.geometry == "drod" else ""
     geometry = "" if "method.geometry" in ignored else method.geometry + theta
     methods = _slug(f"{geometry}-{method.scheme}-{settings.continual.method}")
+    if settings.learner == "frozen":
+        methods = "frozen"
     return f"{methods}-seed{settings.seed}-{digest(settings)}"
 
 

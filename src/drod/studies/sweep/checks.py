@@ -10,7 +10,6 @@ from drod._utils.errors import DrodError
 from drod._utils.machine import usable_cores
 from drod.data import load_dataset, make_scenario
 from drod.results.schema import Results, read_results
-from drod.settings import load_settings
 from drod.settings.data import DataSettings
 from drod.settings.keys import as_flat, derived, differences
 from drod.studies.sweep.cells import Cell
@@ -31,20 +30,16 @@ def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
     return fingerprints
 
 
-def check_machine(cells: Sequence[Cell], jobs: int) -> None:
+def check_machine(cells: Sequence[Cell], jobs: int, display: Display) -> None:
     """Raise now if a cell would fail as it starts, as with a model that is too large or a missing GPU."""
-    import torch
-
-    from drod.runs.slice_learner import check_setup
+    from drod.runs.learner import learner_for
 
     share = divide_machine(jobs, usable_cores(), gpus=[])[-1]
-    # Asking a GPU for its memory would tie this process to it for the whole sweep.
-    on_cpu = {"runtime.device": "cpu"} if torch.cuda.device_count() else {}
     distinct = {json.dumps(as_flat(cell.settings) | {"seed": None}): cell for cell in cells}
     with tempfile.TemporaryDirectory() as empty:  # a fault in one cell's own folder must not stop the others
         for cell in distinct.values():
             try:
-                check_setup(load_settings(share.applied_to(cell.settings), on_cpu), Path(empty))
+                learner_for(cell.settings).check_setup(share.applied_to(cell.settings), Path(empty), display)
             except DrodError as error:
                 raise DrodError(f"{error}\nThat is in the cell {cell.folder.name}.") from error
 

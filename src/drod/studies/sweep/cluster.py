@@ -73,7 +73,7 @@ def request_for(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> tup
     """A cell's settings limited to its Ray resources, and those resources: its cores, and a GPU if any."""
     runtime = settings.runtime
     cores = 1 if runtime.cores == "auto" else runtime.cores
-    any_gpu = any(node.get("GPU", 0) for node in nodes)
+    any_gpu = settings.learner == "trained" and any(node.get("GPU", 0) for node in nodes)
     gpus = int(runtime.device.startswith("cuda") or (runtime.device == "auto" and any_gpu))
     # A cluster with no cores at all may be one that starts its workers on demand.
     fits = any(node.get("CPU", 0) >= cores and node.get("GPU", 0) >= gpus for node in nodes)

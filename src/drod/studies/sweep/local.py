@@ -40,7 +40,11 @@ class Share(NamedTuple):
         chosen: dict[str, Any] = {}
         if settings.runtime.cores == "auto":
             chosen["cores"] = self.cores
-        if settings.runtime.device in ("auto", "cuda") and self.gpu is not None:
+        if (
+            settings.runtime.device in ("auto", "cuda")
+            and self.gpu is not None
+            and settings.learner == "trained"
+        ):
             chosen["device"] = f"cuda:{self.gpu}"
         return settings.model_copy(update={"runtime": settings.runtime.model_copy(update=chosen)})
 

@@ -86,7 +86,7 @@ def sweep(
     }
     waiting = [cell for cell in cells if cell.folder not in finished]
     if ray is None:
-        check_machine(waiting, jobs or 1)
+        check_machine(waiting, jobs or 1, display)
     manifest = folder / manifest_name(parsed, base, pins)
     write_text(manifest, manifest_of(everything).model_dump_json())
 

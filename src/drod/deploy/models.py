@@ -1,0 +1,77 @@
+"""A finished run's model as `predict`, `evaluate` and `export` use it, whichever learner made it."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drod._utils.errors import DrodError
+from drod.data.dataset import Images, Integers
+from drod.frozen.features import as_input
+from drod.runs import MODEL_FILE
+from drod.runs.array_file import read_header
+
+Floats = NDArray[np.float32]
+
+_PIXELS_PER_BATCH = 2**16
+_BATCHES_PER_CHUNK = 32
+
+
+class Tier(Protocol):
+    threshold: float | None
+    """The lowest probability that counts as sure: infinite if none does, and None if uncalibrated."""
+
+    def logits(self, images: Images, cache: bool = True) -> Floats:
+        """uint8 [N, S, S, 3] to [N, classes]. With `cache`, work may be kept on disk for the next time."""
+
+    def write(
+        self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None
+    ) -> Callable[[Floats], Floats]:
+        """Export it, in int8 if that has example inputs. Returns the written file as a function."""
+
+
+class Model(Protocol):
+    classes: tuple[str, ...]
+    image_size: int
+    resize: str
+    intensity_range: tuple[float, ...]
+    tiers: int
+
+    def tier(self, index: int) -> Tier: ...
+
+    def check_format(self, kind: str) -> None:
+        """Raise if it cannot be exported as `kind` here."""
+
+
+def open_model(run: Path) -> Model:
+    """`run` is a run's folder, or the model's file itself."""
+    # Unlike Path's own, this test does not raise for a name that is too long.
+    if not (path := next(filter(os.path.isfile, (run / MODEL_FILE, run)), None)):
+        raise DrodError(f"{run} is not a finished run: it has no {MODEL_FILE}.")
+    if "encoders" in read_header(path):
+        from drod.deploy.frozen import FrozenTiers
+
+        return FrozenTiers(path)
+    from drod.deploy.classifier import TrainedTiers
+
+    return TrainedTiers(path)
+
+
+def tier_of(model: Model, index: int) -> Tier:
+    if index not in range(model.tiers):
+        raise DrodError(f"There is no tier {index}. This run has tiers 0, the largest, to {model.tiers - 1}.")
+    return model.tier(index)
+
+
+def input_batches(images: Images, rows: Integers | None = None) -> Iterator[Floats]:
+    """Yield `rows` (default: all) of uint8 `images` [N, S, S, 3] as batches [n, 3, S, S] in [0, 1]."""
+    return map(as_input, chunks(images, np.arange(len(images)) if rows is None else rows, batches=1))
+
+
+def chunks(images: Images, rows: Integers, batches: int = _BATCHES_PER_CHUNK) -> Iterator[Images]:
+    """Yield `images[rows]` in parts that are small enough to hold in memory."""
+    length = batches * max(1, _PIXELS_PER_BATCH // images.shape[1] ** 2)
+    return (images[rows[start : start + length]] for start in range(0, len(rows), length))

@@ -1,0 +1,71 @@
+"""A temperature and a threshold for each head, from counts of its answers on images that it has not seen."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from drod.data.dataset import Integers
+from drod.frozen.client import Batch
+from drod.frozen.head import Head
+from drod.results.schema import Calibration
+from drod.results.scoring import BINS, at_least, probability_bins, top_probability
+
+TEMPERATURES = np.geomspace(1e-4, 1, 121)
+FEWEST_IMAGES = 30
+
+# Below this many images of its own, a head makes up the number with smaller heads' answers.
+_AMPLE_IMAGES = 100
+_DEFAULT_TEMPERATURE = 0.1
+
+
+def counts_shape(tiers: int) -> tuple[int, ...]:
+    return tiers, 2, len(TEMPERATURES), BINS, 2
+
+
+def count_aside(heads: Mapping[int, Head], tiers: int, batches: Iterable[Batch]) -> Integers:
+    """A client's reply: how the `heads` of some tiers answer the images that `batches` set aside.
+
+    For each tier, it has the answers of that tier's head, and then those of the largest head that could be
+    run in its place. Each is, for every temperature and bin of probability, the answers and the right ones.
+    """
+    counts = np.zeros(counts_shape(tiers), np.int64)
+    for batch in batches:
+        usable = {tier: head for tier, head in heads.items() if head.width <= batch.features.shape[1]}
+        for tier, head in usable.items():
+            counts[tier, 0] += (answers := _answers(head, batch))
+            if tier == min(usable):
+                counts[:tier, 1] += answers
+    return counts
+
+
+def calibrate(counts: Integers, trust: float, accuracy: float) -> Calibration:
+    """From one tier's part of the total of `count_aside`, and the `head.trust` in its largest encoder.
+
+    Where sites differ, a tier's own clients say little about the others' images, so the smaller heads'
+    answers on those count too. All heads score on the same scale.
+    """
+    own, others = counts[:, 0, :, 0].sum(axis=1).tolist()
+    weight = min(1, max(1 - trust, (_AMPLE_IMAGES - own) / max(1, others)))
+    used = own + others * (weight > 0)
+    if used < FEWEST_IMAGES:
+        return Calibration(calibrated=False, images=used, temperature=_DEFAULT_TEMPERATURE, threshold=None)
+    bins = counts[0] + weight * counts[1]
+
+    # The Brier score of the answers. Doubting each a little keeps a faultless sample from giving certainty.
+    images, hits = bins[..., 0], bins[..., 1] * (used + 1) / (used + 2)
+    probability = (np.arange(BINS) + 0.5) / BINS
+    best = int((hits @ (1 - probability) ** 2 + (images - hits) @ probability**2).argmin())
+
+    sure, right = at_least(bins[best]).T
+    reached = np.flatnonzero((sure > 0) & (right >= accuracy * sure - 1e-9))
+    threshold = int(reached[0]) / BINS if len(reached) else None
+    return Calibration(calibrated=True, images=used, temperature=TEMPERATURES[best], threshold=threshold)
+
+
+def _answers(head: Head, batch: Batch) -> Integers:
+    """[temperatures, BINS, 2]. A class whose images were all set aside is left out: the head never met it."""
+    kept = np.isin(batch.labels, np.flatnonzero(head.weights.any(axis=0)))
+    scores = head.logits(batch.features[kept])
+    right = scores.argmax(axis=1) == batch.labels[kept]
+    bins = [probability_bins(top_probability(scores / one), right) for one in TEMPERATURES.astype(np.float32)]
+    return np.array(bins)[..., :2].astype(np.int64)

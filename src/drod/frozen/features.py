@@ -1,0 +1,205 @@
+"""Images to features through ONNX Runtime, with a cache on disk that finds them again by content."""
+
+import hashlib
+import importlib.util
+import mmap
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from drod._utils import machine
+from drod._utils.errors import DrodError
+from drod._utils.files import replacing
+from drod.data.dataset import Images, Integers
+from drod.settings import Settings
+
+INPUT, FEATURES = "images", "features"
+STEPS = 2**14
+"""Features are whole multiples of 1 / STEPS, so that their sums in float64 are exact in any order."""
+
+Features = NDArray[np.int16]
+"""[N, D] in units of 1 / STEPS. Each encoder's block has length 1, and the smallest tier's comes first."""
+Digests = NDArray[np.uint64]
+"""[N, 2]: 128 bits of the hash of each image's pixels."""
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+_BATCH = 4
+_IMAGES_PER_COMMIT = 64
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """An ONNX file from images at the run's size to one block of features."""
+
+    name: str
+    sha256: Sha256
+    source_sha256: Sha256
+    """Of the file that it was made from, before the resizing was added."""
+    features: int
+    params: int
+    macs: int
+    file_bytes: int
+    licence: str = ""
+
+
+def require_onnx(packages: Sequence[str] = ("onnx", "onnxruntime")) -> None:
+    if not all(map(importlib.util.find_spec, packages)):
+        raise DrodError("Frozen encoders need drod's extra onnx: pip install '.[onnx]' in drod's folder.")
+
+
+def thread_count(settings: Settings) -> int:
+    return machine.usable_cores() if settings.runtime.cores == "auto" else settings.runtime.cores
+
+
+def encoder_file(folder: Path, encoder: Encoder) -> Path:
+    return folder / f"{encoder.sha256[:32]}.onnx"
+
+
+def read_encoder(folder: Path, encoder: Encoder) -> bytes:
+    path = encoder_file(folder, encoder)
+    hint = "Restore it from a copy."
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise DrodError(
+            f"Cannot read {path}, the encoder {encoder.name}: {error.strerror}. {hint}"
+        ) from error
+    if hashlib.sha256(content).hexdigest() != encoder.sha256:
+        raise DrodError(f"{path} is not the file of {encoder.name} that this run began with. {hint}")
+    return content
+
+
+def keep_encoder(source: Path, target: Path, encoder: Encoder) -> None:
+    """Put the encoder's file from the folder `source` in the folder `target` too."""
+    if (path := encoder_file(target, encoder)).is_file():
+        return
+    content = read_encoder(source, encoder)
+    with replacing(path) as partial:
+        try:  # these files are never changed in place, so all the runs on a disk can share one copy
+            partial.hardlink_to(encoder_file(source, encoder))
+        except OSError:
+            partial.write_bytes(content)
+
+
+def open_session(content: bytes, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # faults arrive as exceptions
+    # Several sessions take turns, and the idle ones' threads would spin on the cores that the busy one needs.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Weights that a graph seeks in other files are sought where there can be none.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def as_input(images: Images) -> NDArray[np.float32]:
+    """uint8 [N, S, S, 3] to [N, 3, S, S] in [0, 1]."""
+    return np.divide(images.transpose(0, 3, 1, 2), np.float32(255), dtype=np.float32, order="C")
+
+
+def digests(images: Images) -> Digests:
+    found = bytearray()
+    for start in range(0, len(images), _IMAGES_PER_COMMIT):
+        for image in images[start : start + _IMAGES_PER_COMMIT]:
+            found += hashlib.sha256(np.ascontiguousarray(image).data).digest()[:16]
+        _release(images)
+    return np.frombuffer(found, "<u8").reshape(-1, 2)
+
+
+def tier_widths(encoders: Sequence[Encoder]) -> list[int]:
+    """How many features each tier has: its own encoder's and all smaller ones'. Largest tier first."""
+    return [sum(encoder.features for encoder in encoders[tier:]) for tier in range(len(encoders))]
+
+
+def encoders_for(encoders: Sequence[Encoder], width: int) -> list[Encoder]:
+    """Those that give the first `width` features, in the features' order: the smallest tier's first."""
+    return list(encoders[tier_widths(encoders).index(width) :])[::-1]
+
+
+@dataclass
+class Extractor:
+    """Runs `encoders`, which come largest tier first. A file is read only if an image is not in the cache."""
+
+    encoders: Sequence[Encoder]
+    folder: Path
+    """Holds each encoder's file, named by its hash."""
+    threads: int
+    _sessions: dict[str, Any] = field(default_factory=dict)
+
+    def features(self, width: int, images: Images, rows: Integers, keys: Digests) -> Features:
+        """[len(rows), width] for `images[rows]`, whose `digests` are `keys`."""
+        return np.hstack(
+            [self._cached(one, images, rows, keys) for one in encoders_for(self.encoders, width)]
+        )
+
+    def uncached(self, width: int, inputs: NDArray[np.float32]) -> Features:
+        """The same for images that are not expected again, given `as_input`."""
+        return np.hstack([self._run(one, inputs) for one in encoders_for(self.encoders, width)])
+
+    def _cached(self, encoder: Encoder, images: Images, rows: Integers, keys: Digests) -> Features:
+        found = np.empty((len(rows), encoder.features), np.int16)
+        with _cache(encoder) as cache:
+            missing = []
+            for place, key in enumerate(keys):
+                stored = cache.execute(
+                    "SELECT value FROM features WHERE key = ?", (key.tobytes(),)
+                ).fetchone()
+                if stored:
+                    found[place] = np.frombuffer(stored[0], "<i2")
+                else:
+                    missing.append(place)
+            for start in range(0, len(missing), _IMAGES_PER_COMMIT):
+                some = missing[start : start + _IMAGES_PER_COMMIT]
+                for batch in (some[first : first + _BATCH] for first in range(0, len(some), _BATCH)):
+                    found[batch] = self._run(encoder, as_input(images[rows[batch]]))
+                _release(images)
+                with cache:
+                    entries = (
+                        (keys[place].tobytes(), found[place].astype("<i2").tobytes()) for place in some
+                    )
+                    cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", entries)
+        return found
+
+    def _run(self, encoder: Encoder, inputs: NDArray[np.float32]) -> Features:
+        if encoder.sha256 not in self._sessions:
+            self._sessions[encoder.sha256] = open_session(read_encoder(self.folder, encoder), self.threads)
+        (output,) = self._sessions[encoder.sha256].run([FEATURES], {INPUT: inputs})
+        if not np.isfinite(output).all():
+            raise DrodError(f"The encoder {encoder.name} gives values that are not finite. Choose another.")
+        features: Features = output.astype(np.int16)
+        return features
+
+
+@contextmanager
+def _cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
+    """One database for each encoder file, which several processes may fill at once."""
+    path = machine.cache_folder() / "features" / f"{encoder.sha256[:32]}.sqlite"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path, timeout=600)) as cache:
+            cache.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
+            yield cache
+    except (OSError, sqlite3.Error) as error:
+        raise DrodError(
+            f"Cannot use the cache {path}: {error}. Delete that file, or set DROD_CACHE to another folder."
+        ) from error
+
+
+def _release(images: Images) -> None:
+    """Hand back the pages of mapped `images`, which would otherwise pile up in this process's memory."""
+    base: Any = images
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if isinstance(base, mmap.mmap):
+        with suppress(AttributeError):  # not on Windows
+            base.madvise(mmap.MADV_DONTNEED)

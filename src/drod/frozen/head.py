@@ -1,0 +1,215 @@
+"""From each tier's sums to each tier's linear head, by ridge regression. No image is needed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drod.frozen.features import STEPS, Features
+from drod.frozen.sums import Arrays, Doubles, Sums
+
+# The regression that fills in a block. The constant term is all but free.
+_FILL_PENALTY, _CONSTANT_PENALTY = 1.0, 1e-2
+# How fast a block loses weight as the images that lack it look different, or are of classes it never met.
+_SHIFT_COST, _UNMET_COST = 8.0, 3.0
+_BLOCK = 128
+
+Matrix = NDArray[np.floating[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    weights: NDArray[np.float32]
+    """[width, classes], for features of length 1."""
+    bias: NDArray[np.float32]
+    """[classes]"""
+
+    @property
+    def width(self) -> int:
+        return len(self.weights)
+
+    def logits(self, features: Features) -> NDArray[np.float32]:
+        """[N, classes]. `features` may be those of a larger tier."""
+        scaled: NDArray[np.float32] = np.divide(features[:, : self.width], STEPS, dtype=np.float32)
+        return scaled @ self.weights + self.bias
+
+    def at_temperature(self, temperature: float) -> Self:
+        scale = np.float32(temperature)
+        return replace(self, weights=self.weights / scale, bias=self.bias / scale)
+
+    def to_arrays(self, prefix: str = "") -> Arrays:
+        return {f"{prefix}weights": self.weights, f"{prefix}bias": self.bias}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], prefix: str = "") -> Self:
+        return cls(arrays[f"{prefix}weights"], arrays[f"{prefix}bias"])
+
+
+def solve_heads(
+    by_tier: Sequence[Sums], penalty: float, dtype: type[np.floating[Any]] = np.float64
+) -> list[Head]:
+    """Each tier's head, from all the tiers' images. Both lists have the largest tier first.
+
+    A head leaves out the encoders that no image has passed through, so it may be a smaller tier's.
+    """
+    classes, smallest = len(by_tier[0].counts), by_tier[-1].features
+    largest = next((tier for tier, sums in enumerate(by_tier) if sums.images), None)
+    if largest is None:
+        return [Head(np.zeros((smallest, classes), np.float32), np.zeros(classes, np.float32))] * len(by_tier)
+    by_tier, present = by_tier[largest:], np.flatnonzero(sum(sums.counts for sums in by_tier))
+    moments = filled_in([_moments(sums, present, dtype) for sums in by_tier])
+    solved = _ridge(moments, len(present), [sums.features for sums in by_tier], penalty)
+
+    heads: list[Head] = []
+    for tier, (weights, bias) in reversed(list(enumerate(solved))):
+        # A class with no images is never the answer: the others' scores have a mean above 0.
+        head = Head(np.zeros((len(weights), classes), np.float32), np.full(classes, -1, np.float32))
+        head.weights[:, present], head.bias[present] = weights, bias
+        heads.insert(0, _blended(head, heads[0], trust(by_tier, tier)) if heads else head)
+    return [heads[0]] * largest + heads
+
+
+def filled_in(by_tier: list[Matrix]) -> Matrix:
+    """Σ u uᵀ over all images, as if each had the largest tier's features. `by_tier` is used up.
+
+    u is [1, one-hot label, features], and `by_tier` has each tier's own Σ u uᵀ, largest tier first. Going up
+    from the smallest, a tier's new block is regressed on the rest of u, over the images that have it. The
+    images that lack it get its prediction, and the residuals' covariance.
+    """
+    lacking = by_tier.pop()
+    having = by_tier[:1]
+    for own in by_tier[1:]:
+        having.append(own + having[-1][: len(own), : len(own)])
+    while by_tier:
+        known, (total, have) = len(lacking), (by_tier.pop(), having.pop())
+        if lacking[0, 0]:
+            ratio, penalties = lacking[0, 0] / have[0, 0], np.full(known, _FILL_PENALTY, have.dtype)
+            penalties[0] = _CONSTANT_PENALTY
+            factor = _cholesky(have[:known, :known].copy(), penalties)
+            half = _forward(factor, have[:known, known:])
+            fit = _backward(factor, half)
+            cross = lacking @ fit
+            # fitᵀ cross, and `ratio` times the residuals' scatter: have − halfᵀ half − fitᵀ penalties fit.
+            total[known:, known:] += ratio * (have[known:, known:] - half.T @ half) + fit.T @ (
+                cross - ratio * penalties[:, None] * fit
+            )
+            total[:known, :known] += lacking
+            total[:known, known:] += cross
+            total[known:, :known] += cross.T
+        lacking = total
+    return lacking
+
+
+def trust(by_tier: Sequence[Sums], tier: int) -> float:
+    """The weight of a tier's own head against the next smaller tier's, from 0 to 1.
+
+    Filling in assumes that the images which lack a block are like those which have it. No image can test the
+    block itself, but all have a label and the smallest tier's features, which show how far that is from true.
+    """
+    if not any(sums.images for sums in by_tier[tier + 1 :]):
+        return 1.0
+    width = by_tier[-1].features
+    having, lacking = (
+        sum((sums.prefix(width) for sums in group[1:]), group[0].prefix(width))
+        for group in (by_tier[: tier + 1], by_tier[tier + 1 :])
+    )
+    of_unmet_classes = float(lacking.counts[having.counts == 0].sum())
+    doubt = _SHIFT_COST * shift(having, lacking) * lacking.images + _UNMET_COST * of_unmet_classes
+    return 1 / (1 + doubt / (having.images + lacking.images))
+
+
+def shift(first: Sums, second: Sums) -> float:
+    """The squared distance between a class's means in two groups, over the variance within a class.
+
+    It is a mean over the classes that both have, less what chance explains, so like groups give about 0.
+    """
+    shared, scatter, freedom = (first.counts > 0) & (second.counts > 0), 0.0, 0
+    for sums in (first, second):
+        has = sums.counts > 0
+        scatter += sums.trace() - float((sums.class_sums[has] ** 2).sum(axis=1) @ (1 / sums.counts[has]))
+        freedom += sums.images - int(has.sum())
+    if not (shared.any() and freedom and scatter > 0):
+        return 0.0
+    means = [sums.class_sums[shared] / sums.counts[shared, None] for sums in (first, second)]
+    weights = 1 / (1 / first.counts[shared] + 1 / second.counts[shared])
+    distances = ((means[0] - means[1]) ** 2).sum(axis=1) / (scatter / freedom)
+    return max(0.0, float((weights @ distances - len(weights)) / weights.sum()))
+
+
+def _blended(own: Head, smaller: Head, weight: float) -> Head:
+    weights = weight * own.weights
+    weights[: smaller.width] += (1 - weight) * smaller.weights
+    return Head(weights, weight * own.bias + (1 - weight) * smaller.bias)
+
+
+def _ridge(
+    moments: Matrix, classes: int, widths: Sequence[int], penalty: float
+) -> list[tuple[Matrix, Matrix]]:
+    """The weights and bias for each of `widths`. A class's target is (images ÷ classes) ÷ its count."""
+    start = 1 + classes
+    images, counts, mean = moments[0, 0], moments[0, 1:start], moments[0, start:] / moments[0, 0]
+    gram = moments[start:, start:]
+    for row in range(0, len(gram), _BLOCK):
+        gram[row : row + _BLOCK] -= np.outer(images * mean[row : row + _BLOCK], mean)
+    cross = (moments[start:, 1:start] / counts - mean[:, None]) * (images / classes)
+    # A smaller tier's Gram matrix is a corner of a larger one's, and so is its factor.
+    factor = _cholesky(gram, penalty)
+    half = _forward(factor, cross)
+    solved = [_backward(factor[:width, :width], half[:width]) for width in widths]
+    return [(weights, 1 / classes - mean[: len(weights)] @ weights) for weights in solved]
+
+
+def _moments(sums: Sums, present: NDArray[np.intp], dtype: type[np.floating[Any]]) -> Matrix:
+    """Σ u uᵀ for u = [1, the label one-hot among `present`, features]."""
+    start = 1 + len(present)
+    moments = np.zeros((start + sums.features,) * 2, dtype)
+    counts: Doubles = sums.counts[present]
+    moments[0, 0], moments[1:start, 0], moments[1:start, 1:start] = counts.sum(), counts, np.diag(counts)
+    moments[start:, 0], moments[start:, 1:start] = sums.class_sums.sum(axis=0), sums.class_sums[present].T
+    for row in range(sums.features):
+        first = row * (row + 1) // 2
+        moments[start + row, start : start + row + 1] = sums.triangle[first : first + row + 1]
+    for row in range(0, len(moments), _BLOCK):  # mirrored in strips, which stay in the processor's cache
+        end = row + _BLOCK
+        moments[row:end, row:end] += np.tril(moments[row:end, row:end], -1).T
+        moments[row:end, end:] = moments[end:, row:end].T
+    return moments
+
+
+def _cholesky(factor: Matrix, diagonal: float | Matrix) -> Matrix:
+    """Add `diagonal` to `factor`, and turn that into its lower Cholesky factor, in place.
+
+    NumPy's own always works in float64, and copies its input twice by columns, so it gets only small blocks.
+    """
+    factor[np.diag_indices(len(factor))] += diagonal
+    for start in range(0, len(factor), _BLOCK):
+        end = start + _BLOCK
+        factor[start:, start:end] -= factor[start:, :start] @ factor[start:end, :start].T
+        factor[start:end, start:end] = corner = np.linalg.cholesky(factor[start:end, start:end])
+        factor[end:, start:end] = factor[end:, start:end] @ np.linalg.inv(corner).T
+        factor[start:end, end:] = 0
+    return factor
+
+
+def _forward(factor: Matrix, right: Matrix) -> Matrix:
+    """Solve `factor` x = `right`. NumPy has no triangular solver."""
+    solved = np.empty_like(right)
+    for start in range(0, len(factor), _BLOCK):
+        rows = slice(start, start + _BLOCK)
+        solved[rows] = np.linalg.inv(factor[rows, rows]) @ (
+            right[rows] - factor[rows, :start] @ solved[:start]
+        )
+    return solved
+
+
+def _backward(factor: Matrix, right: Matrix) -> Matrix:
+    """Solve `factor`ᵀ x = `right`."""
+    solved = np.empty_like(right)
+    for start in reversed(range(0, len(factor), _BLOCK)):
+        rows, below = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
+        solved[rows] = np.linalg.inv(factor[rows, rows]).T @ (
+            right[rows] - factor[below, rows].T @ solved[below]
+        )
+    return solved

@@ -1,0 +1,59 @@
+"""A finished model of frozen encoders: what it is made of, and what each tier costs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from drod.frozen.features import Encoder, tier_widths
+from drod.frozen.head import Head
+from drod.frozen.sums import triangle_size
+from drod.results.schema import Calibration, TierPlan
+from drod.settings import Settings
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    encoders: tuple[Encoder, ...]
+    """Largest first."""
+    folder: Path
+    """Holds their files."""
+    heads: tuple[Head, ...]
+    """One for each tier, already divided by its temperature."""
+    calibrations: tuple[Calibration, ...]
+    classes: tuple[str, ...]
+    image_size: int
+    resize: str
+    intensity_range: tuple[float, ...]
+
+
+def reply_bytes(classes: int, features: int) -> int:
+    """Of a client's sums for one task."""
+    return 2 * 8 * (classes * (1 + features) + triangle_size(features))
+
+
+def describe_tiers(settings: Settings, known: Sequence[Encoder], classes: int) -> tuple[TierPlan, ...]:
+    """`known` has the encoders of the smallest tiers, or of all. The other tiers' costs are left open."""
+    names, tiers = settings.model.encoders, list(settings.fleet.members().values())
+    costs: list[dict[str, object]] = [{"params": None, "macs": None}] * (len(names) - len(known))
+    macs = []
+    for tier, width in enumerate(tier_widths(known)):
+        head, encoders = (width + 1) * classes, known[tier:]
+        macs.append(sum(one.macs for one in encoders) + width * classes)
+        costs.append(
+            {
+                "budget": float(f"{macs[-1] / macs[0]:.3g}") if len(known) == len(names) else None,
+                "params": sum(one.params for one in encoders) + head,
+                "macs": macs[-1],
+                # Joining the graphs lengthens the names in them.
+                "file_bytes": round(1.01 * sum(one.file_bytes for one in encoders)) + 4 * head + 64 * classes,
+                "bytes_per_round": reply_bytes(classes, width),
+                "features": width,
+                "licence": encoders[0].licence or None,
+            }
+        )
+    unsliced = {"stream": (), "hidden": (), "exits": (), "shortcut_ratio": 1, "branch_ratio": 1}
+    no_target = {"budget": None, "target_params": None, "target_macs": None, "matched": True}
+    return tuple(
+        TierPlan.model_validate(unsliced | no_target | own | {"encoder": name, "clients": tiers.count(tier)})
+        for tier, (name, own) in enumerate(zip(names, costs, strict=True))
+    )
