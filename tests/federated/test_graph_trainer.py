@@ -117,7 +117,10 @@ def test_cuda_graphs_give_the_weights_of_eager_steps(overrides, patterns, tmp_pa
 )
 def test_every_method_learns_on_a_gpu(overrides, precision, patterns, tmp_path):
     on_gpu = {"runtime.device": "cuda", "runtime.precision": precision, "model.width": 16, "train.rounds": 10}
-    assert tiny.run(patterns, tmp_path, overrides | on_gpu).fleet.task_il > 55
+    tiers = tiny.run(patterns, tmp_path, overrides | on_gpu | {"train.recalibrate": True}).tiers
+    # Each task just after it was taught, since what is forgotten later varies by seed. Chance is 50.
+    taught = [row[-1] for tier in tiers for row in tier.task_il_matrix]
+    assert sum(taught) / len(taught) > 75
 
 
 @needs_cuda
