@@ -73,6 +73,9 @@ FORMATS = {
         "annotation_id,annotator,choice,id,image,lead_time\n",
         "{n},1,{label},{n},/data/local-files/?d=my%20photos/{name}.png,2.5",
     ),
+    "decimal commas.csv": lines("nr;Tier;Foto;Dauer\n", "{n};{label};/data/{name}.png;2,5").replace(
+        "nr;", "id;"
+    ),
     "_classes.csv": lines("filename, cat, dog, fox, Unlabeled\n", one_hot),
     "list.txt": lines("", "my photos/{name}.png {label}"),
     "metadata.jsonl": lines(
@@ -111,6 +114,23 @@ def test_a_workbook_with_a_cover_sheet_a_title_and_numbers_for_ids(read, clean, 
     (tmp_path / "~$labels.xlsx").write_text("Excel's lock")
     dataset = load(tmp_path)
     assert (dataset.fingerprint, dataset.warnings) == (clean, ())
+
+
+def test_prose_beside_the_table_is_passed_over(read, clean, tmp_path):
+    (tmp_path / "notes.txt").write_text("Image labels\n1 is blurred\nso, ask Ann\nor Bo\n")
+    read("a.csv", FORMATS["ids.csv"])
+    dataset = load(tmp_path)
+    assert (dataset.fingerprint, dataset.warnings) == (clean, ())
+
+
+def test_a_broken_table_is_not_replaced_by_its_one_folder(read, tmp_path):
+    (tmp_path / "labels.csv").touch()
+    with pytest.raises(DrodError, match=r"labels\.csv is empty"):
+        load(tmp_path)
+
+
+def test_labels_that_are_nearly_the_same_get_a_warning(read):
+    assert "DOG., dog" in read("a.csv", FORMATS["ids.csv"].replace("001,dog", "001,DOG.")).warnings[0]
 
 
 def test_the_numbers_of_a_list_take_the_names_beside_it(read, clean, tmp_path):

@@ -182,7 +182,7 @@ def test_a_round_waits_for_its_quorum_and_a_restarted_client_repeats_it_exactly(
     real.run(deadline=10, quorum=1)
     assert not crashes
     assert "Waiting for shed, to make up the quorum." in real.said.notes
-    assert "with 10 buffered images" in real.notes["shed"].notes[0]
+    assert "with 10 buffered images" in real.notes["shed"].notes[1]
     assert largest_difference(real.out, sites.simulated()) == 0
 
 

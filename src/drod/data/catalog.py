@@ -1,6 +1,7 @@
 """A dataset's files, labels and splits before any image is decoded. Every format returns a `Catalog`."""
 
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -131,9 +132,14 @@ def make_catalog(
     ordered = dict.fromkeys([*declared_classes, *in_natural_order(present)])
     classes = tuple(name for name in ordered if name in present)
     empty = tuple(name for name in ordered if name not in present)
-    spellings = Counter(name.casefold() for name in classes)
-    if alike := [name for name in classes if spellings[name.casefold()] > 1]:
-        notes = [*notes, f"These classes differ only in letter case, and are kept apart: {listing(alike)}."]
+    bare = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".,;") for name in classes}
+    spellings = Counter(bare.values())
+    if alike := [name for name in classes if spellings[bare[name]] > 1 and len(name) > 1]:
+        warnings = [
+            *warnings,
+            f"These classes differ only in letter case or punctuation, and are kept apart: {listing(alike)}. "
+            "If they are one, spell them alike.",
+        ]
     root = Path() if not isinstance(source, Path) else source if source.is_dir() else source.parent
     return Catalog(train, test, classes, empty, tuple(tasks), tuple(notes), tuple(warnings), layout, root)
 

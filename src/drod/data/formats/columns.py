@@ -52,8 +52,16 @@ class Columns(NamedTuple):
     """Whether the labels' column was taken only because no other could be it."""
 
 
-def is_header(cells: list[str], settings: DataSettings) -> bool:
-    return {"path", "label"} <= _by_header(cells, settings).keys()
+def header_rank(cells: list[str], settings: DataSettings) -> int:
+    """2 for a row with the usual titles of images and labels, 1 for one with likely titles, and else 0."""
+    if {"path", "label"} <= _by_header(cells, settings).keys():
+        return 2
+    titles = [letters(cell) for cell in cells if not IMAGE_NAME.fullmatch(cell) and "/" not in cell]
+    labels = [title for title in titles if _LIKE_A_LABEL.fullmatch(title)]
+    paths = [
+        title for title in titles if _LIKE_A_PATH.search(title) and title.isalpha() and title not in labels
+    ]
+    return int(bool(labels and paths))
 
 
 def choose_columns(table: Table, path: Path, resolver: PathResolver, settings: DataSettings) -> Columns:

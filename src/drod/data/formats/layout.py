@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +26,7 @@ _NEVER_LABELS = re.compile(
     rf"submission|^~\$|^(readme|licen[cs]e)|^{folders.TINY_IMAGENET_LABELS}|_boxes\.txt", re.I
 )
 _NAMED_LIKE_LABELS = re.compile(r"label|annot|class|train|truth|target|^gt", re.I)
+_LIKELY_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", *OTHER_SHEETS)
 _MANY_LOST = 0.25
 _SAMPLE = 2000
 
@@ -42,7 +44,7 @@ def read(tree: Folder, settings: DataSettings) -> Catalog:
 
     if manifests:
         catalog = _from_tables(tree, manifests, by_folders)
-    elif doubts and (layout == "table" or not by_folders):
+    elif doubts and (layout == "table" or not (by_folders or file_names.read(tree, is_chosen=False))):
         raise doubts[0]
     elif (
         layout in ("auto", "names")
@@ -74,42 +76,49 @@ def _find_tables(
     tree: Folder, settings: DataSettings, by_folders: FolderLabels | None
 ) -> tuple[list[Manifest], list[DrodError]]:
     """The tables that label images of `tree`, and what keeps others from being read."""
-    index, manifests, doubts, others = ImageIndex(tree.all_images), [], list[DrodError](), list[DrodError]()
-    for folder in tree.walk():
-        sidecars = (
-            {name for image in folder.images for name in (image.stem, image.name)}
-            if folder.other_files
-            else ()
-        )
-        files = [
-            path
-            for path in folder.other_files
-            if path.stem not in sidecars and not _NEVER_LABELS.search(path.name)
-        ]
-        for sheet in (path for path in files if path.name.casefold().endswith(OTHER_SHEETS)):
-            doubts.append(DrodError(f"If {sheet} holds the labels, save it as .xlsx or as CSV UTF-8."))
-        tables = [path for path in files if path.name.casefold().endswith(table.SUFFIXES) and path.is_file()]
-        of_its_kind = Counter(path.suffix for path in tables)
-        for path in (path for path in tables if of_its_kind[path.suffix] <= _MOST_TABLES_IN_A_FOLDER):
-            try:
-                manifests.append(read_manifest(path, index, settings, _role_of(path, tree)))
-            except AmbiguousError as error:
-                doubts.append(error)
-            except (NotLabelsError, UnreadableTableError) as error:
-                if _NAMED_LIKE_LABELS.search(path.name) or path.suffix.casefold() in (
-                    ".csv",
-                    ".xlsx",
-                    ".jsonl",
-                ):
-                    (others if isinstance(error, NotLabelsError) else doubts).append(error)
-            except DrodError as error:
-                hint = "\nTo use the folders' names instead, set data.layout=folders." if by_folders else ""
-                raise type(error)(f"{error}{hint}") from error
+    index, manifests = ImageIndex(tree.all_images), []
+    doubts: list[DrodError] = []
+    unlikely: list[DrodError] = []
+    for path in _candidates(tree):
+        is_likely = _NAMED_LIKE_LABELS.search(path.name) or path.name.casefold().endswith(_LIKELY_SUFFIXES)
+        try:
+            if path.name.casefold().endswith(OTHER_SHEETS):
+                raise UnreadableTableError(f"If {path} holds the labels, save it as .xlsx or as CSV UTF-8.")
+            manifests.append(read_manifest(path, index, settings, _role_of(path, tree)))
+        except NotLabelsError as error:
+            unlikely += [error] * bool(is_likely)
+        except (AmbiguousError, UnreadableTableError) as error:
+            (doubts if is_likely else unlikely).append(error)
+        except DrodError as error:
+            if is_likely:
+                raise _with_way_out(error, by_folders) from error
+            unlikely.append(error)
     # A table that gives each image its own label lists ids or classes.
     manifests = [m for m in manifests if len({entry.label for entry in m.entries}) < max(3, len(m.entries))]
-    if not manifests and (settings.label_column or settings.layout == "table" or not by_folders):
-        doubts += others
-    return _without_repeats(manifests, tree), doubts
+    if not manifests and doubts and by_folders and by_folders.is_weak:
+        raise _with_way_out(doubts[0], by_folders)
+    is_wanted = settings.label_column or settings.layout == "table" or not by_folders or by_folders.is_weak
+    return _without_repeats(manifests, tree), doubts + (unlikely if is_wanted and not manifests else [])
+
+
+def _candidates(tree: Folder) -> Iterator[Path]:
+    """The files that may be tables. Those named after an image, or very many of a kind, each describe one."""
+    for folder in tree.walk():
+        suffixes = (*table.SUFFIXES, *OTHER_SHEETS)
+        if files := [path for path in folder.other_files if path.name.casefold().endswith(suffixes)]:
+            sidecars = {name for image in folder.images for name in (image.stem, image.name)}
+            files = [
+                path for path in files if path.stem not in sidecars and not _NEVER_LABELS.search(path.name)
+            ]
+            counts = Counter(path.suffix for path in files)
+            yield from (
+                path for path in files if counts[path.suffix] <= _MOST_TABLES_IN_A_FOLDER and path.is_file()
+            )
+
+
+def _with_way_out(error: DrodError, by_folders: FolderLabels | None) -> DrodError:
+    hint = "\nTo use the folders' names instead, set data.layout=folders." if by_folders else ""
+    return type(error)(f"{error}{hint}")
 
 
 def _role_of(path: Path, tree: Folder) -> Role | None:

@@ -16,7 +16,7 @@ from drod.data.catalog import (
     require_few_skipped,
     shown,
 )
-from drod.data.formats.columns import NotLabelsError, choose_columns, is_header
+from drod.data.formats.columns import NotLabelsError, choose_columns, header_rank
 from drod.data.formats.labels import read_labels
 from drod.data.formats.paths import ImageIndex, PathResolver
 from drod.data.formats.table import MAX_ROWS_ABOVE_HEADER, column_values, find_table
@@ -58,7 +58,7 @@ def read(path: Path, settings: DataSettings) -> Catalog:
 def read_manifest(path: Path, index: ImageIndex, settings: DataSettings, role: Role | None) -> Manifest:
     """`role` is the split that the table's name suggests, which tells apart images that share an id."""
     resolver = PathResolver(path.parent, index)
-    table = find_table(path, partial(is_header, settings=settings), lambda cell: bool(resolver.find(cell)))
+    table = find_table(path, partial(header_rank, settings=settings), lambda cell: bool(resolver.find(cell)))
     if table is None or not table.rows:
         raise NotLabelsError(
             f"{path} has no header with the columns path and {settings.label_column or 'label'}, and no row "
@@ -109,6 +109,8 @@ def read_manifest(path: Path, index: ImageIndex, settings: DataSettings, role: R
         else:
             missing.append(f"{written} (line {line})")
     if faults := _skipped_rows(path, missing, without_label, table.is_unicode):
+        if not entries:
+            raise NotLabelsError(faults)
         require_few_skipped(faults, len(rows) - len(entries), len(rows), settings.max_skipped)
         warnings.append(
             f"{len(rows) - len(entries):,} rows are left out, as data.max_skipped allows. {faults}"

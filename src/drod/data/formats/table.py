@@ -46,9 +46,9 @@ _Reading = Callable[[], Iterator[Row]]
 
 
 def find_table(
-    path: Path, is_header: Callable[[list[str]], bool], names_image: Callable[[str], bool]
+    path: Path, header_rank: Callable[[list[str]], int], names_image: Callable[[str], bool]
 ) -> Table | None:
-    """The table under the first row that `is_header`, or else around the first that names an image."""
+    """The table under the first row of the best `header_rank`, or else around the first to name an image."""
     suffix, is_unicode = path.suffix.casefold(), True
     if suffix in annotations.SUFFIXES:
         records = annotations.read_records(path)
@@ -65,12 +65,13 @@ def find_table(
 
     firsts = [[_first_row(reading) for reading in dialect] for dialect in dialects]
     order = sorted((start, way) for way, dialect in enumerate(dialects) for start in range(len(dialect)))
-    for start, way in order:
-        if is_header(header := firsts[way][start]):
-            return Table(
-                header, _rows(islice(dialects[way][start](), 1, None), header, path), True, is_unicode
-            )
-    for start, way in order:
+    # Any two words would pass for the header of a list, so a list is known by its images alone.
+    delimited = [(start, way) for start, way in order if suffix.startswith(".xls") or way < len(_DELIMITERS)]
+    start, way = max(delimited, key=lambda place: header_rank(firsts[place[1]][place[0]]), default=(0, 0))
+    if delimited and header_rank(header := firsts[way][start]):
+        return Table(header, _rows(islice(dialects[way][start](), 1, None), header, path), True, is_unicode)
+    # The wrong delimiter can leave an image's name whole too, but it gives fewer cells.
+    for start, way in sorted(order, key=lambda place: (place[0], -len(firsts[place[1]][place[0]]))):
         cells = firsts[way][start]
         if _filled(cells) > 1 and (
             images := [place for place, cell in enumerate(cells) if names_image(cell)]
