@@ -31,6 +31,7 @@ def manifest(tmp_path):
 def test_a_few_photos(photos):
     assert suggest(photos) == {
         "continual.buffer": 24,
+        "continual.buffer_cap": 10_000,
         "data.crop_padding": 8,
         "data.flip": True,
         "data.image_size": 64,

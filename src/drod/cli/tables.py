@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from drod._utils.errors import printable
 from drod.cli.terminal import print_line, print_table
 from drod.deploy.return_types import Evaluation, Export, Prediction
+from drod.results.labels import compared_images
 from drod.results.metrics import mean, percent
 from drod.results.schema import Extension, Probabilities, Results, Scores, TierPlan
 
@@ -192,10 +193,11 @@ def _print_old_and_new(extension: Extension) -> None:
     print_table(
         ["Tier", "Old classes before", "Old classes now", "New classes"],
         (
-            [str(index), *map(_percent, (tier.old_before, tier.old, tier.new))]
+            [str(index), *map(_percent, (tier.before, tier.old, tier.new))]
             for index, tier in enumerate(extension.tiers)
         ),
     )
+    print_line(compared_images(extension))
 
 
 def _scores(scores: Scores) -> list[str]:

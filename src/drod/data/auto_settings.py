@@ -35,6 +35,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 10, 40
 _LARGEST_FOR_SMALL_STEM = 48
 _FULL_FLEET_SHARD = 64
 _SLOTS_PER_CLASS = 64
+_CAP_IMAGES, _CAP_BYTES = 10_000, 250_000_000
 
 
 class _Statistics(NamedTuple):
@@ -85,6 +86,8 @@ def suggest_settings(
 
     chosen |= _network(stats.side, images * so_far().train.rounds * train.epochs, so_far(), given)
     chosen["data.crop_padding"] = so_far().data.image_size // 8 if so_far().data.image_size >= 16 else 0
+    if "continual.buffer" not in given:
+        chosen["continual.buffer_cap"] = min(_CAP_IMAGES, _CAP_BYTES // (3 * so_far().data.image_size ** 2))
     chosen["data.flip"] = not stats.is_writing
     if safeguards:
         chosen |= stats.safeguards

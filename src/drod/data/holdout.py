@@ -1,5 +1,7 @@
 """Hold-out splits by hash, so that an image stays in its split as the dataset grows."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from drod.data.dataset import Integers, Keys, Mask, Split
@@ -18,6 +20,25 @@ def hold_out(split: Split, share: float, purpose: str) -> Mask:
     strata = split.labels if split.tasks is None else split.labels * (split.tasks.max() + 1) + split.tasks
     held: Mask = draws < share
     _cover_strata(held, draws, unit_of, np.unique(strata, return_inverse=True)[1])
+    return held[unit_of]
+
+
+def hold_out_of_update(split: Split, share: float, learnt: Collection[int]) -> Mask:
+    """As `hold_out` for a test split, for images that extend a model which has the classes `learnt`.
+
+    No unit is held out to cover a class, so `share` holds however few images come at a time. Units nearest to
+    the threshold cross over to training, until each new class has one there and under a third of the images
+    is held out. Of three units or fewer, one may stay held out, or a trickle would never be scored.
+    """
+    units, unit_of = np.unique(split.keys if split.groups is None else split.groups, return_inverse=True)
+    draws = _fractions(units, "test")
+    held: Mask = draws < share
+    for label in np.setdiff1d(split.labels, [*learnt, *split.labels[~held[unit_of]]]):
+        own = unit_of[split.labels == label]
+        held[own[draws[own].argmax()]] = False
+    by_draw = np.flatnonzero(held)[np.argsort(draws[held])]
+    fitting = np.count_nonzero(3 * np.cumsum(np.bincount(unit_of)[by_draw]) < len(unit_of))
+    held[by_draw[max(fitting, len(units) <= 3) :]] = False
     return held[unit_of]
 
 

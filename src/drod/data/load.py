@@ -18,8 +18,8 @@ from drod.data.dataset import Dataset, Images, Integers, Mask, Signatures, Split
 from drod.data.decode import Batch, is_readable
 from drod.data.formats import open_source
 from drod.data.formats.builtin import CIFAR100_SUPERCLASSES, CLASS_COUNTS
-from drod.data.holdout import hold_out
-from drod.data.names import in_natural_order, text_keys
+from drod.data.holdout import hold_out, hold_out_of_update
+from drod.data.names import in_natural_order, known_spellings, text_keys
 from drod.settings.data import DataSettings
 
 TEST_SHARE = 0.2
@@ -50,15 +50,20 @@ class Labelled(NamedTuple):
     is_test_split: bool
 
 
-def load_dataset(settings: DataSettings, display: Display, known_classes: Sequence[str] = ()) -> Dataset:
+def load_dataset(
+    settings: DataSettings, display: Display, known_classes: Sequence[str] = (), learnt: Sequence[str] = ()
+) -> Dataset:
     """Read `settings.source`, holding out a test split if it has none.
 
     A class needs training images, unless it is among the `known_classes` of a run being extended.
+    Given the classes that such a run has `learnt`, the test split follows `hold_out_of_update`.
     """
-    return load_and_check(settings, display, known_classes).dataset
+    return load_and_check(settings, display, known_classes, learnt).dataset
 
 
-def load_and_check(settings: DataSettings, display: Display, known_classes: Sequence[str] = ()) -> Loaded:
+def load_and_check(
+    settings: DataSettings, display: Display, known_classes: Sequence[str] = (), learnt: Sequence[str] = ()
+) -> Loaded:
     catalog = spelled_as_known(open_source(settings, display), known_classes)
     part = training_part(catalog, settings.source, known_classes)
     batches, decoded, warnings = _decode(catalog, settings, display, to_divide=not catalog.test)
@@ -84,7 +89,20 @@ def load_and_check(settings: DataSettings, display: Display, known_classes: Sequ
         _split(*own, catalog, clients) for own in zip(catalog.parts(), batches, signatures, strict=False)
     ]
     messages = leaks.Messages(notes, warnings)
-    train, test, is_test = _divide(splits, decoded, copies.clusters, settings, messages)
+
+    def choose_test(split: Split) -> Mask:
+        if learnt:
+            spelled, old = known_spellings(catalog.classes, learnt), set(learnt)
+            labels = [label for label, name in enumerate(catalog.classes) if spelled[name] in old]
+            return hold_out_of_update(split, TEST_SHARE, labels)
+        if not (held := hold_out(split, TEST_SHARE, "test")).any() and not known_classes:
+            raise DrodError(
+                f"{settings.source} has too few images to hold out a test split. A class needs two images "
+                "that are not near-copies (see data.near_copies), from different groups if it has groups."
+            )
+        return held
+
+    train, test, is_test = _divide(splits, decoded, copies.clusters, settings, messages, choose_test)
     leaks.report_labels(decoded, copies.pictures, messages)
 
     preprocessing = (settings.image_size, settings.resize)
@@ -184,6 +202,7 @@ def _divide(
     clusters: Integers,
     settings: DataSettings,
     messages: leaks.Messages,
+    choose_test: Callable[[Split], Mask],
 ) -> tuple[Split, Split, Mask]:
     """The training split, the test split, and which images are in the latter. Adds to `messages`."""
     whole, *given = splits
@@ -208,11 +227,7 @@ def _divide(
         hint = "The source made this split, so it stands. Remove the copies, or let drod split one folder."
         leaks.report_leaks(decoded, clusters, is_test, "test", hint, messages)
         return train, given[0], is_test
-    if not (is_test := hold_out(grouped, TEST_SHARE, "test")).any():
-        raise DrodError(
-            f"{settings.source} has too few images to hold out a test split. A class needs two images that "
-            "are not near-copies (see data.near_copies), from different groups if it has groups."
-        )
+    is_test = choose_test(grouped)
     messages.notes.append(
         f"{settings.source} has no test split, so {is_test.sum():,} of its {len(is_test):,} images are held "
         "out as one."

@@ -84,10 +84,11 @@ def make_scenario(dataset: Dataset, settings: Settings, known_classes: tuple[str
     The `known_classes` of a run being extended keep their places in the head.
     """
     taught, named = list_classes(dataset)
-    plan = plan_tasks(dataset.classes, set(taught), named, settings, known_classes)
+    # All of a small update can be held out. Its task then only replays the buffers.
+    plan = plan_tasks(dataset.classes, set(taught or dataset.classes), named, settings, known_classes)
     scenario = split_by_task(dataset, plan, settings.data.validation)
     for number, (task, rows) in enumerate(zip(plan.tasks, scenario.scored_by_task, strict=True), 1):
-        if not len(rows):
+        if not len(rows) and not known_classes:
             raise DrodError(
                 f"Task {number} cannot be scored: there is no {scenario.scored_on} image of "
                 f"{listing(plan.classes[label] for label in task)}. Add images, or lower data.tasks."
@@ -97,8 +98,8 @@ def make_scenario(dataset: Dataset, settings: Settings, known_classes: tuple[str
         *dataset.warnings,
         _own_tasks_warning(dataset, settings),
         _own_clients_warning(dataset, settings),
-        idle_clients_warning(shards, list(settings.fleet.members())),
-        _unscored_warning(plan.classes, plan.tasks, scenario.scored_labels, scenario.scored_on),
+        None if known_classes else idle_clients_warning(shards, list(settings.fleet.members())),
+        _unscored_warning(plan, len(known_classes), scenario.scored_labels, scenario.scored_on),
     )
     return replace(scenario, shards=shards, warnings=tuple(filter(None, warnings)))
 
@@ -242,8 +243,8 @@ def _own_clients_warning(dataset: Dataset, settings: Settings) -> str | None:
     return "The data names its clients, but is shared out at random. To use them, set data.partition=natural."
 
 
-def _unscored_warning(classes: tuple[str, ...], tasks: Tasks, scored: Integers, scored_on: str) -> str | None:
-    unscored = sorted(set().union(*tasks) - set(np.unique(scored).tolist()))
+def _unscored_warning(plan: TaskPlan, known: int, scored: Integers, scored_on: str) -> str | None:
+    unscored = sorted(set().union(*plan.tasks) - {*range(known), *np.unique(scored).tolist()})
     if not unscored:
         return None
-    return f"These classes have no {scored_on} images to score: {listing(classes[c] for c in unscored)}."
+    return f"These classes have no {scored_on} images to score: {listing(plan.classes[c] for c in unscored)}."

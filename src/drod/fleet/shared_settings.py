@@ -7,7 +7,7 @@ from drod._utils.errors import DrodError, listing
 from drod.fleet.wire import Handshake
 from drod.settings import Settings, load_settings
 from drod.settings.data import READING_KEYS
-from drod.settings.keys import defining, derived
+from drod.settings.keys import BUFFER_CAP_KEY, defining, derived
 
 _SET_BY_SERVER = (
     "data.tasks",
@@ -16,6 +16,7 @@ _SET_BY_SERVER = (
     "fleet.clients",
     "fleet.participation",
     "train.rounds",
+    BUFFER_CAP_KEY,
 )
 # Paths, and how a simulation splits its data. Plugins are compared by content, and never named by a peer.
 _LOCAL = (
@@ -50,7 +51,7 @@ def agreed_settings(own: Settings, plugin_digests: Mapping[str, str], server: Ha
             f"Server and client differ in {listing(differing)}. "
             "Give both the same config.toml, --set and plugins."
         )
-    return load_settings(own, {key: theirs[key] for key in taken})
+    return load_settings(own, {BUFFER_CAP_KEY: 0} | {key: theirs[key] for key in taken if key in theirs})
 
 
 def _shared(settings: Settings) -> dict[str, Any]:

@@ -39,6 +39,12 @@ class Head:
         scale = np.float32(temperature)
         return replace(self, weights=self.weights / scale, bias=self.bias / scale)
 
+    def with_classes(self, classes: int, bias: float) -> Self:
+        """With outputs added up to `classes`, each of which always gives `bias`."""
+        added = (0, classes - len(self.bias))
+        weights = np.pad(self.weights, ((0, 0), added))
+        return replace(self, weights=weights, bias=np.pad(self.bias, added, constant_values=bias))
+
     def to_arrays(self, prefix: str = "") -> Arrays:
         return {f"{prefix}weights": self.weights, f"{prefix}bias": self.bias}
 

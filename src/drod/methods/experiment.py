@@ -47,14 +47,19 @@ class Experiment:
 
     @cached_property
     def buffer_slots(self) -> tuple[int, ...]:
-        """Each client's share of the buffer."""
+        """Each client's share of the buffer. In an extension, it fills up to its share of the cap."""
         buffer, tiers = self.settings.continual.buffer, self.client_tiers
         if self.continual.buffer == "none":
             return (0,) * len(tiers)
-        if isinstance(buffer, tuple):
-            return tuple(buffer[tier] for tier in tiers)
         power = _BUFFER_POWERS[self.settings.continual.buffer_split]
-        return _apportion(buffer, [self.settings.fleet.budgets[tier] ** power for tier in tiers])
+        weights = [self.settings.fleet.budgets[tier] ** power for tier in tiers]
+        slots = [buffer[tier] for tier in tiers] if isinstance(buffer, tuple) else _apportion(buffer, weights)
+        cap = self.settings.continual.buffer_cap if self.is_extension else 0
+        return tuple(map(max, slots, _apportion(cap, weights)))
+
+    @property
+    def is_extension(self) -> bool:
+        return bool(self.settings.data.extends)
 
     @property
     def is_one_way(self) -> bool:
@@ -64,7 +69,9 @@ class Experiment:
     def step_images(self, largest_shard: int) -> int:
         """The most images in one step, new and replayed."""
         batch = self.settings.train.batch
-        return min(batch, largest_shard) + self.continual.replay_draws * min(batch, max(self.buffer_slots))
+        buffered = min(batch, max(self.buffer_slots))
+        new = max(min(batch, largest_shard), buffered if self.is_extension else 0)
+        return new + self.continual.replay_draws * buffered
 
     def rule_for(self, layout: Layout) -> ServerRule:
         """The server rule for a global model of that layout. A scheme may wrap it, or give a new one."""

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from drod._utils.errors import printable
-from drod.results.schema import TierPlan
+from drod.results.schema import Extension, TierPlan
 from drod.settings import Settings
 
 _LONGEST_VALUE = 200
@@ -118,3 +118,12 @@ def budget_miss(tier: TierPlan, settings: Settings) -> str:
 def one_line(text: str) -> str:
     """`text` with line breaks and other unprintable characters written as escape sequences."""
     return printable(text).replace("\n", "\\n")
+
+
+def compared_images(extension: Extension) -> str:
+    """A sentence on what an extension's accuracies before and now were measured on."""
+    if not extension.is_on_same_images:
+        return "All are per image. Before is as the earlier run reported it, on the images held out then."
+    fewest, most = (end(tier.old_images or 0 for tier in extension.tiers) for end in (min, max))
+    images = counted(most, "image") if fewest == most else f"{fewest:,} to {most:,} images, by tier"
+    return f"All are per image. Before and now are on the same {images}."

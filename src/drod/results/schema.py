@@ -151,6 +151,14 @@ class OldAndNew(_Record):
     """As the earlier run reported it, on the images held out then."""
     old: float | None
     new: float | None
+    old_images: int | None = None
+    """How many images `old` is of."""
+    old_rescored: float | None = None
+    """The earlier run's accuracy on those same images. Version 0.1 measured neither."""
+
+    @property
+    def before(self) -> float | None:
+        return self.old_before if self.old_rescored is None else self.old_rescored
 
 
 class Extension(_Record):
@@ -158,6 +166,11 @@ class Extension(_Record):
     """The number of classes that the earlier run knew. They come first in `classes`."""
     old_tasks: int
     tiers: tuple[OldAndNew, ...]
+
+    @property
+    def is_on_same_images(self) -> bool:
+        """Whether each tier's `before` and `old` are."""
+        return all(tier.old_rescored is not None or tier.old is None for tier in self.tiers)
 
 
 class Results(_Record):

@@ -14,6 +14,8 @@ BINS = 100
 """Probabilities are counted in so many equal bins."""
 MOST_CONFUSIONS = 10_000
 """A client reports no more kinds than these, the commonest."""
+NEVER = -1e9
+"""A bias that keeps a class from being the answer, and its logit finite."""
 
 Integers = NDArray[np.int64]
 Logits = Callable[[Integers], Iterable[tuple[Integers, NDArray[np.float32]]]]

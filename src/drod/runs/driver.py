@@ -75,6 +75,8 @@ def _run_rounds(
             history.warn_once(record.warnings, display)
             if record.ends_task:
                 history.add_scores(training.score(record))
+                if history.inherited and state.task == len(scenario.tasks):
+                    history.compare_with_parent(training.score_parent(record), display)
                 record.figures |= history.latest_scores()
                 stopwatch.lap(history, "evaluate")
             history.add_round(record)

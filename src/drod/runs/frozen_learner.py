@@ -27,7 +27,7 @@ from drod.frozen.head import Head, solve_heads, trust
 from drod.frozen.model import describe_tiers, reply_bytes
 from drod.methods.clock import Clock
 from drod.results.schema import TierPlan
-from drod.results.scoring import Score
+from drod.results.scoring import NEVER, Score
 from drod.runs import ENCODERS_FOLDER, frozen_files
 from drod.runs.client_source import ClientSource
 from drod.runs.folder import check_folder
@@ -54,8 +54,8 @@ class FrozenClients(Protocol):
         """The total of `calibration.count_aside`, over the batches that the clients keep themselves."""
 
     @property
-    def score(self) -> Callable[[RoundRecord], list[Score]] | None:
-        """Scores each tier on the tasks learned so far. None if the server has the held-out images."""
+    def score(self) -> Callable[[Sequence[Head], RoundRecord], list[Score]] | None:
+        """Scores each head on the tasks learned so far. None if the server has the held-out images."""
 
 
 @dataclass(frozen=True)
@@ -152,8 +152,12 @@ class FrozenLearner:
     def training(self, scenario: Scenario, state: FrozenState) -> Iterator[Training]:
         scorer, due = Scorer(scenario, self._extractor), 0.0
 
-        def score_on_server(_: RoundRecord) -> list[Score]:
-            return [scorer.count(head, state.task).score() for head in state.heads]
+        def score_on_server(heads: Sequence[Head], _: RoundRecord) -> list[Score]:
+            return [scorer.count(head, state.task).score() for head in heads]
+
+        def parent_heads() -> list[Head]:
+            assert self._parent
+            return [head.with_classes(len(scenario.classes), NEVER) for head in self._parent.heads]
 
         def save() -> None:
             nonlocal due
@@ -165,7 +169,14 @@ class FrozenLearner:
         with threadpool_limits(self._extractor.threads, "blas"), self._source.connect(run) as clients:
             tasks = range(state.task, len(scenario.tasks))
             rounds = (self._round(state, clients, is_last=task == tasks[-1]) for task in tasks)
-            yield Training(rounds, len(tasks), clients.score or score_on_server, save)
+            score = clients.score or score_on_server
+            yield Training(
+                rounds,
+                len(tasks),
+                score=lambda record: score(state.heads, record),
+                score_parent=lambda record: score(parent_heads(), record),
+                save=save,
+            )
 
     def write_model(self, state: FrozenState) -> None:
         frozen_files.write_model(self._out, state.model(self._out))

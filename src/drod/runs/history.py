@@ -27,6 +27,7 @@ from drod.results.scoring import Score, at_least, calibration_error
 from drod.settings import Settings
 
 _CONFUSIONS_KEPT = 20
+_NOTABLE_FALL = 1  # in points
 _LIBRARIES = {"trained": "torch", "frozen": "onnxruntime"}
 
 
@@ -41,6 +42,8 @@ class TierHistory(BaseModel):
     by_probability: list[tuple[float, float, float]] = []
     """These three are as in `Score`, and as last scored."""
     calibration: Calibration | None = None
+    parent_hits: int | None = None
+    """How many of the old classes' `images` the run that this one extends got right."""
     bytes_sent: int = 0
     bytes_received: int = 0
 
@@ -108,6 +111,24 @@ class History(BaseModel):
             tier.confusions, tier.by_client = score.confusions[:_CONFUSIONS_KEPT], score.by_client
             tier.by_probability = score.by_probability if tier.calibration else []
 
+    def compare_with_parent(self, scores: list[Score], display: Display) -> None:
+        """Keep the `scores` of the run that this one extends, and warn of the tiers that are now worse."""
+        assert self.inherited
+        old, falls = slice(self.inherited.classes), []
+        for index, (tier, score) in enumerate(zip(self.tiers, scores, strict=True)):
+            if score.images != tier.images:  # a real client answered only one of the two requests
+                continue
+            tier.parent_hits = before = sum(score.hits[old])
+            now, images = sum(tier.hits[old]), sum(tier.images[old])
+            if 100 * (before - now) > _NOTABLE_FALL * images:
+                falls.append(f"tier {index} from {before / images:.1%} to {now / images:.1%} of {images:,}")
+        if falls:
+            warning = (
+                f"This run is worse than the one that it extends, on the same {self.scored_on} images of the "
+                f"old classes: {'; '.join(falls)}. Check the new images' labels before you use it."
+            )
+            self.warn_once([warning], display)
+
     def warn_once(self, warnings: Iterable[str], display: Display) -> None:
         for warning in warnings:
             if warning not in self.warnings:
@@ -152,10 +173,18 @@ class History(BaseModel):
         if not (inherited := self.inherited):
             return None
         old, new = slice(inherited.classes), slice(inherited.classes, None)
-        tiers = tuple(
-            OldAndNew(old_before=before, old=self._accuracy(tier, old), new=self._accuracy(tier, new))
-            for tier, before in zip(self.tiers, inherited.accuracies, strict=True)
-        )
+
+        def old_and_new(tier: TierHistory, reported: float | None) -> OldAndNew:
+            images = sum(self._images(tier)[old])
+            return OldAndNew(
+                old_before=reported,
+                old=self._accuracy(tier, old),
+                new=self._accuracy(tier, new),
+                old_images=images,
+                old_rescored=None if tier.parent_hits is None else metrics.percent(tier.parent_hits, images),
+            )
+
+        tiers = tuple(map(old_and_new, self.tiers, inherited.accuracies))
         return Extension(old_classes=inherited.classes, old_tasks=inherited.tasks, tiers=tiers)
 
     def _accuracy(self, tier: TierHistory, classes: slice) -> float | None:

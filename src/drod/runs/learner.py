@@ -36,6 +36,8 @@ class Training(NamedTuple):
     rounds_left: int
     score: Callable[[RoundRecord], list[Score]]
     """Scores each tier after a task's last round."""
+    score_parent: Callable[[RoundRecord], list[Score]]
+    """Scores the run that this one extends on the same images. It never answers with a new class."""
     save: Callable[[], None]
     """Called after each round, to write the checkpoint."""
 

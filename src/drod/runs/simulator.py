@@ -50,19 +50,26 @@ class SimulatedClients:
         self, settings: Settings, plugin_digests: Mapping[str, str], parent: State | None
     ) -> Scenario:
         self._plugin_digests = plugin_digests
-        data, read = settings.data, partial(self._read, settings, parent)
+        data, learnt = settings.data, parent.history.classes if parent else ()
         if parent and predates_checks(as_path(data.extends) / CONFIG_FILE):
             data = without_grouping(data)
         if predates_checks(self._out / CONFIG_FILE) and (begun := _stored_fingerprint(self._out, settings)):
+            learnt = ()  # version 0.1 held out of an extension as of a first run
+            read = partial(self._read, settings, parent, learnt)
             data = read_as_begun(data, read, lambda scenario: scenario.fingerprint == begun)
-        return read(data, self._display)
+        return self._read(settings, parent, learnt, data, self._display)
 
     def _read(
-        self, settings: Settings, parent: State | None, data: DataSettings, display: Display
+        self,
+        settings: Settings,
+        parent: State | None,
+        learnt: tuple[str, ...],
+        data: DataSettings,
+        display: Display,
     ) -> Scenario:
         known = parent.history.classes if parent else ()
         held_out = read_held_out(as_path(data.extends)) if parent else None
-        dataset = load_dataset(data, display, known)
+        dataset = load_dataset(data, display, known, learnt)
         announce(dataset, data.source, display)
         scenario = make_scenario(dataset, settings, known)
         if not parent:

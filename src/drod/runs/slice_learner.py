@@ -28,7 +28,7 @@ from drod.results.scoring import Score
 from drod.runs import CHECKPOINT_FILE
 from drod.runs.checkpoint import CheckpointWriter, RunState, read_checkpoint
 from drod.runs.client_source import ClientSource
-from drod.runs.extension.growth import grown_clients, grown_ladder, grown_server
+from drod.runs.extension.growth import answering_as_before, grown_clients, grown_ladder, grown_server
 from drod.runs.folder import check_folder
 from drod.runs.history import History
 from drod.runs.learner import Training
@@ -43,8 +43,8 @@ from drod.settings import Settings, load_settings
 
 class SliceClients(NamedTuple):
     transport: Transport
-    score: Callable[[RoundRecord], list[Score]] | None = None
-    """Scores each tier on the tasks learned so far. None if the server has the held-out images."""
+    score: Callable[[GlobalModel, RoundRecord], list[Score]] | None = None
+    """Scores each tier of a model on the tasks learned so far. None if the server has the held-out images."""
 
 
 @dataclass(frozen=True)
@@ -170,9 +170,9 @@ class SliceLearner:
         images = resident(scenario.scored_images, runtime.device)
         scored = ScoredSet(images, scenario.scored_labels, scenario.scored_by_task, scenario.scored_clients)
 
-        def score_on_server(_: RoundRecord) -> list[Score]:
+        def score_on_server(whole: GlobalModel, _: RoundRecord) -> list[Score]:
             kernels = runtime.exact_kernels if server.task == len(tasks) else runtime.kernels
-            models = map(server.model.tier_model, range(len(server.model.tiers)))
+            models = map(whole.tier_model, range(len(whole.tiers)))
             return [score(model, scored, tasks[: server.task], kernels, workers) for model in models]
 
         with (
@@ -180,10 +180,12 @@ class SliceLearner:
             self._source.connect(SliceRun(experiment, scenario, state, runtime, workers)) as clients,
             CheckpointWriter(self._out) as checkpoints,
         ):
+            score_model = clients.score or score_on_server
             yield Training(
                 rounds=Server(experiment, schedule, server, clients.transport).rounds(),
                 rounds_left=(len(tasks) - server.task) * schedule.rounds - server.round,
-                score=clients.score or score_on_server,
+                score=lambda record: score_model(server.model, record),
+                score_parent=lambda record: score_model(self._parent_model(), record),
                 save=lambda: checkpoints.save(state),
             )
 
@@ -196,6 +198,12 @@ class SliceLearner:
 
     def describe_hardware(self) -> dict[str, str]:
         return self._runtime.describe()
+
+    def _parent_model(self) -> GlobalModel:
+        assert self._parent
+        tensors = answering_as_before(self._parent.server, self._ladder, self.settings).to_tensors()
+        on_device = {name: tensor.to(self._runtime.device) for name, tensor in tensors.items()}
+        return GlobalModel.from_tensors(self._ladder, on_device)
 
     def _first_state(self, scenario: Scenario) -> RunState:
         experiment, settings, ladder = self.experiment, self.experiment.settings, self._ladder

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from drod._utils.errors import DrodError, suggestion
 from drod._utils.files import Source, as_path, read_toml, require_format
 from drod.settings.error_messages import invalid_setting, unknown_setting
-from drod.settings.keys import as_flat, flatten, nest
+from drod.settings.keys import BUFFER_CAP_KEY, as_flat, flatten, nest
 from drod.settings.learners import check_all_used, with_tier_count
 from drod.settings.model import BACKBONE_NAMES
 from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe
@@ -60,6 +60,8 @@ def _read(config: Source) -> dict[str, Any]:
 def _layer(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     if RECIPE_KEY in above:
         below = switch_recipe(below, above[RECIPE_KEY])
+    if "continual.buffer" in above:  # a size that the user sets stays
+        below = below | {BUFFER_CAP_KEY: 0}
     return below | {key: _plain(value) for key, value in above.items()}
 
 

@@ -10,6 +10,7 @@ from drod._utils.errors import DrodError
 from drod.settings.schema import Settings
 
 MAX_NESTING = 8
+BUFFER_CAP_KEY = "continual.buffer_cap"
 
 # Its keys are users' client names, which may hold dots.
 _ROSTER = "fleet.roster"
@@ -49,8 +50,11 @@ def as_flat(settings: Settings) -> dict[str, Any]:
 
 
 def defining(settings: Settings) -> dict[str, Any]:
-    """The flat settings that define the experiment: all but `runtime.*`."""
-    return {key: value for key, value in as_flat(settings).items() if not key.startswith("runtime.")}
+    """The flat settings that define the experiment: all but `runtime.*`, and a cap that has no effect."""
+    flat = as_flat(settings)
+    if not (settings.data.extends and settings.continual.buffer_cap):
+        del flat[BUFFER_CAP_KEY]
+    return {key: value for key, value in flat.items() if not key.startswith("runtime.")}
 
 
 def derived(settings: Settings) -> set[str]:

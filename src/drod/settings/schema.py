@@ -33,6 +33,8 @@ class ContinualSettings(Section):
     method: str = "er"
     buffer: CountOrZero | tuple[CountOrZero, ...] = 6400
     buffer_split: Literal["equal", "capacity", "gentle"] = "equal"
+    buffer_cap: CountOrZero = 0
+    """The total that the buffer may grow to in extensions. With 0, it keeps its size."""
 
 
 class TrainSettings(Section):

@@ -1,4 +1,3 @@
-import json
 import shutil
 from contextlib import contextmanager
 
@@ -114,10 +113,10 @@ def test_a_held_out_image_is_scored_once_and_never_trained_on(first, march, tmp_
     write_colours(data, ["blue"], seed=3, train=0, test=2)
     shutil.copytree(march / "test" / "red", data / "test" / "red")
     shutil.copytree(march / "test" / "green", data / "train" / "green")
-    results = drod.extend(first, data=data, out=tmp_path / "second")
+    results = drod.extend(first, data=data, out=tmp_path / "second", overrides={"continual.buffer": 99})
     scored = dict(zip(results.classes, results.tiers[0].test_images, strict=True))
     assert scored == dict.fromkeys([*FIRST, LATER[0]], 4) | {"blue": 6}
-    assert json.loads((tmp_path / "second" / "rounds.jsonl").read_text())["examples"] == 12
+    assert sum(len(client.labels) for client in read_checkpoint(tmp_path / "second").clients) == 24 + 12
     assert any(warning.startswith("4 of the new images were held out") for warning in results.warnings)
 
 
@@ -166,7 +165,7 @@ def test_a_damaged_or_missing_checkpoint_is_named(first, april, tmp_path):
     with pytest.raises(DrodError, match=r"held_out\.npy is damaged"):
         drod.extend(first, data=april, out=tmp_path / "second")
     shutil.rmtree(first / "checkpoint")
-    with pytest.raises(DrodError, match="buffers"):
+    with pytest.raises(DrodError, match="lacks its final"):
         drod.extend(first, data=april, out=tmp_path / "second")
 
 

@@ -15,6 +15,8 @@ from drod.settings.schema import TrainSettings
 
 # Steps are augmented together, up to this many pixels: few calls, in bounded memory.
 _PIXELS_PER_CHUNK = 2**19
+# Bounds what a small update costs, however large the buffer has grown.
+_TOP_UP_BATCHES = 4
 
 
 class BatchPlan(NamedTuple):
@@ -25,23 +27,37 @@ class BatchPlan(NamedTuple):
     """Whether the new images are offered to the reservoir after this step."""
 
 
+def topped_up(fresh: np.ndarray, buffered: np.ndarray, batch: int, rng: np.random.Generator) -> np.ndarray:
+    """`fresh`, with random `buffered` rows added until they are as many as those, or `_TOP_UP_BATCHES`.
+
+    Without them, a few new images would be half of every batch, and a client with none would sit out while
+    the others forget its classes.
+    """
+    missing = min(len(buffered), _TOP_UP_BATCHES * batch) - len(fresh)
+    return np.concatenate([fresh, rng.choice(buffered, missing, replace=False)]) if missing > 0 else fresh
+
+
 def plan_batches(
-    fresh: np.ndarray,
+    rows: np.ndarray,
     reservoir: Reservoir,
     offering: bool,
     replay_draws: int,
     train: TrainSettings,
     rng: np.random.Generator,
+    first_fresh: int = 0,
 ) -> Iterator[BatchPlan]:
-    """Shuffle `fresh` into each epoch's batches, and add replayed rows. If `offering`, fill `reservoir`."""
+    """Shuffle `rows` into each epoch's batches, and add replayed ones.
+
+    If `offering`, fill `reservoir` with the rows from `first_fresh` on. Those below come from the buffer.
+    """
     for epoch in range(train.epochs):
-        shuffled = rng.permutation(fresh)
+        shuffled = rng.permutation(rows)
         for start in range(0, len(shuffled), train.batch):
             parts = [shuffled[start : start + train.batch]]
             if size := min(train.batch, len(reservoir.held)):
                 parts += [rng.choice(reservoir.held, size, replace=False) for _ in range(replay_draws)]
             if offered := offering and epoch == 0:
-                reservoir.offer(parts[0], rng)
+                reservoir.offer(parts[0][parts[0] >= first_fresh], rng)
             yield BatchPlan(np.concatenate(parts), tuple(map(len, parts)), offered)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drod._utils.seeds import generator
-from drod.federated.client.batches import load_batches, plan_batches
+from drod.federated.client.batches import load_batches, plan_batches, topped_up
 from drod.federated.client.buffers import Reservoir, balanced
 from drod.federated.client.graph_trainer import GraphTrainer, can_use_graphs
 from drod.federated.client.local_data import LocalData, Shard
@@ -60,22 +60,28 @@ class Client:
         settings, continual, classes = self._settings, self._continual, self._ladder.network.classes
         buffered, fresh, _ = self._split(request, local)
         fresh = rows_for_round(fresh, settings, request.clock, request.client)
-        if not len(fresh):
+        rows, task_classes = fresh, request.classes
+        if self._experiment.is_extension:
+            rows = topped_up(fresh, buffered, settings.train.batch, self._rng("top-up", request))
+            current = task_classes.current.index_fill(0, local.upload(local.labels[rows]), True)
+            task_classes = replace(task_classes, current=current)
+        if not len(rows):
             return Reply(0), state
         state = replace(state, owned=state.owned.index_fill(0, local.upload(local.labels[fresh]), True))
         offering = continual.buffer == "reservoir" and state.offered_task < request.clock.task
         buffer = Reservoir(self._experiment.buffer_slots[request.client], buffered, state.offers, len(fresh))
         rng = self._rng("batches", request)
-        plans = list(plan_batches(fresh, buffer, offering, continual.replay_draws, settings.train, rng))
+        draws = continual.replay_draws
+        plans = list(plan_batches(rows, buffer, offering, draws, settings.train, rng, local.buffered))
 
-        new, replayed = local.labels[fresh], local.labels[np.concatenate([buffered, buffer.held])]
+        new, replayed = local.labels[rows], local.labels[np.concatenate([buffered, buffer.held])]
         prior = local.upload(log_prior(new, replayed, classes, settings.train.prior_correction))
         rng = self._rng("augmentation", request)
-        steps = load_batches(plans, local, request.classes, prior, settings.data, rng)
+        steps = load_batches(plans, local, task_classes, prior, settings.data, rng)
         trainer, logits = self._trainer(request, state.owned), None
         if continual.stores_logits:
-            rows = len(local.labels) if offering else local.buffered
-            logits = logit_table(state.logits, rows, classes, local.device)
+            slots = len(local.labels) if offering else local.buffered
+            logits = logit_table(state.logits, slots, classes, local.device)
             steps = with_stored_logits(steps, logits, trainer.observe)
 
         tiers = self._draw_tiers(request, len(plans))
@@ -84,7 +90,7 @@ class Client:
         if offering:
             state = replace(_refill(state, local, buffer.held, request, logits), offers=buffer.offers)
         owned = {"owned": state.owned} if self._experiment.scheme.masks_labels() else {}
-        return Reply(len(fresh), trainer.outcome() | owned, loss), state
+        return Reply(len(rows), trainer.outcome() | owned, loss), state
 
     def _draw_tiers(self, request: Request, steps: int) -> list[int]:
         budgets, rng = self._settings.fleet.budgets, self._rng("tiers", request)

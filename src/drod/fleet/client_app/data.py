@@ -31,7 +31,7 @@ class OwnDataset:
     def __init__(self, settings: DataSettings, display: Display) -> None:
         # A client may well have test images of a class that only others can teach.
         self._dataset = load_dataset(settings, display, open_source(settings, Display()).classes)
-        self._settings = settings
+        self._settings, self._display = settings, display
         announce(self._dataset, settings.source, display)
         for warning in self._dataset.warnings:
             display.warn(warning)
@@ -41,17 +41,27 @@ class OwnDataset:
     def scenario(self, plan: Plan, folder: Path, parent: Path | None) -> Scenario:
         earlier, seen = (read_held_out(parent), read_seen(parent)) if parent else (None, None)
 
-        def read(data: DataSettings, display: Display) -> Scenario:
-            is_loaded = data == self._settings
-            dataset = self._dataset if is_loaded else load_dataset(data, display, self._dataset.classes)
+        def read(data: DataSettings, display: Display, learnt: tuple[str, ...] = ()) -> Scenario:
+            is_loaded, known = data == self._settings and not learnt, self._dataset.classes
+            dataset = self._dataset if is_loaded else load_dataset(data, display, known, learnt)
+            if (held := len(dataset.test.labels)) != len(self._dataset.test.labels):
+                display.note(f"This run holds out {held:,} of the images instead.")
             new = split_by_task(dataset, plan.new_tasks(), data.validation)
             return after_earlier_tasks(new, plan.tasks[: plan.first_task], earlier, seen)
 
         data = without_grouping(self._settings) if earlier and not seen else self._settings
-        if has_held_out(folder):
-            begun = read_held_out(folder).images
-            data = read_as_begun(data, read, lambda scenario: np.array_equal(scenario.scored_images, begun))
-        return read(data, Display())
+        old_classes = {label for task in plan.tasks[: plan.first_task] for label in task}
+        scenario = read(data, self._display, tuple(plan.classes[label] for label in old_classes))
+        begun = read_held_out(folder).images if has_held_out(folder) else scenario.scored_images
+
+        def is_as_begun(scenario: Scenario) -> bool:
+            return np.array_equal(scenario.scored_images, begun)
+
+        if is_as_begun(scenario):
+            return scenario
+        # Version 0.1 held out of an extension as of a first run.
+        released = read(read_as_begun(data, read, is_as_begun), Display())
+        return released if is_as_begun(released) else scenario
 
 
 class Partition:

@@ -27,7 +27,7 @@ from drod.nn.slicing import Selection
 from drod.runs.extension.growth import grown_client
 from drod.runs.held_out import has_held_out, write_held_out
 from drod.runs.model_file import TrainedModel, write_model
-from drod.settings import Settings
+from drod.settings import Settings, load_settings
 
 
 @dataclass
@@ -51,6 +51,8 @@ class SliceTrainer:
         except ValidationError as error:
             raise BadPacket("cannot be read") from error
         folder, runtime, display = self._folder, self._runtime, self._display
+        if plan.first_task:  # the earlier run's folder is on the server
+            settings = load_settings(settings, {"data.extends": "an earlier run"})
         self._experiment = experiment = replace(self._own, settings=settings)
         self._plan, self._id = plan, experiment.client_names.index(name)
         self._tier, self._store = experiment.client_tiers[self._id], StateStore(folder, plan.run)

@@ -20,6 +20,7 @@ from drod.frozen.features import tier_widths
 from drod.frozen.head import Head
 from drod.frozen.model import reply_bytes
 from drod.frozen.sums import Sums, triangle_size
+from drod.results.scoring import Score
 from drod.runs import MODEL_FILE, frozen_files
 from drod.runs.frozen_learner import FrozenRun
 
@@ -65,9 +66,10 @@ class _Clients:
     def __init__(self, remote: RemoteClients, run: FrozenRun, run_id: str, clients_score: bool) -> None:
         self._remote, self._state, self._run_id = remote, run.state, run_id
         self._widths = tier_widths(run.state.encoders)
-        self.score = (
-            partial(remote.score, lambda tier: run.state.heads[tier].to_arrays()) if clients_score else None
-        )
+        self.score = self._score if clients_score else None
+
+    def _score(self, heads: Sequence[Head], record: RoundRecord) -> list[Score]:
+        return self._remote.score(lambda tier: heads[tier].to_arrays(), record)
 
     def sums(self, record: RoundRecord) -> dict[int, Total]:
         task, tiers, accepted = record.clock.task, self._remote.tiers, self._state.accepted

@@ -87,8 +87,8 @@ class RemoteTransport:
             if name in responses:
                 yield request, _to_reply(responses.pop(name), str(model.device))
 
-    def score(self, record: RoundRecord) -> list[Score]:
-        return self._clients.score(_by_tier(self._state.server.model), record)
+    def score(self, model: GlobalModel, record: RoundRecord) -> list[Score]:
+        return self._clients.score(_by_tier(model), record)
 
     def _to_message(self, request: Request) -> RoundRequest:
         return RoundRequest(

@@ -54,5 +54,7 @@ def with_stored_logits(
         new = batch.parts[0]
         stored = table[rows[new:]] if len(batch.parts) > 1 else None
         if offered:
-            table[rows[:new]] = predict(batch.images[:new])
+            # In an extension, buffered images can be among them. Those keep the logits that they have.
+            kept = table[rows[:new]]
+            table[rows[:new]] = predict(batch.images[:new]).where(kept[:, :1].isnan(), kept)
         yield replace(batch, stored_logits=stored), rows, offered

@@ -4,7 +4,7 @@ from rich import filesize
 
 from drod._utils.errors import listing
 from drod.results.document import Block, Entry, Matrices, Table, number
-from drod.results.labels import budget_miss, cost_name, value_text
+from drod.results.labels import budget_miss, compared_images, cost_name, value_text
 from drod.results.metrics import mean
 from drod.results.schema import Results, Scores, TierPlan
 from drod.settings import Settings
@@ -37,13 +37,13 @@ def old_and_new(results: Results) -> list[Table]:
     if not (extension := results.extension):
         return []
     rows: list[list[Entry]] = [
-        [tier_label(index, tier), *map(number, (scores.old_before, scores.old, scores.new))]
+        [tier_label(index, tier), *map(number, (scores.before, scores.old, scores.new))]
         for index, (tier, scores) in enumerate(zip(results.tiers, extension.tiers, strict=True))
     ]
     caption = (
         f"This run extends {results.config.data.extends}, from task {extension.old_tasks + 1} on. "
         f"New classes: {listing(results.classes[extension.old_classes :]) or 'none'}. "
-        "Accuracy (%) per image, choosing among all the classes known at the time."
+        f"Accuracy (%), choosing among all the classes known at the time. {compared_images(extension)}"
     )
     headers = ["Tier", "Old classes before", "Old classes now", "New classes"]
     return [Table("extension", "Old and new classes", caption, headers, [Block(rows)])]

@@ -13,6 +13,8 @@ from drod.federated.server import ServerState
 from drod.methods.experiment import Experiment
 from drod.nn.backbones import CLASSES
 from drod.nn.ladder import Ladder
+from drod.nn.model import GlobalModel
+from drod.results.scoring import NEVER
 from drod.runs.checkpoint import RunState
 from drod.settings import Settings
 
@@ -41,6 +43,17 @@ def grown_server(server: ServerState, ladder: Ladder, settings: Settings) -> Ser
     return ServerState.from_tensors(
         ladder, {key: grown(key, one) for key, one in server.to_tensors().items()}
     )
+
+
+def answering_as_before(server: ServerState, ladder: Ladder, settings: Settings) -> GlobalModel:
+    """The finished run's model with the larger head of `ladder`, whose new classes are never the answer."""
+    model, known = grown_server(server, ladder, settings).model, server.model.ladder.network.classes
+    for index, tier in enumerate(model.tiers):
+        identity = torch.tensor([[1.0], [0.0]]).repeat(1, ladder.network.classes)
+        correction = identity if tier.correction is None else tier.correction.clone()
+        correction[1, known:] = NEVER
+        model = model.with_tier(index, replace(tier, correction=correction))
+    return model
 
 
 def grown_clients(finished: RunState, experiment: Experiment, classes: int) -> list[ClientState]:
