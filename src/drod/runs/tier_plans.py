@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+from drod.federated.compression import saved_bytes
 from drod.federated.memory import file_bytes, round_bytes, training_bytes
 from drod.methods.experiment import Experiment
 from drod.methods.geometry import TOLERANCE, Allowance
@@ -23,6 +24,7 @@ def describe_tiers(ladder: Ladder, experiment: Experiment) -> tuple[TierPlan, ..
         run = ladder.layouts[tier : None if experiment.scheme.trains_smaller_tiers else tier + 1]
         shortcut = fmean(kept / whole for kept, whole in zip(shape.stream, full.stream, strict=True) if kept)
         hidden = fmean(shape.hidden[block] / full.hidden[block] for block in range(shape.exits[-1]))
+        saved = saved_bytes(run[0].sizes.values()) if settings.fleet.compression else 0
         plans.append(
             TierPlan(
                 budget=budget,
@@ -39,7 +41,7 @@ def describe_tiers(ladder: Ladder, experiment: Experiment) -> tuple[TierPlan, ..
                 branch_ratio=hidden / shortcut,
                 file_bytes=file_bytes(run[0]),
                 training_bytes=training_bytes(run[0], images),
-                bytes_per_round=round_bytes(run),
+                bytes_per_round=round_bytes(run) - saved,
             )
         )
     return tuple(plans)

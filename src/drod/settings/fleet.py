@@ -19,6 +19,8 @@ class FleetSettings(Section):
     clients: tuple[CountOrZero, ...] = (3, 3, 4)
     roster: dict[str, CountOrZero] = Field(default_factory=dict, max_length=MAX_CLIENTS)
     participation: Share = 1.0
+    compression: bool = False
+    """Whether weights are sent in 8 bits, and their changes in 4."""
 
     @model_validator(mode="before")
     @classmethod

@@ -12,6 +12,7 @@ HEAD_KEYS = ("model.penalty", "model.sure_accuracy")
 _TRAINED_ONLY = (
     *("plugins", "options.", "model.", "method.", "continual.", "train."),
     *("data.crop_padding", "data.flip", "fleet.budgets", "fleet.limits", "fleet.participation"),
+    "fleet.compression",
     *("runtime.device", "runtime.precision", "runtime.workers", "runtime.kernels", "runtime.cuda_graphs"),
 )
 

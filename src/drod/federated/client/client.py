@@ -16,6 +16,7 @@ from drod.federated.client.local_data import LocalData, Shard
 from drod.federated.client.state import ClientState
 from drod.federated.client.step_loop import run_steps
 from drod.federated.client.trainer import Trainer
+from drod.federated.compression import compress_reply, decompress_request
 from drod.federated.messages import Reply, Request
 from drod.methods.continual import Visit
 from drod.methods.continual.derpp import logit_table, with_stored_logits
@@ -44,7 +45,13 @@ class Client:
         runtime.kernels.prepare()
 
     def handle(self, request: Request, shard: Shard, state: ClientState) -> tuple[Reply, ClientState]:
-        local = LocalData(state, shard)
+        if not self._settings.fleet.compression:
+            return self._handle(request, LocalData(state, shard), state)
+        request = decompress_request(request)
+        reply, state = self._handle(request, LocalData(state, shard), state)
+        return compress_reply(reply, request, self._rng("compression", request)), state
+
+    def _handle(self, request: Request, local: LocalData, state: ClientState) -> tuple[Reply, ClientState]:
         match request.kind:
             case "train":
                 return self._train(request, local, state)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from drod._utils.errors import DrodError
+from drod.federated.compression import decompress_reply, decompress_request, is_well_formed
 from drod.federated.messages import Reply, Request
 from drod.methods.clock import Clock
 from drod.methods.continual import Continual
@@ -30,6 +31,16 @@ def check_reply(request: Request, reply: Reply, client_name: str) -> None:
             f"Training diverged on {where}, with a mean loss of {reply.loss:.3g}; its update was not merged. "
             "Lower train.lr, and run into a new folder."
         )
+
+
+def compressed_reply_fault(
+    request: Request, reply: Reply, layout: Layout, continual: Continual
+) -> str | None:
+    """As `reply_fault`, under `fleet.compression`. Both messages are as they crossed the wire."""
+    request = decompress_request(request)
+    if not is_well_formed(reply, request):
+        return "has weights that are not compressed as agreed"
+    return reply_fault(request, decompress_reply(reply, request), layout, continual)
 
 
 def reply_fault(request: Request, reply: Reply, layout: Layout, continual: Continual) -> str | None:

@@ -1,9 +1,11 @@
 """The server's messages with its clients during one round, and the record of that round."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 
 from drod._utils.seeds import generator
+from drod.federated.compression import compress_weights, decompress_reply
 from drod.federated.messages import Kind, Reply, Request, Transport
 from drod.federated.record import RoundRecord
 from drod.federated.server.checks import check_reply
@@ -41,15 +43,19 @@ class Exchange:
         self, kind: Kind, recipients: Recipients, model: GlobalModel, payload: Callable[[int], Tensors]
     ) -> Iterator[tuple[Request, Reply]]:
         """Send each recipient `payload(tier)`, and yield the checked replies of those that had data."""
-        payload = cache(payload)
+        payload, is_compressed = cache(payload), self._experiment.settings.fleet.compression
+        as_sent = cache(lambda tier: compress_weights(payload(tier))) if is_compressed else payload
         thresholds = [tier.selection.threshold for tier in model.tiers]
         requests = (
-            Request(kind, client, self.clock, self.classes, tier, payload(tier), thresholds[tier])
+            Request(kind, client, self.clock, self.classes, tier, as_sent(tier), thresholds[tier])
             for client, tier in recipients
         )
         for request, reply in self._transport(requests):
             self.record.received[self._tiers[request.client]] += byte_count(request.tensors)
             self.record.sent[self._tiers[request.client]] += byte_count(reply.tensors)
+            if is_compressed:
+                request = replace(request, tensors=payload(request.tier))
+                reply = decompress_reply(reply, request)
             if reply.examples:
                 check_reply(request, reply, self._experiment.client_names[request.client])
                 yield request, reply

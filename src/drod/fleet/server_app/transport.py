@@ -10,7 +10,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.federated.messages import Reply, Request
 from drod.federated.record import RoundRecord
-from drod.federated.server.checks import reply_fault
+from drod.federated.server.checks import compressed_reply_fault, reply_fault
 from drod.fleet.client_app.store import START, StateStore
 from drod.fleet.server_app.dispatcher import Dispatcher, Instruction, Response
 from drod.fleet.server_app.remote import ModelOfTier, RemoteClients
@@ -79,8 +79,9 @@ class RemoteTransport:
             instructions[name] = Instruction(self._to_message(request), shared[key])
 
         def check(name: str, response: Response) -> str | None:
-            layout = model.ladder.layouts[asked[name].tier]
-            return reply_fault(asked[name], _to_reply(response, "cpu"), layout, self._experiment.continual)
+            layout, experiment = model.ladder.layouts[asked[name].tier], self._experiment
+            fault = compressed_reply_fault if experiment.settings.fleet.compression else reply_fault
+            return fault(asked[name], _to_reply(response, str(model.device)), layout, experiment.continual)
 
         responses = self._clients.exchange(str(clock), instructions, check)
         for name, request in asked.items():
