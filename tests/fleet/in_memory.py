@@ -35,6 +35,8 @@ class MemoryFleet:
         self.tamper = lambda name, request, reply: reply
         """Sees each reply, and returns what the server gets."""
         self.slow = lambda name, message: 0
+        self.slow_links = set()
+        """The clients whose slowness is that of a transfer which makes progress."""
         self.on_pause = lambda: None
         self._time, self._connections, self._replies = 0.0, {}, {}
         for name, source in data.items():
@@ -88,6 +90,9 @@ class MemoryFleet:
             if due <= self._time:
                 del self._replies[name]
                 yield name, reply
+
+    def transferring(self):
+        return [name for name in self._replies if name in self.slow_links]
 
     def withdraw(self, name):
         self._replies.pop(name, None)

@@ -156,6 +156,15 @@ def test_a_slow_client_misses_its_round_and_is_back_for_a_later_one(sites, tmp_p
     assert said(real, "client shed", "stale")
 
 
+@pytest.mark.parametrize(("waits", "clients"), [(False, 1), (True, 2)])
+def test_a_transfer_that_makes_progress_can_be_spared_the_deadline(sites, tmp_path, waits, clients):
+    real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
+    real.slow = lambda name, message: {"shed": 500, "porch": 10**6}.get(name, 0) * is_training(message, 0)
+    real.slow_links = {"shed"}
+    real.run(data=sites.whole, deadline=100, quorum=0.3, waits_for_transfers=waits)
+    assert clients_by_round(real) == [clients]
+
+
 @pytest.mark.parametrize("hangs_at", ["plan", "work"])
 def test_a_client_that_hangs_costs_one_deadline(sites, tmp_path, hangs_at):
     real = MemoryFleet(tmp_path, sites.files)

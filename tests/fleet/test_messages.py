@@ -1,21 +1,21 @@
 """Packets as Flower's objects, without a network."""
 
 import pickle
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, Metadata, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Metadata, RecordDict
 from flwr.app.message import make_message
-from flwr.proto.message_pb2 import PullObjectResponse, PushObjectResponse
+from flwr.proto.message_pb2 import PullObjectResponse
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import (
     get_all_nested_objects,
     get_object_tree,
-    iterate_object_tree,
 )
 
-from drod.fleet.flower.messages import PIECE_BYTES, Download, Upload
+from drod.fleet.flower.messages import PIECE_BYTES, Download, Upload, _piece, object_ids
 from drod.fleet.tensors import to_arrays
 from drod.fleet.wire import BadPacket, Packet, Result, pack, unpack
 
@@ -26,11 +26,8 @@ class Shelf:
     def __init__(self, packet):
         upload, self.contents, self.pulls = Upload(packet, METADATA), {}, 0
         self.tree = upload.tree
-        upload.push(self.push, Node(), "", [part.object_id for part in iterate_object_tree(upload.tree)])
-
-    def push(self, request):
-        self.contents[request.object_id] = request.object_content
-        return PushObjectResponse(stored=True)
+        for name in object_ids(upload.tree):
+            self.contents[name] = upload.request(name, Node(), "").object_content
 
     def pull(self, request):
         self.pulls += 1
@@ -99,3 +96,12 @@ def test_flowers_arrays_are_not_unpacked():
 def test_what_is_not_a_packet_is_refused(packet):
     with pytest.raises(BadPacket, match="cannot be read"):
         unpack(packet)
+
+
+def test_a_piece_is_deflated_only_if_that_pays_and_never_inflates_past_its_size():
+    sums = np.random.default_rng(0).integers(0, 2**20, PIECE_BYTES // 4) / 2**28
+    for body, share in ((sums.tobytes(), 0.6), (np.random.default_rng(0).bytes(2 * PIECE_BYTES), 1.01)):
+        shelf = Shelf(Packet("", body))
+        assert sum(map(len, shelf.contents.values())) < share * len(body)
+        assert shelf.download(4 * PIECE_BYTES).advance().body == body
+    assert len(_piece(ConfigRecord({"deflated": zlib.compress(bytes(9 * PIECE_BYTES))}))) == PIECE_BYTES

@@ -21,6 +21,9 @@ class Link(Protocol):
     def receive(self) -> Iterator[tuple[str, Packet | BadPacket | None]]:
         """The replies that have come, without waiting. None stands for one that never will."""
 
+    def transferring(self) -> Collection[str]:
+        """The clients whose request or reply is on its way and making progress, as of the last `online`."""
+
     def withdraw(self, name: str) -> None:
         """Give up on the reply."""
 

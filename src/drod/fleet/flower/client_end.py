@@ -1,39 +1,42 @@
 """A client as a node of Flower's fleet. It opens no port, fetches no app, and reconnects for ever."""
 
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
 from flwr.app import Metadata
-from flwr.proto.fleet_pb2 import (
-    ActivateNodeRequest,
-    DeactivateNodeRequest,
-    PullMessagesRequest,
-    PushMessagesRequest,
-)
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest, PullMessagesRequest
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
-from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, Metadata as Envelope, PullObjectRequest
+from flwr.proto.message_pb2 import Metadata as Envelope, ObjectTree, PullObjectRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod._utils.files import write_text
 from drod.fleet.client_app.app import ClientApp
-from drod.fleet.flower.http import HEARTBEAT_SECONDS, heartbeats, open_client, pause
-from drod.fleet.flower.messages import Download, Upload
+from drod.fleet.flower.heartbeat import SHORTEST_INTERVAL, heartbeats
+from drod.fleet.flower.http import LONGEST_POLL, open_client, pause
+from drod.fleet.flower.messages import Upload
+from drod.fleet.flower.transfers import Transfers
 from drod.fleet.folders.keys import read_private_key
 from drod.fleet.folders.reading import FLEET_TOML, ClientFolder
-from drod.fleet.wire import BadPacket, Packet
+from drod.fleet.wire import BadPacket
 
+INCOMING_FOLDER = "incoming"
+"""Holds the pieces of the last slow download, in case it is cut off or repeated."""
+
+# Flower's id of this client while it is connected, with which a client that was killed ends that connection.
+_NODE_FILE = ".node"
 # Flower refuses an unknown key just as it does one whose last connection has not yet timed out.
-_SECONDS_OF_REFUSAL = 2 * HEARTBEAT_SECONDS + 5
+_SECONDS_OF_REFUSAL = 2 * SHORTEST_INTERVAL + 5
 _SECONDS_FOR_LAST_REPLY = 30
-_LONGEST_PAUSE, _LONGEST_RETRY = 2.0, 5.0
-_LARGEST_PACKET = 8 * 2**30
+# A new TLS connection costs as much as several polls. Caddy keeps an unused one for five minutes.
+_IDLE_SECONDS = 2 * LONGEST_POLL
 
 
 class FlowerNode:
@@ -42,8 +45,12 @@ class FlowerNode:
         key = read_private_key(folder.key())
         self._public_key = public_key_to_bytes(key.public_key())
         signing = NodeAuthHttpInterceptor(key, key.public_key())
-        self._calls = open_client(FleetHttpClient, self._address, folder.certificate(), signing)
-        self._node = Node()
+        self._calls = open_client(
+            FleetHttpClient, self._address, folder.certificate(), signing, idle_seconds=_IDLE_SECONDS
+        )
+        self._node, self._node_file = Node(), folder.path / _NODE_FILE
+        with suppress(OSError, ValueError):
+            self._node = Node(node_id=int(self._node_file.read_bytes()))
         self._cut_off_since: float | None = None
 
     def serve(self, app: ClientApp) -> None:
@@ -54,38 +61,48 @@ class FlowerNode:
                     with self._connected():
                         while not app.is_done:
                             self._answer_one(app)
-                except (httpx.HTTPError, ObjectPushError, BadPacket) as error:
+                except (httpx.HTTPError, BadPacket) as error:
                     if not app.is_done:
                         self._wait_for_server(error)
+        shutil.rmtree(self._folder.path / INCOMING_FOLDER, ignore_errors=True)
 
     def _wait_for_server(self, error: Exception) -> None:
         if self._cut_off_since is None:
             self._cut_off_since = time.monotonic()
             cause = f": {error}" if isinstance(error, httpx.ConnectError) else ""
             self._display.note(f"Waiting for the server at {self._address}{cause}.")
-        pause(time.monotonic() - self._cut_off_since + 2, _LONGEST_RETRY)
+        pause(time.monotonic() - self._cut_off_since + 2, LONGEST_POLL)
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
-        self._disconnect()
         self._node, self._cut_off_since = Node(node_id=self._activate()), None
-        beat = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_SECONDS)
+        node = self._node
+
+        def beat(interval: float) -> None:
+            self._calls.SendNodeHeartbeat(SendNodeHeartbeatRequest(node=node, heartbeat_interval=interval))
+
         try:
-            with heartbeats(lambda: self._calls.SendNodeHeartbeat(beat)):
+            write_text(self._node_file, str(node.node_id))
+            with heartbeats(beat) as self._heartbeat:
                 yield
         finally:
-            self._disconnect()
+            with suppress(httpx.HTTPError):
+                self._disconnect()
 
     def _disconnect(self) -> None:
         if self._node.node_id:
-            with suppress(httpx.HTTPError):
+            try:
                 self._calls.DeactivateNode(DeactivateNodeRequest(node_id=self._node.node_id))
-                self._node = Node()
+            except httpx.HTTPStatusError as error:
+                if error.response.is_server_error:  # otherwise Flower knows of no such connection
+                    raise
+            self._node_file.unlink(missing_ok=True)
 
     def _activate(self) -> int:
-        request = ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=HEARTBEAT_SECONDS)
+        request = ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=SHORTEST_INTERVAL)
         for attempt in range(_SECONDS_OF_REFUSAL):
             try:
+                self._disconnect()  # each time, because a delayed heartbeat revives the last connection
                 return self._calls.ActivateNode(request).node_id
             except httpx.ConnectError as error:
                 if "CERTIFICATE_VERIFY_FAILED" not in str(error):
@@ -105,7 +122,7 @@ class FlowerNode:
             if not attempt:
                 self._display.warn(
                     "The server refuses this client's key. If the client was cut off just now, "
-                    f"that passes within {2 * HEARTBEAT_SECONDS} s."
+                    f"that passes within {2 * SHORTEST_INTERVAL} s."
                 )
             time.sleep(1)
         raise DrodError(
@@ -114,43 +131,38 @@ class FlowerNode:
         )
 
     def _answer_one(self, app: ClientApp) -> None:
-        envelope, packet = self._next()
-        reply = self._reply(envelope, app.answer(packet))
+        envelope, tree = self._next()
+        transfers = Transfers(self._calls, self._node, envelope.run_id, self._heartbeat)
+        answer = app.answer(transfers.download(tree, self._folder.path / INCOMING_FOLDER))
+        ends = (self._node.node_id, envelope.src_node_id)
+        # The request's own times, which keeps this machine's clock out of Flower's checks.
+        times = (envelope.created_at, envelope.ttl)
+        upload = Upload(
+            answer, Metadata(envelope.run_id, "", *ends, envelope.message_id, "", *times, "query")
+        )
+        del answer  # the upload has a copy
+        if app.is_done:
+            transfers.retry_seconds = _SECONDS_FOR_LAST_REPLY
+        transfers.upload(upload)
         if app.is_done:
             # Flower drops the reply of a node that has left.
-            request = PullObjectRequest(node=self._node, run_id=envelope.run_id, object_id=reply)
+            request = PullObjectRequest(node=self._node, run_id=envelope.run_id, object_id=upload.id)
             start = time.monotonic()
             while (waited := time.monotonic() - start) < _SECONDS_FOR_LAST_REPLY:
                 if not self._calls.PullObject(request).object_found:
                     break
-                pause(waited, _LONGEST_PAUSE)
+                pause(waited, LONGEST_POLL)
 
-    def _next(self) -> tuple[Envelope, Packet]:
+    def _next(self) -> tuple[Envelope, ObjectTree]:
         start = time.monotonic()
-        while not (pulled := self._calls.PullMessages(PullMessagesRequest(node=self._node))).messages_list:
-            pause(time.monotonic() - start, _LONGEST_PAUSE)
-        envelope = pulled.messages_list[0].metadata
-        tree = pulled.message_object_trees[0]
-        start = time.monotonic()
-        download = Download(tree, self._calls.PullObject, self._node, envelope.run_id, _LARGEST_PACKET)
-        while (packet := download.advance()) is None:
-            pause(time.monotonic() - start, _LONGEST_PAUSE)
-        self._calls.ConfirmMessageReceived(
-            ConfirmMessageReceivedRequest(
-                node=self._node, run_id=envelope.run_id, message_object_id=tree.object_id
-            )
-        )
-        return envelope, packet
-
-    def _reply(self, asked: Envelope, packet: Packet) -> str:
-        ends = (self._node.node_id, asked.src_node_id)
-        # The request's own times, which keeps this machine's clock out of Flower's checks.
-        times = (asked.created_at, asked.ttl)
-        upload = Upload(packet, Metadata(asked.run_id, "", *ends, asked.message_id, "", *times, "query"))
-        pushed = self._calls.PushMessages(
-            PushMessagesRequest(
-                node=self._node, messages_list=[upload.envelope], message_object_trees=[upload.tree]
-            )
-        )
-        upload.push(self._calls.PushObject, self._node, pushed.session_id, pushed.objects_to_push)
-        return upload.id
+        while True:
+            try:
+                pulled = self._calls.PullMessages(PullMessagesRequest(node=self._node))
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                # After any other fault the answer may have been lost, and Flower gives a message only once.
+                if not self._heartbeat.is_heard():
+                    raise
+            else:
+                if pulled.messages_list:
+                    return pulled.messages_list[0].metadata, pulled.message_object_trees[0]
+            pause(time.monotonic() - start, LONGEST_POLL)

@@ -1,10 +1,7 @@
-"""Flower's HTTP clients: opening them, polling and heartbeats."""
+"""Flower's HTTP clients: opening them, and polling."""
 
 import ssl
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import httpx
@@ -15,10 +12,11 @@ from drod.fleet.folders.address import Address
 
 Client = TypeVar("Client", bound=ProtobufClient)
 
-HEARTBEAT_SECONDS = 10
-"""The least that Flower takes. After twice this in silence, a client counts as gone."""
 IDLE_SECONDS = 3
 """How long an unused connection is kept. Flower closes it after 5 s, and a call made just then would fail."""
+
+LONGEST_POLL = 45.0
+"""The most seconds between an idle client's polls."""
 
 _SHORTEST_PAUSE = 0.02
 # Polling slows as a wait goes on, so that it adds this share to the wait at most.
@@ -26,7 +24,11 @@ _PAUSE_SHARE = 0.125
 
 
 def open_client(
-    kind: type[Client], address: Address, authority: str, *interceptors: ProtobufClientInterceptor
+    kind: type[Client],
+    address: Address,
+    authority: str,
+    *interceptors: ProtobufClientInterceptor,
+    idle_seconds: float = IDLE_SECONDS,
 ) -> Client:
     """Trusts the fleet's `authority` alone."""
     trust = ssl.create_default_context(cadata=authority)
@@ -41,29 +43,13 @@ def open_client(
     client.close()
     client._client = httpx.Client(
         verify=trust,
-        timeout=httpx.Timeout(60, connect=10),
-        limits=httpx.Limits(keepalive_expiry=IDLE_SECONDS),
+        timeout=httpx.Timeout(60, connect=30),
+        limits=httpx.Limits(keepalive_expiry=idle_seconds),
         trust_env=not address.listener().host,
     )
+    client._client.headers.clear()  # they would be a tenth of an idle client's traffic
     return client
 
 
 def pause(idle_seconds: float, longest: float) -> None:
     time.sleep(min(longest, max(_SHORTEST_PAUSE, _PAUSE_SHARE * idle_seconds)))
-
-
-@contextmanager
-def heartbeats(beat: Callable[[], object]) -> Iterator[None]:
-    """Tell Flower that we are alive, however long the work takes. Failures show in the other calls."""
-    stopped = threading.Event()
-
-    def repeat() -> None:
-        while not stopped.wait(HEARTBEAT_SECONDS / 2):
-            with suppress(httpx.HTTPError, RuntimeError):  # the latter from a client that was just closed
-                beat()
-
-    threading.Thread(target=repeat, name="drod-heartbeat", daemon=True).start()
-    try:
-        yield
-    finally:
-        stopped.set()

@@ -1,5 +1,6 @@
 """A packet as a Flower message, which travels as a tree of objects."""
 
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,7 +13,6 @@ from flwr.proto.message_pb2 import (
     PullObjectRequest,
     PullObjectResponse,
     PushObjectRequest,
-    PushObjectResponse,
 )
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import (
@@ -22,17 +22,18 @@ from flwr.supercore.inflatable.inflatable_object import (
     iterate_object_tree,
     no_object_id_recompute,
 )
-from flwr.supercore.inflatable.inflatable_protobuf_utils import make_push_object_fn_protobuf
-from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents, push_objects
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
 from drod.fleet.wire import BadPacket, Packet
 
-PIECE_BYTES = 4 * 2**20
+PIECE_BYTES = 2**17
+"""A piece takes 8 s at 128 kbit/s, and a link that drops loses only the piece that was under way."""
 
 # Flower's arrays are left out, because one that lists a chunk many times takes any amount of memory.
 _OBJECT_TYPES = {"Message", "RecordDict", "ConfigRecord"}
 # The message, its table of records, the header, and a last piece that is not full.
 _OTHER_OBJECTS = 4
+_SAMPLE_BYTES = 2048
 
 
 class Upload:
@@ -41,25 +42,38 @@ class Upload:
     def __init__(self, packet: Packet, metadata: Metadata) -> None:
         content = RecordDict({"header": ConfigRecord({"json": packet.header})})
         for piece, start in enumerate(range(0, len(packet.body), PIECE_BYTES)):
-            # Flower keeps equal pieces once. That suits requests, but among replies it would let one
-            # client's upload complete another's, which then fails.
-            piece_bytes = packet.body[start : start + PIECE_BYTES]
-            content[str(piece)] = ConfigRecord({"bytes": piece_bytes, "for": metadata.reply_to_message_id})
+            # Flower names a piece by its content, so one that is sent again is known to be there already.
+            # With the sender in it, one client's upload cannot complete another's.
+            form, piece_bytes = _deflated_if_worth_it(packet.body[start : start + PIECE_BYTES])
+            content[str(piece)] = ConfigRecord({form: piece_bytes, "from": str(metadata.src_node_id)})
         message = make_message(metadata, content)
         with no_object_id_recompute():
             self.envelope = message_to_proto(remove_content_from_message(message))
             self.envelope.metadata.message_id = self.id = message.object_id
             self.tree, self._objects = get_object_tree(message), get_all_nested_objects(message)
 
-    def push(
-        self,
-        call: Callable[[PushObjectRequest], PushObjectResponse],
-        node: Node,
-        session: str,
-        lacking: Iterable[str],
-    ) -> None:
-        push = make_push_object_fn_protobuf(call, node, self.envelope.metadata.run_id, session)
-        push_objects(self._objects, push, object_ids_to_push=set(lacking))
+    def in_order(self, lacking: Iterable[str]) -> list[str]:
+        """The ids in `lacking`, in the order in which a `Download` asks for them."""
+        wanted = set(lacking)
+        return [name for name in object_ids(self.tree) if name in wanted]
+
+    def request(self, name: str, node: Node, session: str) -> PushObjectRequest:
+        run, content = self.envelope.metadata.run_id, self._objects[name].deflate()
+        return PushObjectRequest(
+            node=node, run_id=run, object_id=name, object_content=content, session_id=session
+        )
+
+
+class CutShort(BadPacket):
+    """Flower has dropped the packet: it was withdrawn, or no piece of it came for three minutes."""
+
+
+def object_ids(tree: ObjectTree) -> list[str]:
+    return list(dict.fromkeys(part.object_id for part in iterate_object_tree(tree)))
+
+
+def has_several_pieces(tree: ObjectTree) -> bool:
+    return len(object_ids(tree)) > _OTHER_OBJECTS
 
 
 @dataclass
@@ -71,22 +85,36 @@ class Download:
     node: Node
     run_id: int
     limit: int
-    _contents: dict[str, bytes] = field(default_factory=dict)
+    contents: dict[str, bytes] = field(default_factory=dict)
+    """The objects that have come, by id."""
+    _bytes: int = 0
+
+    def is_oversized(self) -> bool:
+        """Judging by the number of its pieces."""
+        most = self.limit // PIECE_BYTES + _OTHER_OBJECTS
+        return len(list(islice(iterate_object_tree(self.tree), most + 1))) > most
+
+    def missing(self) -> list[str]:
+        if self.is_oversized():
+            raise self._oversized()
+        return [name for name in object_ids(self.tree) if name not in self.contents]
+
+    def fetch(self, name: str) -> bool:
+        """Whether that object has come. Several threads may call this."""
+        pulled = self.call(PullObjectRequest(node=self.node, run_id=self.run_id, object_id=name))
+        if not pulled.object_found:
+            raise CutShort("was cut short")
+        if pulled.object_available:
+            self.contents[name] = content = pulled.object_content
+            self._bytes += len(content)
+            if self._bytes > self.limit:
+                raise self._oversized()
+        return pulled.object_available
 
     def advance(self) -> Packet | None:
-        """Fetch what has arrived. Returns the packet once that is all of it."""
-        most = self.limit // PIECE_BYTES + _OTHER_OBJECTS
-        if len(objects := list(islice(iterate_object_tree(self.tree), most + 1))) > most:
-            raise self._oversized()
-        for name in (part.object_id for part in objects if part.object_id not in self._contents):
-            pulled = self.call(PullObjectRequest(node=self.node, run_id=self.run_id, object_id=name))
-            if not pulled.object_found:
-                raise BadPacket("was cut short")
-            if not pulled.object_available:
-                return None
-            self._contents[name] = pulled.object_content
-            if sum(map(len, self._contents.values())) > self.limit:
-                raise self._oversized()
+        """Fetch what has arrived. Returns the packet once that is all of it, and then holds nothing."""
+        if not all(map(self.fetch, self.missing())):
+            return None
         try:
             header, pieces = self._parts()
         except Exception as error:  # whatever bytes a peer sends, they must not end this process
@@ -96,18 +124,31 @@ class Download:
         return Packet(header, b"".join(pieces))
 
     def _parts(self) -> tuple[str, list[bytes]]:
-        types = {get_object_head_values_from_object_content(one)[0] for one in self._contents.values()}
+        types = {get_object_head_values_from_object_content(one)[0] for one in self.contents.values()}
         if types - _OBJECT_TYPES:
             raise ValueError("other objects")
-        message = inflate_object_from_contents(self.tree.object_id, self._contents)
+        message = inflate_object_from_contents(self.tree.object_id, self.contents)
         assert isinstance(message, Message)
+        self.contents.clear()
         records = message.content.config_records
         header = records["header"]["json"]
-        values = [records[str(piece)]["bytes"] for piece in range(len(records) - 1)]
-        pieces = [value for value in values if isinstance(value, bytes)]
-        if not isinstance(header, str) or len(pieces) < len(values):
+        if not isinstance(header, str) or len(records) > self.limit // PIECE_BYTES + _OTHER_OBJECTS:
             raise ValueError("other values")
-        return header, pieces
+        return header, [_piece(records[str(piece)]) for piece in range(len(records) - 1)]
 
     def _oversized(self) -> BadPacket:
         return BadPacket(f"is oversized, past the limit of {self.limit:,} bytes")
+
+
+def _deflated_if_worth_it(piece: bytes) -> tuple[str, bytes]:
+    """The frozen learner's sums shrink to about half. Weights do not, and a sample spares them the time."""
+    sample = piece[-_SAMPLE_BYTES:]
+    if len(zlib.compress(sample, 1)) < 0.7 * len(sample):
+        return "deflated", zlib.compress(piece, 1)
+    return "bytes", piece
+
+
+def _piece(record: ConfigRecord) -> bytes:
+    if not isinstance(value := record.get("deflated", record.get("bytes")), bytes):
+        raise ValueError("other values")
+    return zlib.decompressobj().decompress(value, PIECE_BYTES) if "deflated" in record else value

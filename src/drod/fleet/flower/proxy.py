@@ -16,7 +16,6 @@ from typing import Any
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.fleet.flower.http import IDLE_SECONDS
-from drod.fleet.flower.messages import PIECE_BYTES
 from drod.fleet.flower.server_end import flower_link
 from drod.fleet.flower.superlink import SuperLink
 from drod.fleet.folders.address import Address
@@ -30,7 +29,7 @@ _FLEET_ROUTES = (
     "^/v1/fleet/((de)?activate-node|send-node-heartbeat|(pull|push)-(messages|object)"
     "|confirm-message-received)$"
 )
-_LARGEST_REQUEST = PIECE_BYTES + 2**20
+_LARGEST_REQUEST = 5 * 2**20
 # The proxy of a server that was just killed takes a moment to let go of its port.
 _SECONDS_FOR_PORT = 5
 
@@ -105,6 +104,7 @@ def _configuration(superlink: SuperLink, listener: Address) -> dict[str, Any]:
     server = {
         "listen": [str(listener)],
         "protocols": ["h1"],
+        "keepalive_interval": "5m",  # TCP's probes every 15 s would cost an idle client 0.6 MB a day
         "automatic_https": {"disable": True},
         "tls_connection_policies": [{"certificate_selection": {"any_tag": ["fleet"]}}],
         "routes": [

@@ -12,7 +12,7 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.proto.control_pb2 import StartRunRequest
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest
-from flwr.proto.node_pb2 import Node
+from flwr.proto.node_pb2 import Node, NodeInfo
 from flwr.proto.runtime_pb2 import (
     AcquireTaskRequest,
     GetNodesRequest,
@@ -28,9 +28,10 @@ from flwr.supercore.runtime import RuntimeHttpClient
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod.fleet.flower.http import heartbeats, open_client, pause
+from drod.fleet.flower.heartbeat import SHORTEST_INTERVAL, heartbeats, says_transferring
+from drod.fleet.flower.http import LONGEST_POLL, open_client, pause
 from drod.fleet.flower.key_registry import KeyRegistry
-from drod.fleet.flower.messages import Download, Upload
+from drod.fleet.flower.messages import CutShort, Download, Upload, has_several_pieces
 from drod.fleet.flower.superlink import SuperLink
 from drod.fleet.folders.reading import ServerFolder
 from drod.fleet.wire import BadPacket, Packet
@@ -44,16 +45,19 @@ version = "1.0.0"
 publisher = "drod"
 components = { serverapp = "none:none", clientapp = "none:none" }
 """
-# The dispatcher keeps the deadlines, so a message never expires.
-_LIFETIME = 10**9
+# The dispatcher keeps the deadlines. Expiry only clears away a request that was taken and never answered.
+_LIFETIME = 30 * 86_400
+_SECONDS_TO_RESUME = 86_400
 _LONGEST_PAUSE = 0.5
 _SERVER = Node(node_id=SUPERLINK_NODE_ID)
 
 
 @dataclass
 class _Awaited:
+    name: str
     message: str
     limit: int
+    sent_at: float
     download: Download | None = None
 
 
@@ -62,7 +66,12 @@ class FlowerLink:
         self, calls: RuntimeHttpClient, run_id: int, registry: KeyRegistry, watch: Callable[[], None]
     ) -> None:
         self._calls, self._run_id, self._registry, self._watch = calls, run_id, registry, watch
+        self._online: dict[str, NodeInfo] = {}
         self._awaited: dict[str, _Awaited] = {}
+        self._withdrawn: dict[str, _Awaited] = {}
+        """By message id. Flower keeps a request, and a late reply to it, until that reply is asked for."""
+        self._unfinished: dict[str, tuple[str, float]] = {}
+        """Each client's last large reply that was given up, and when. A new attempt reuses its pieces."""
 
     def authorised(self) -> Collection[str]:
         return self._registry.nodes.keys()
@@ -70,10 +79,19 @@ class FlowerLink:
     def online(self) -> Mapping[str, str]:
         self._watch()
         self._registry.refresh()
-        since = {
-            node.node_id: node.last_activated_at for node in self._calls.GetNodes(GetNodesRequest()).nodes
-        }
-        return {name: since[node] for name, node in self._registry.nodes.items() if node in since}
+        nodes = {node.node_id: node for node in self._calls.GetNodes(GetNodesRequest()).nodes}
+        self._online = {name: nodes[node] for name, node in self._registry.nodes.items() if node in nodes}
+        return {name: node.last_activated_at for name, node in self._online.items()}
+
+    def transferring(self) -> Collection[str]:
+        """A client that has been idle counts too, for as long as its next poll may take."""
+        recent = {name for name, one in self._awaited.items() if self.now() - one.sent_at < LONGEST_POLL + 5}
+        return [
+            name
+            for name, node in self._online.items()
+            if says_transferring(node.heartbeat_interval)
+            or (name in recent and node.heartbeat_interval > SHORTEST_INTERVAL)
+        ]
 
     def send(self, name: str, packet: Packet, reply_limit: int) -> None:
         node = self._registry.nodes[name]
@@ -84,34 +102,38 @@ class FlowerLink:
         pushed = self._calls.PushMessages(
             PushAppMessagesRequest(messages_list=[upload.envelope], message_object_trees=[upload.tree])
         )
-        upload.push(self._calls.PushObject, _SERVER, pushed.session_id, pushed.objects_to_push)
-        self._awaited[name] = _Awaited(upload.id, reply_limit)
+        for part in upload.in_order(pushed.objects_to_push):
+            self._calls.PushObject(upload.request(part, _SERVER, pushed.session_id))
+        self._awaited[name] = _Awaited(name, upload.id, reply_limit, self.now())
 
     def receive(self) -> Iterator[tuple[str, Packet | BadPacket | None]]:
-        for name in self._start_downloads():
-            self.withdraw(name)
-            yield name, None
+        for name, (_, since) in list(self._unfinished.items()):
+            if self.now() - since > _SECONDS_TO_RESUME:
+                self._free_unfinished(name)
+        lost = self._start_downloads()
         for name, awaited in list(self._awaited.items()):
+            if not awaited.download:
+                continue
+            reply: Packet | BadPacket | None = None
             try:
-                reply: Packet | BadPacket | None = awaited.download.advance() if awaited.download else None
+                if name not in lost and (reply := awaited.download.advance()) is None:
+                    continue
+            except CutShort:
+                pass
             except BadPacket as fault:
                 reply = fault
-            if reply is not None:
-                self.withdraw(name)
-                yield name, reply
+            del self._awaited[name]
+            self._free(awaited.message)
+            self._free(awaited.download.tree.object_id)
+            yield name, reply
 
     def withdraw(self, name: str) -> None:
-        """Frees both messages in the SuperLink, which also stops a transfer that is under way."""
         if awaited := self._awaited.pop(name, None):
-            for message in (
-                awaited.message,
-                *([awaited.download.tree.object_id] if awaited.download else []),
-            ):
-                self._calls.ConfirmMessageReceived(
-                    ConfirmMessageReceivedRequest(
-                        node=_SERVER, run_id=self._run_id, message_object_id=message
-                    )
-                )
+            self._free(awaited.message)
+            if awaited.download:
+                self._give_up(name, awaited.download)
+            else:
+                self._withdrawn[awaited.message] = awaited
 
     def pause(self, idle_seconds: float) -> None:
         pause(idle_seconds, _LONGEST_PAUSE)
@@ -121,19 +143,39 @@ class FlowerLink:
 
     def _start_downloads(self) -> list[str]:
         """Start a download for each reply that is on its way, and return the clients whose reply is lost."""
-        names = {awaited.message: name for name, awaited in self._awaited.items() if not awaited.download}
-        if not names:
+        asked = {one.message: one for one in self._awaited.values() if not one.download} | self._withdrawn
+        if not asked:
             return []
-        lost, pulled = [], self._calls.PullMessages(PullAppMessagesRequest(message_ids=names))
+        lost, pulled = [], self._calls.PullMessages(PullAppMessagesRequest(message_ids=asked))
         for envelope, tree in zip(pulled.messages_list, pulled.message_object_trees, strict=True):
-            if (name := names.get(envelope.metadata.reply_to_message_id)) is not None:
-                awaited = self._awaited[name]
-                awaited.download = Download(
-                    tree, self._calls.PullObject, _SERVER, self._run_id, awaited.limit
-                )
+            if awaited := asked.get(envelope.metadata.reply_to_message_id):
+                download = Download(tree, self._calls.PullObject, _SERVER, self._run_id, awaited.limit)
+                if self._withdrawn.pop(awaited.message, None):
+                    self._give_up(awaited.name, download)
+                    continue
+                awaited.download = download
                 if envelope.HasField("error"):
-                    lost.append(name)
+                    lost.append(awaited.name)
+                elif has_several_pieces(tree):  # Flower keeps the pieces that the two replies share
+                    self._free_unfinished(awaited.name)
         return lost
+
+    def _give_up(self, name: str, reply: Download) -> None:
+        if reply.is_oversized() or not has_several_pieces(reply.tree):
+            self._free(reply.tree.object_id)
+        else:
+            self._free_unfinished(name)
+            self._unfinished[name] = reply.tree.object_id, self.now()
+
+    def _free_unfinished(self, name: str) -> None:
+        if name in self._unfinished:
+            self._free(self._unfinished.pop(name)[0])
+
+    def _free(self, message: str) -> None:
+        """Deletes its objects in the SuperLink, which also stops a transfer that is under way."""
+        self._calls.ConfirmMessageReceived(
+            ConfirmMessageReceivedRequest(node=_SERVER, run_id=self._run_id, message_object_id=message)
+        )
 
 
 @contextmanager
@@ -158,7 +200,9 @@ def flower_link(
             token = executor.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token
             with open_client(RuntimeHttpClient, *place, RuntimeTokenHttpInterceptor(token)) as calls:
                 calls.PullTaskInput(PullTaskInputRequest())
-                with heartbeats(lambda: calls.SendTaskHeartbeat(SendTaskHeartbeatRequest())):
+                with heartbeats(
+                    lambda _: calls.SendTaskHeartbeat(SendTaskHeartbeatRequest()), SHORTEST_INTERVAL
+                ):
                     yield FlowerLink(calls, run_id, registry, watch)
     except httpx.HTTPError as error:
         superlink.require_running()

@@ -19,6 +19,8 @@ class WaitPolicy:
     """Seconds that the clients have for one request."""
     quorum: float = 0.5
     """The share of the clients without which the server does not go on."""
+    waits_for_transfers: bool = False
+    """Whether the deadline starts anew while a request or a reply makes progress, however slowly."""
 
     def __post_init__(self) -> None:
         if not self.deadline > 0:
@@ -71,7 +73,8 @@ class Dispatcher:
             clients.poll()
             joined = clients.names_at(Stage.JOINED, Stage.READY)
             absent = [name for name in clients.expected() if name not in joined]
-            if len(joined) >= self._quorum() and (not absent or wait.is_overdue()):
+            is_overdue = wait.is_overdue(absent)
+            if len(joined) >= self._quorum() and (not absent or is_overdue):
                 if absent:
                     self._display.warn(f"Starting without {listing(absent)}, which can join later.")
                 return clients.class_lists()
@@ -91,7 +94,8 @@ class Dispatcher:
             not_asked = clients.names_at(Stage.JOINED, Stage.READY) - instructions.keys()
             has_quorum = len(exchange.responses) + len(not_asked) >= self._quorum()
             working = [name for name in unanswered if self._is_working(name, exchange)]
-            if has_quorum and (not working or wait.is_overdue()):
+            is_overdue = wait.is_overdue(working)
+            if has_quorum and (not working or is_overdue):
                 if working:
                     self._display.warn(f"Going on without {listing(working)}, past the deadline in {label}.")
                 for name in working:
@@ -109,7 +113,7 @@ class Dispatcher:
         while unanswered := self._advance(exchange):
             reachable = clients.connected.keys() - clients.names_at(Stage.CLOSED)
             awaited = [name for name in unanswered if await_absent or name in reachable]
-            if not awaited or wait.is_overdue():
+            if not awaited or wait.is_overdue(awaited):
                 break
             wait.pause(awaited, has_quorum=True)
         return set(exchange.responses)
@@ -168,11 +172,15 @@ class _Wait:
 
     def __init__(self, clients: ClientManager, policy: WaitPolicy, display: Display) -> None:
         self._clients, self._deadline, self._display = clients, policy.deadline, display
+        self._waits_for_transfers = policy.waits_for_transfers
         self._start = self._last_note = clients.link.now()
         self._last_text = ""
 
-    def is_overdue(self) -> bool:
-        return self._clients.link.now() - self._start >= self._deadline
+    def is_overdue(self, awaited: list[str]) -> bool:
+        link = self._clients.link
+        if self._waits_for_transfers and set(awaited).intersection(link.transferring()):
+            self._start = link.now()
+        return link.now() - self._start >= self._deadline
 
     def pause(self, awaited: list[str], has_quorum: bool) -> None:
         now, last_event = self._clients.link.now(), self._clients.last_event
