@@ -10,7 +10,7 @@ from drod._utils.display import Display
 from drod._utils.files import Source, as_path
 from drod.deploy.return_types import Evaluation, Export, Prediction
 from drod.results.schema import Results, TierPlan
-from drod.settings import Config, Settings
+from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest, flatten
 from drod.settings.learners import ENCODERS_KEY
 
@@ -50,15 +50,18 @@ def inspect(
 
     `page` names an HTML file to write, with thumbnails of each class.
     """
+    from drod.data import suggest_settings
     from drod.data.inspection import inspect_source
 
-    return inspect_source(
-        os.fspath(source),
-        config,
-        overrides or {},
-        None if page is None else as_path(page),
-        display or Display(),
-    )
+    shown = display or Display()
+
+    def resolve(more: dict[str, Any]) -> Settings:
+        given = flatten(overrides or {}) | more | {"data.source": os.fspath(source)}
+        if config is None and not given.get(ENCODERS_KEY):  # the recipe would need PyTorch, and reads no data
+            return load_settings("paper", suggest_settings(os.fspath(source), given, shown) | given)
+        return resolve_settings(config, source, given, shown)
+
+    return inspect_source(resolve, None if page is None else as_path(page), shown)
 
 
 def plan(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import toy_encoders
 from data.samples import save, scene, write_bursts, write_scenes, write_thermal
 from fleet.in_memory import MemoryFleet
 from fleet.sites import ROSTER
@@ -111,6 +112,23 @@ def test_the_intensity_range_goes_with_the_model(tmp_path):
             out=tmp_path / "more",
             overrides={"data.intensity_range": [0, 1]},
         )
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_frozen_learner_gets_the_same_checks_but_no_warning_of_flips(encoders, tmp_path):
+    write_thermal(tmp_path / "data")
+    for old, new in (("empty", "left"), ("seal", "right")):
+        (tmp_path / "data" / old).rename(tmp_path / "data" / new)
+    (tmp_path / "data/left/bad.tif").touch()
+    results = toy_encoders.run(encoders, tmp_path / "data", tmp_path / "run")
+    assert results.config.data.intensity_range == (29_190, 29_379)
+    assert "left/bad.tif" in results.warnings[0]
+    assert "data.flip" not in " ".join(results.warnings)
+    assert (
+        drod.evaluate(tmp_path / "run", data=tmp_path / "data").tiers == drod.evaluate(tmp_path / "run").tiers
+    )
+    found = drod.inspect(tmp_path / "data", overrides={"model.encoders": encoders})
+    assert found.fingerprint == results.data_fingerprint
 
 
 def test_a_run_of_version_one_keeps_its_held_out_images_and_its_cropping(tmp_path):

@@ -1,6 +1,6 @@
 """How a source will be read, as `drod inspect` reports it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from drod._utils.display import Display
-from drod.data.auto_settings import suggest_settings
 from drod.data.catalog import TooManySkippedError
 from drod.data.checks.leaks import has_copy, with_other_labels
 from drod.data.dataset import Fault, Integers
 from drod.data.inspection_page import check_page, write_page
 from drod.data.load import Loaded, load_and_check
 from drod.data.partition import positions_of
-from drod.settings import Config, Settings, load_settings
-from drod.settings.keys import as_flat, flatten
+from drod.settings import Settings
+from drod.settings.keys import as_flat
+from drod.settings.learners import data_as_used
 
 _SHOWN_SETTINGS = (
     "layout",
@@ -61,23 +61,21 @@ class Inspection:
 
 
 def inspect_source(
-    source: str, config: Config | None, overrides: Mapping[str, Any], page: Path | None, display: Display
+    resolve: Callable[[dict[str, Any]], Settings], page: Path | None, display: Display
 ) -> Inspection:
+    """`resolve` gives the settings of a run on the source, with some more overrides."""
     if page:
         check_page(page)
 
-    def load(given: Mapping[str, Any]) -> tuple[Settings, Loaded]:
-        chosen = suggest_settings(source, given, display) if config is None else {}
-        settings = load_settings(
-            "paper" if config is None else config, {**chosen, **given, "data.source": source}
-        )
-        return settings, load_and_check(settings.data, display)
+    def load(more: dict[str, Any]) -> tuple[Settings, Loaded]:
+        settings = resolve(more)
+        return settings, load_and_check(data_as_used(settings), display)
 
     try:
-        stops, (settings, loaded) = [], load(flatten(overrides))
+        stops, (settings, loaded) = [], load({})
     except TooManySkippedError as error:
         stops = [f"A run would stop here. {error}"]
-        settings, loaded = load(flatten(overrides) | {"data.max_skipped": 1})
+        settings, loaded = load({"data.max_skipped": 1})
     inspection = _describe(loaded, settings, stops)
     if page:
         write_page(page, inspection, loaded)
@@ -97,7 +95,7 @@ def _describe(loaded: Loaded, settings: Settings, stops: list[str]) -> Inspectio
     places = {"smallest": by_area[0], "median": by_area[len(by_area) // 2], "largest": by_area[-1]}
     copied = np.flatnonzero(has_copy(clusters))
     distinct, set_of = np.unique(clusters[copied], return_inverse=True)
-    flat = as_flat(settings)
+    flat = as_flat(settings) | {"data.flip": data_as_used(settings).flip}
     return Inspection(
         source=settings.data.source,
         layout=dataset.layout,

@@ -14,6 +14,7 @@ from drod.fleet.folders.address import Address
 from drod.fleet.server_app.dispatcher import WaitPolicy
 from drod.results.schema import Results
 from drod.settings import Config
+from drod.settings.learners import data_as_used
 
 _FLOWER = "1.42"
 
@@ -114,7 +115,7 @@ def client(
 
     home, shown = ClientFolder.find(as_path(folder)), display or Display()
     settings = home.settings({**(overrides or {}), "data.source": data})
-    run_client(home, settings, lambda: OwnDataset(settings.data, shown), shown)
+    run_client(home, settings, lambda: OwnDataset(data_as_used(settings), shown), shown)
 
 
 def local(

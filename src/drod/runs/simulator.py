@@ -26,6 +26,7 @@ from drod.runs.learner import State, learner_for
 from drod.settings import Settings
 from drod.settings.data import DataSettings
 from drod.settings.keys import digest
+from drod.settings.learners import data_as_used
 
 
 def simulate(settings: Settings, out: Path, display: Display) -> Results:
@@ -50,7 +51,7 @@ class SimulatedClients:
         self, settings: Settings, plugin_digests: Mapping[str, str], parent: State | None
     ) -> Scenario:
         self._plugin_digests = plugin_digests
-        data, learnt = settings.data, parent.history.classes if parent else ()
+        data, learnt = data_as_used(settings), parent.history.classes if parent else ()
         if parent and predates_checks(as_path(data.extends) / CONFIG_FILE):
             data = without_grouping(data)
         if predates_checks(self._out / CONFIG_FILE) and (begun := _stored_fingerprint(self._out, settings)):

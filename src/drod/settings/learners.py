@@ -3,6 +3,7 @@
 from typing import Any
 
 from drod._utils.errors import DrodError, listing
+from drod.settings.data import DataSettings
 from drod.settings.fleet import MAX_TIERS
 from drod.settings.schema import Settings
 
@@ -22,6 +23,15 @@ def is_unused(key: str, settings: Settings) -> bool:
     if key in (ENCODERS_KEY, *HEAD_KEYS):
         return settings.learner == "trained"
     return settings.learner == "frozen" and key.startswith(_TRAINED_ONLY)
+
+
+def data_as_used(settings: Settings) -> DataSettings:
+    """`settings.data` for loading, without flips if the learner makes none."""
+    return (
+        settings.data.model_copy(update={"flip": False})
+        if is_unused("data.flip", settings)
+        else settings.data
+    )
 
 
 def placeholder_budgets(tiers: int) -> list[float]:

@@ -28,7 +28,7 @@ _NEVER_LABELS = re.compile(
 _NAMED_LIKE_LABELS = re.compile(r"label|annot|class|train|truth|target|^gt", re.I)
 _LIKELY_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", *OTHER_SHEETS)
 _MANY_LOST = 0.25
-_SAMPLE = 2000
+_SAMPLE = 500
 
 
 class NoLabelsError(DrodError):
