@@ -73,8 +73,9 @@ def test_ignoring_near_copies_still_warns(tmp_path):
     assert "are copies or near-copies of training images" in load(tmp_path, near_copies="ignore").warnings[0]
 
 
-def test_a_class_of_one_scene_is_split_with_a_warning(tmp_path):
-    write_bursts(tmp_path, 2, frames=12)
+@pytest.mark.parametrize("frames", [3, 12])
+def test_a_class_of_one_scene_is_split_with_a_warning(tmp_path, frames):
+    write_bursts(tmp_path, 2, frames)
     dataset = load(tmp_path)
     assert set(dataset.test.labels) == {0, 1}
     assert "no split can keep them apart: cat, dog" in dataset.warnings[0]

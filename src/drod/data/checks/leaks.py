@@ -41,7 +41,8 @@ def splittable(decoded: Decoded, clusters: Integers) -> tuple[Integers, list[str
     _, rows, inverse = np.unique(keys, return_index=True, return_inverse=True)
     pairs, sizes = np.unique(clusters[rows] * count + labels[rows], return_counts=True)
     cluster, label = np.divmod(pairs, count)
-    fills = (sizes >= _FEWEST_IN_A_SCENE) & (sizes > _MOST_OF_A_CLASS * np.bincount(labels[rows])[label])
+    share = sizes / np.bincount(labels[rows])[label]
+    fills = ((sizes >= _FEWEST_IN_A_SCENE) & (share > _MOST_OF_A_CLASS)) | ((sizes > 1) & (share == 1))
     if not fills.any():
         return clusters, []
     warning = (
