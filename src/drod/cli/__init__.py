@@ -12,6 +12,8 @@ from drod.cli import data, fleet, models, studies, training
 from drod.cli.options import PlainCommand
 
 USER_ERROR = 2
+NOT_ON_DEVICES = ("huggingface_hub", "matplotlib", "numba", "torch")
+"""The dependencies that `device/pyproject.toml` leaves out."""
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -70,5 +72,15 @@ def main() -> None:
         else:
             message = str(error)
         print(printable(f"Error: {message}"), file=sys.stderr)
+        status = USER_ERROR
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in NOT_ON_DEVICES:
+            raise
+        print(
+            f"Error: This needs {package}, which drod's install for devices leaves out. That install has "
+            "inspect, and for frozen encoders fleet client, predict and evaluate.\n"
+            "For all else, run pip install '.[flower,onnx]' in drod's folder.",
+            file=sys.stderr,
+        )
         status = USER_ERROR
     sys.exit(status)

@@ -78,8 +78,13 @@ def _part(tables: list[_Table]) -> Part:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    import pyarrow
-    import pyarrow.parquet
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ModuleNotFoundError as error:
+        raise DrodError(
+            f"On a device, reading {path} needs an extra: pip install './device[parquet]' in drod's folder."
+        ) from error
 
     try:
         # PyArrow would otherwise hold a whole row group in memory, or even the whole file.
