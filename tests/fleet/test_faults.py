@@ -322,3 +322,17 @@ def test_resuming_with_other_settings_or_another_test_set_is_refused(sites, tmp_
         real.run(data=test_set, overrides={"train.rounds": 2})
     with pytest.raises(drod.DrodError, match="other data"):
         real.run(data=write_classes(test_set, [*"012345"], seed=1))
+
+
+def test_a_client_that_comes_back_with_other_images_is_refused_until_it_has_its_own_again(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1, "train.rounds": 3})
+    with pytest.raises(KeyboardInterrupt):
+        real.run(stop_after=1)
+    real.switch_on("shed", sites.files["porch"])
+    with pytest.raises(KeyboardInterrupt):
+        real.run(stop_after=1)
+    assert said(real, "Client shed cannot join", "not those with which it joined")
+    assert "Give it the same --data" in str(real.clients["shed"].refusal)
+    real.switch_on("shed", sites.files["shed"])
+    real.run()
+    assert clients_by_round(real) == [3, 2, 3]

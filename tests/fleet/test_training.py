@@ -173,3 +173,16 @@ def test_a_client_tells_only_its_classes_and_a_hash(sites, tmp_path):
     assert set(ClassList.model_fields) == {"type", "classes", "tasks", "fingerprint"}
     sent = {name.partition("/")[0] for _, _, reply in real.traffic for name in reply.arrays}
     assert sent == {"weights", "statistics", "by_task", "by_class", "confusions"}
+
+
+def test_the_results_count_the_rosters_clients_and_a_client_knows_its_tier(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
+    assert real.run().config.fleet.clients == (1, 2)
+    assert drod.load_settings(real.out / "config.toml").fleet.clients == (1, 2)
+
+    Image.new("RGB", (8, 8), "orange").save(photo := tmp_path / "orange.png")
+    shed = real.folders["shed"]
+    assert [drod.evaluate(real.folders[name]).first_tier for name in ("hall", "shed")] == [0, 1]
+    assert drod.predict(shed, photo, tier=1) == drod.predict(shed, photo, tier=0)
+    with pytest.raises(drod.DrodError, match="only its own, 1"):
+        drod.predict(shed, photo, tier=2)

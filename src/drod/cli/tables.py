@@ -114,7 +114,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
         ["Tier", "Per image", "Per class"],
         (
             [str(index), f"{tier.accuracy_per_image:.1f}", f"{tier.accuracy_per_class:.1f}"]
-            for index, tier in enumerate(tiers)
+            for index, tier in enumerate(tiers, evaluation.first_tier)
         ),
     )
     by_class = {
@@ -125,7 +125,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
     weakest = sorted(by_class, key=lambda label: sum(by_class[label]))[:_WEAKEST_SHOWN]
     print_line("")
     print_table(
-        ["Weakest classes", "Images", *(f"Tier {index}" for index in range(len(tiers)))],
+        ["Weakest classes", "Images", *(f"Tier {evaluation.first_tier + i}" for i in range(len(tiers)))],
         (
             [evaluation.classes[label], f"{images[label]:,}", *(f"{value:.1f}" for value in by_class[label])]
             for label in weakest

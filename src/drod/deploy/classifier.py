@@ -56,7 +56,7 @@ class TrainedTiers:
     def __init__(self, path: Path) -> None:
         trained = read_model(path)
         self.classes, self.image_size, self.resize = trained.classes, trained.image_size, trained.resize
-        self.intensity_range = trained.intensity_range
+        self.intensity_range, self.first_tier = trained.intensity_range, trained.first_tier
         self._model, self.tiers = trained.model, len(trained.model.tiers)
 
     def tier(self, index: int) -> "_Tier":

@@ -36,4 +36,5 @@ def evaluate_run(run: Path, source: str | None, label_column: str, display: Disp
         tuple(tiers),
         sample.trained_images,
         sample.warnings,
+        trained.first_tier,
     )

@@ -45,6 +45,7 @@ class FrozenTiers:
         self._model = model = read_model(path)
         self.classes, self.image_size, self.resize = model.classes, model.image_size, model.resize
         self.intensity_range, self.tiers = model.intensity_range, len(model.heads)
+        self.first_tier = model.first_tier
         self._extractor = Extractor(model.encoders, model.folder, usable_cores())
 
     def tier(self, index: int) -> "_Tier":

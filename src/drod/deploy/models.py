@@ -39,6 +39,8 @@ class Model(Protocol):
     resize: str
     intensity_range: tuple[float, ...]
     tiers: int
+    first_tier: int
+    """The number of its first tier. A client's folder has one tier, under its number in the fleet."""
 
     def tier(self, index: int) -> Tier: ...
 
@@ -61,6 +63,13 @@ def open_model(run: Path) -> Model:
 
 
 def tier_of(model: Model, index: int) -> Tier:
+    """`index` is as a user gives it. On a client's folder, 0 stands for the client's own tier too."""
+    if model.first_tier:
+        if index not in (0, model.first_tier):
+            raise DrodError(
+                f"There is no tier {index} here. This client has only its own, {model.first_tier}."
+            )
+        return model.tier(0)
     if index not in range(model.tiers):
         raise DrodError(f"There is no tier {index}. This run has tiers 0, the largest, to {model.tiers - 1}.")
     return model.tier(index)

@@ -36,6 +36,8 @@ class Evaluation:
     trained_images: int = 0
     """How many of the given images the run trained on, or on copies of. `warnings` says if they count."""
     warnings: tuple[str, ...] = ()
+    first_tier: int = 0
+    """The number of `tiers[0]`. On a client's folder, that is the client's tier in the fleet."""
 
 
 @dataclass(frozen=True)

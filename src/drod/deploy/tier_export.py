@@ -49,7 +49,7 @@ def export_tier(
         "image_size": str(trained.image_size),
         "resize": trained.resize,
         "intensity_range": json.dumps(trained.intensity_range),
-        "tier": str(tier),
+        "tier": str(trained.first_tier or tier),
     }
     with replacing(out) as partial:
         rows = np.sort(np.random.default_rng(0).permutation(sample.rows)[:_CALIBRATION_IMAGES])

@@ -24,6 +24,8 @@ class FrozenModel:
     image_size: int
     resize: str
     intensity_range: tuple[float, ...]
+    first_tier: int = 0
+    """The fleet's number for the first head. It is above 0 only in a client's folder."""
 
 
 def reply_bytes(classes: int, features: int) -> int:

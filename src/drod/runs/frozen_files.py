@@ -112,6 +112,7 @@ def write_model(folder: Path, model: FrozenModel) -> None:
         "image_size": model.image_size,
         "resize": model.resize,
         "intensity_range": model.intensity_range,
+        "first_tier": model.first_tier,
     }
     arrays: Arrays = {}
     for tier, head in enumerate(model.heads):
@@ -132,6 +133,7 @@ def read_model(path: Path) -> FrozenModel:
         header["image_size"],
         header["resize"],
         tuple(header["intensity_range"]),
+        header.get("first_tier", 0),
     )
 
 

@@ -25,6 +25,7 @@ from drod.results.schema import (
 )
 from drod.results.scoring import Score, at_least, calibration_error
 from drod.settings import Settings
+from drod.settings.keys import with_true_counts
 
 _CONFUSIONS_KEPT = 20
 _NOTABLE_FALL = 1  # in points
@@ -154,7 +155,7 @@ class History(BaseModel):
             name: importlib.metadata.version(name) for name in ("drod", _LIBRARIES[settings.learner], "numpy")
         }
         return Results(
-            config=settings,
+            config=with_true_counts(settings),
             classes=self.classes,
             tasks=tuple(tuple(self.classes[label] for label in task) for task in self.tasks),
             scored_on=self.scored_on,

@@ -23,6 +23,8 @@ class TrainedModel:
     """How images of another shape were brought to the network's size."""
     intensity_range: tuple[float, ...] = ()
     """The values of black and of white in images of more than 8 bits."""
+    first_tier: int = 0
+    """The fleet's number for the model's first tier. It is above 0 only in a client's folder."""
 
     @property
     def image_size(self) -> int:
@@ -34,6 +36,8 @@ def write_model(folder: Path, trained: TrainedModel) -> None:
     header = {"ladder": ladder, "classes": list(trained.classes), "resize": trained.resize}
     if trained.intensity_range:
         header["intensity_range"] = trained.intensity_range
+    if trained.first_tier:
+        header["first_tier"] = trained.first_tier
     write_tensors(folder / MODEL_FILE, MODEL_FORMAT, header, snapshot(trained.model.to_tensors()))
 
 
@@ -47,4 +51,6 @@ def read_model(run: Path) -> TrainedModel:
     )
     ladder = TypeAdapter(Ladder).validate_python(header["ladder"])
     model, levels = GlobalModel.from_tensors(ladder, tensors), tuple(header.get("intensity_range", ()))
-    return TrainedModel(model, tuple(header["classes"]), header["resize"], levels)
+    return TrainedModel(
+        model, tuple(header["classes"]), header["resize"], levels, header.get("first_tier", 0)
+    )

@@ -1,5 +1,6 @@
 """Settings for the tiers and their clients."""
 
+from collections import Counter
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
@@ -56,6 +57,11 @@ class FleetSettings(Section):
     def participants(self) -> int:
         """How many clients take part in each round."""
         return max(1, round(self.participation * (len(self.roster) or sum(self.clients))))
+
+    def counts(self) -> tuple[int, ...]:
+        """The clients in each tier. With a roster, `clients` is not read, and may say otherwise."""
+        tiers = Counter(self.roster.values())
+        return tuple(tiers[tier] for tier in range(len(self.budgets))) if self.roster else self.clients
 
     def members(self) -> dict[str, int]:
         """Each client's name and tier. A client's id is its index in this order."""

@@ -57,6 +57,12 @@ def defining(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in flat.items() if not key.startswith("runtime.")}
 
 
+def with_true_counts(settings: Settings) -> Settings:
+    """`settings` with the `fleet.clients` of its roster, if it has one."""
+    fleet = settings.fleet.model_copy(update={"clients": settings.fleet.counts()})
+    return settings.model_copy(update={"fleet": fleet})
+
+
 def derived(settings: Settings) -> set[str]:
     """The keys that a run computes once it knows its classes. Until then they hold placeholders."""
     return {"fleet.budgets"} if settings.fleet.limits else set()
@@ -65,6 +71,8 @@ def derived(settings: Settings) -> set[str]:
 def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]:
     """The defining keys on which two settings differ, with both values (None where one lacks the key)."""
     ours, theirs = defining(first), defining(second)
+    if first.fleet.roster and second.fleet.roster:  # which say it all
+        del ours["fleet.clients"], theirs["fleet.clients"]
     return {
         key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)
     }

@@ -19,6 +19,8 @@ def ignored_keys(settings: Settings) -> set[str]:
         ignored.add("method.theta")
     if settings.continual.method in _WITHOUT_BUFFER:
         ignored |= {"continual.buffer", "continual.buffer_split"}
+    if settings.fleet.roster:
+        ignored.add("fleet.clients")
     if settings.data.partition != "dirichlet":
         ignored.add("data.alpha")
     return ignored

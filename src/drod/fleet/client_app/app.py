@@ -7,6 +7,7 @@ from typing import Protocol
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod._utils.files import write_text
 from drod.data import Scenario
 from drod.fleet import wire
 from drod.fleet.shared_settings import agreed_settings
@@ -15,6 +16,7 @@ from drod.runs.held_out import LABELS_FILE, PIXELS_FILE, SEEN_FILE, write_held_o
 from drod.settings import Settings, load_settings
 
 RUNS_FOLDER = "runs"
+FINGERPRINT_FILE = "data.fingerprint"
 
 
 class RunHandler(Protocol):
@@ -42,7 +44,10 @@ class ClientApp:
         plugin_digests: Mapping[str, str],
         classes: wire.ClassList,
         handler: RunHandler,
+        folder: Path | None = None,
     ) -> None:
+        """With its `folder`, it refuses to go on with a run that it joined with other images."""
+        self._home = folder
         self._own_settings, self._plugin_digests = settings, plugin_digests
         self._class_list, self._handler = classes, handler
         self._name, self._has_joined = "", False
@@ -70,6 +75,13 @@ class ClientApp:
                 return self._class_list, {}
             case Refusal():
                 self._refuse(f"The server turns this client away. {message.reason}")
+            case wire.Plan() if self._name and (pinned := self._pinned_to_other_data(message)):
+                reason = "Its images are not those with which it joined this run."
+                self._refuse(
+                    "This client joined the run with other images or labels. Give it the same --data, and "
+                    f"keep new images for an extension.\nTo go on with these all the same, delete {pinned}."
+                )
+                return Refusal(reason=reason), {}
             case wire.Plan() if self._name:
                 settings = load_settings(self._settings, {"fleet.budgets": message.budgets})
                 self._handler.join(self._name, settings, message)
@@ -88,6 +100,14 @@ class ClientApp:
             case _:  # sent before this client was restarted; the server will repeat the handshake
                 return Refusal(reason="It has had no handshake."), {}
         return Result(), {}
+
+    def _pinned_to_other_data(self, plan: wire.Plan) -> Path | None:
+        """The file that has the fingerprint of its first data in this run, if that differs from today's."""
+        if not (self._home and (fingerprint := self._class_list.fingerprint)):
+            return None
+        if not (path := self._home / RUNS_FOLDER / plan.run / FINGERPRINT_FILE).exists():
+            write_text(path, fingerprint)
+        return None if path.read_bytes() == fingerprint.encode() else path
 
     def _next_file(self) -> wire.FileRequest | Result:
         return wire.FileRequest(name=name) if (name := self._handler.missing_file()) else Result()

@@ -58,7 +58,7 @@ class FrozenClient:
     _display: Display
 
     def app(self) -> ClientApp:
-        return ClientApp(self._own_settings, {}, self._data.class_list, self)
+        return ClientApp(self._own_settings, {}, self._data.class_list, self, self._folder)
 
     def join(self, name: str, settings: Settings, plan: wire.Plan) -> None:
         try:
@@ -122,6 +122,7 @@ class FrozenClient:
             data.image_size,
             data.resize,
             data.intensity_range,
+            first_tier=self._tiers - len(self._encoders),
         )
         for encoder in self._encoders:
             keep_encoder(model.folder, self._run_folder / ENCODERS_FOLDER, encoder)

@@ -43,7 +43,9 @@ class SliceTrainer:
     _display: Display
 
     def app(self) -> ClientApp:
-        return ClientApp(self._own.settings, self._own.plugin_digests, self._data.class_list, self)
+        return ClientApp(
+            self._own.settings, self._own.plugin_digests, self._data.class_list, self, self._folder
+        )
 
     def join(self, name: str, settings: Settings, plan: Plan) -> None:
         try:
@@ -114,7 +116,7 @@ class SliceTrainer:
         own = TierModel.from_tensors(ladder.layouts[0], to_tensors(arrays))
         model = GlobalModel(ladder, own.weights, (Tier(Selection(own.layout), own.statistics),))
         data = self._experiment.settings.data
-        trained = TrainedModel(model, self._plan.classes, data.resize, data.intensity_range)
+        trained = TrainedModel(model, self._plan.classes, data.resize, data.intensity_range, self._tier)
         with saving_final_model(self._folder, self._scenario, self._display):
             for folder in (self._store.folder, self._folder):
                 write_model(folder, trained)

@@ -11,7 +11,7 @@ from drod.runs import CONFIG_FILE
 from drod.runs.extension.settings import NOT_INHERITED
 from drod.runs.folder import FLEET_FILE
 from drod.settings import Settings, load_settings
-from drod.settings.keys import flatten
+from drod.settings.keys import flatten, with_true_counts
 
 NO_SOURCE = "The clients’ own images"
 """Stands as `data.source` where the server has no images."""
@@ -44,9 +44,9 @@ def server_settings(
         "data.partition": "natural",
     }
     if extends is None:
-        return folder.settings(given | own)
+        return with_true_counts(folder.settings(given | own))
     own["data.extends"] = str(extends)
-    settings = folder.settings(NOT_INHERITED | given | own)
+    settings = with_true_counts(folder.settings(NOT_INHERITED | given | own))
     if settings.fleet.limits:
         return load_settings(settings, {"fleet.budgets": read_results(extends).config.fleet.budgets})
     return settings
