@@ -34,6 +34,13 @@ def cifar100():
 
 
 @pytest.fixture(scope="session")
+def caltech():
+    if not (folder := os.environ.get("DROD_TEST_CALTECH")):
+        pytest.skip("DROD_TEST_CALTECH does not name a folder of Caltech-101's photos")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
 def patterns(tmp_path_factory):
     import tiny
 

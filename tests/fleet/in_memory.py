@@ -25,6 +25,8 @@ class StillWaiting(Exception):
 
 
 class MemoryFleet:
+    longest_run = LONGEST_RUN
+
     def __init__(self, folder, data, overrides=None, preset="demo"):
         """`data` has a source for each client that is switched on."""
         self.root, self.out = folder, folder / "run"
@@ -99,7 +101,7 @@ class MemoryFleet:
 
     def pause(self, idle_seconds):
         self._time += max(1, idle_seconds / 4)
-        if self._time > LONGEST_RUN:
+        if self._time > self.longest_run:
             raise StillWaiting
         self.on_pause()
 

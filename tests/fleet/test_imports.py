@@ -10,6 +10,8 @@ LIGHT = [
     "drod.fleet.client_app.data",
     "drod.fleet.client_app.frozen",
     "drod.fleet.client_app.start",
+    "drod.fleet.client_app.watch.app",
+    "drod.fleet.client_app.watch.frozen",
     "drod.fleet.flower.client_end",
     "drod.fleet.folders.writing",
     "drod.fleet.server_app.dispatcher",

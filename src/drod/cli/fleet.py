@@ -1,11 +1,12 @@
 """`drod fleet` and its commands."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from drod._utils.errors import DrodError
+from drod.cli import service
 from drod.cli.options import ConfigArgument, DataOption, OutOption, PlainCommand, SetOption, parse_set
 from drod.cli.terminal import Terminal, print_line, print_table
 from drod.cli.training import resumable
@@ -60,7 +61,8 @@ def add(
 
     folder = fleet.add(server, name, tier=tier, out=out)
     print_line(
-        f"Move {folder} to the client's machine. A run that began without this name goes on without it."
+        f"Move {folder} to the client's machine. A server with --watch takes it at once, and a single run "
+        "that began without this name goes on without it."
     )
 
 
@@ -77,7 +79,11 @@ def revoke(server: ServerArgument, name: NameArgument) -> None:
 def server(
     folder: ServerArgument,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run's folder. The default is FOLDER/run.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="The run's folder. The default is FOLDER/run, or FOLDER/service under --watch.",
+        ),
     ] = None,
     data: Annotated[
         str | None, typer.Option(metavar="SOURCE", help="A test set. Without one, the clients score.")
@@ -96,25 +102,43 @@ def server(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Where to listen, if not at the port that the clients call."),
     ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Stay up, and learn photos as they come. The rest need this.")
+    ] = False,
+    min_photos: Annotated[
+        int | None, typer.Option(metavar="N", help="So many waiting photos start an update. [default: 50]")
+    ] = None,
+    max_wait: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="So does one that has waited so long. [default: 3600]"),
+    ] = None,
+    margin: Annotated[
+        float | None, typer.Option(metavar="POINTS", help="The accuracy that a tier may lose. [default: 2]")
+    ] = None,
+    keep: Annotated[
+        int | None, typer.Option(metavar="N", help="How many versions stay on disk. [default: 5]")
+    ] = None,
+    status: Annotated[
+        str | None,
+        typer.Option(metavar="[HOST:]PORT", help="Serve a status page. A port alone is on loopback."),
+    ] = None,
     assignments: SetOption = None,
 ) -> None:
     """Run the rounds with real clients. The same command resumes a run that was cut short."""
     from drod import fleet
     from drod.cli.tables import print_results
 
-    overrides = parse_set(assignments)
+    shared: dict[str, Any] = {"out": out, "data": data, "extend": extend, "overrides": parse_set(assignments)}
+    shared |= {"deadline": deadline, "quorum": quorum, "listen": listen}
+    own = {"min_photos": min_photos, "max_wait": max_wait, "margin": margin, "keep": keep, "status": status}
+    given: dict[str, Any] = {name: value for name, value in own.items() if value is not None}
+    if watch:
+        with resumable("the version in service") as terminal:
+            fleet.watch_server(folder, **shared | given, display=terminal)
+    if given:
+        raise DrodError(f"--{next(iter(given)).replace('_', '-')} needs --watch.")
     with resumable() as terminal:
-        results = fleet.server(
-            folder,
-            out=out,
-            data=data,
-            extend=extend,
-            deadline=deadline,
-            quorum=quorum,
-            listen=listen,
-            overrides=overrides,
-            display=terminal,
-        )
+        results = fleet.server(folder, **shared, display=terminal)
     print_results(results)
 
 
@@ -124,14 +148,22 @@ def client(
         Path, typer.Argument(help="This client's folder, from init or add.", show_default=False)
     ],
     data: Annotated[str, typer.Option(metavar="SOURCE", help="Its own images, which never leave it.")],
+    watch: Annotated[
+        bool,
+        typer.Option(
+            "--watch", help="Stay up, bring the photos that appear in --data, and keep model.onnx current."
+        ),
+    ] = False,
     assignments: SetOption = None,
 ) -> None:
     """Take part in a fleet's run, until it ends. FOLDER then holds this client's final model."""
     from drod import fleet
 
     overrides = parse_set(assignments)
-    with resumable() as terminal:
-        fleet.client(folder, data=data, overrides=overrides, display=terminal)
+    with resumable("where it is" if watch else "the last whole round") as terminal:
+        (fleet.watch_client if watch else fleet.client)(
+            folder, data=data, overrides=overrides, display=terminal
+        )
 
 
 @app.command(cls=PlainCommand)
@@ -148,6 +180,10 @@ def local(
     overrides = parse_set(assignments)
     with resumable() as terminal:
         print_results(fleet.local(config, data=data, out=out, overrides=overrides, display=terminal))
+
+
+for command in (service.status, service.rollback, service.retry, service.discard, service.remove):
+    app.command(cls=PlainCommand)(command)
 
 
 def _roster(members: list[str]) -> dict[str, int]:

@@ -26,13 +26,14 @@ def print_line(text: str) -> None:
     _console(stderr=False).print(printable(text), soft_wrap=True)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
     for column, header in enumerate(headers):
-        table.add_column(Text(printable(header)), justify="right" if column else "left", overflow="fold")
+        is_text = column < text_columns
+        table.add_column(Text(printable(header)), justify="left" if is_text else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     _console(stderr=False).print(table)

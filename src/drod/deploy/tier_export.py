@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 
@@ -34,6 +35,7 @@ def export_tier(
     source: str | None,
     label_column: str,
     display: Display,
+    more_metadata: Mapping[str, str] = MappingProxyType({}),
 ) -> Export:
     kind = _checked_format(out, kind, int8)
     trained = open_model(run)
@@ -50,6 +52,7 @@ def export_tier(
         "resize": trained.resize,
         "intensity_range": json.dumps(trained.intensity_range),
         "tier": str(trained.first_tier or tier),
+        **more_metadata,
     }
     with replacing(out) as partial:
         rows = np.sort(np.random.default_rng(0).permutation(sample.rows)[:_CALIBRATION_IMAGES])

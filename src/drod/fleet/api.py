@@ -2,19 +2,26 @@
 
 import importlib.metadata
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path
 from drod.api import default_folder, resolve_settings
-from drod.fleet.folders.address import Address
+from drod.fleet.folders.address import LOOPBACK, Address
 from drod.fleet.server_app.dispatcher import WaitPolicy
+from drod.fleet.service import commands
+from drod.fleet.service.policy import UpdatePolicy
+from drod.fleet.service.record import ServiceFolder
 from drod.results.schema import Results
 from drod.settings import Config
 from drod.settings.learners import data_as_used
+
+if TYPE_CHECKING:
+    from drod.fleet.service.status import Status
 
 _FLOWER = "1.42"
 
@@ -118,6 +125,96 @@ def client(
     run_client(home, settings, lambda: OwnDataset(data_as_used(settings), shown), shown)
 
 
+def watch_server(
+    folder: Source,
+    *,
+    out: Source | None = None,
+    data: Source | None = None,
+    extend: Source | None = None,
+    deadline: float = WaitPolicy.deadline,
+    quorum: float = WaitPolicy.quorum,
+    listen: str | None = None,
+    min_photos: int = UpdatePolicy.min_photos,
+    max_wait: float = UpdatePolicy.max_wait,
+    margin: float = UpdatePolicy.margin,
+    keep: int = UpdatePolicy.keep,
+    status: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    display: Display | None = None,
+) -> NoReturn:
+    """As `server`, but until it is stopped: it learns photos as they come, and keeps versions in `out`.
+
+    An update starts once `min_photos` wait, or one has waited `max_wait` seconds. A tier may lose `margin`
+    points, and `keep` versions stay on disk. `status` is the `HOST:PORT` or `PORT` of the status page.
+    """
+    _require_flower()
+    policies = WaitPolicy(deadline, quorum), UpdatePolicy(min_photos, max_wait, margin, keep)
+    listener, page = None if listen is None else Address.parse(listen), _status_address(status)
+
+    from drod.fleet.flower.proxy import find_proxy, public_link
+    from drod.fleet.folders.reading import ServerFolder
+    from drod.fleet.service.start import watching_server
+
+    home, shown = ServerFolder.find(as_path(folder)), display or Display()
+    service = home.path / "service" if out is None else as_path(out)
+    source, earlier = None if data is None else os.fspath(data), None if extend is None else as_path(extend)
+    link = partial(public_link, home, listener or home.address().listener(), shown)
+    find_proxy()
+    with (
+        home.locked(),
+        watching_server(
+            home, service, source, earlier, overrides or {}, policies, page, link, shown
+        ) as running,
+    ):
+        running.run()
+
+
+def watch_client(
+    folder: Source,
+    *,
+    data: Source,
+    overrides: Mapping[str, Any] | None = None,
+    display: Display | None = None,
+) -> None:
+    """Until it is stopped, bring the photos that appear in `data`, and keep `folder/model.onnx` current."""
+    _require_flower()
+    from drod.fleet.client_app.start import serve
+    from drod.fleet.client_app.watch.app import watching_app
+    from drod.fleet.folders.reading import ClientFolder
+
+    home, shown = ClientFolder.find(as_path(folder)), display or Display()
+    settings = home.settings({**(overrides or {}), "data.source": data})
+    serve(home, partial(watching_app, home.path, settings, shown), shown)
+
+
+def status(folder: Source) -> "Status":
+    """The versions, devices and batches of a server that watches. `folder` is its own, or its `out`."""
+    _require_flower()
+    from drod.fleet.service.status import read_status
+
+    return read_status(ServiceFolder.find(as_path(folder)))
+
+
+def rollback(folder: Source, version: int | None = None) -> int:
+    """Put an earlier version in service, by default the last, and return its number."""
+    return commands.roll_back(ServiceFolder.find(as_path(folder)), version)
+
+
+def retry(folder: Source, *batches: int, force: bool = False) -> None:
+    """Try again what is uncorrected in batches that were set aside. With `force`, whatever the gate says."""
+    commands.retry(ServiceFolder.find(as_path(folder)), batches, force)
+
+
+def discard(folder: Source, *batches: int) -> None:
+    """Give up on batches that were set aside. Their photos are learnt only if they move to another class."""
+    commands.discard(ServiceFolder.find(as_path(folder)), batches)
+
+
+def remove(folder: Source, *batches: int, sites: Sequence[str] = ()) -> list[int]:
+    """Have learnt batches, and all those of `sites`, taken out of a frozen model. Returns their numbers."""
+    return commands.remove(ServiceFolder.find(as_path(folder)), batches, sites)
+
+
 def local(
     config: Config | None = None,
     *,
@@ -139,6 +236,14 @@ def local(
     results = run_local(settings, folder, display)
     display.note(f"The model, the results and report.html are in {folder}.")
     return results
+
+
+def _status_address(text: str | None) -> Address | None:
+    """A port alone is on loopback."""
+    if text is None:
+        return None
+    port = text.strip().removeprefix(":")
+    return Address.parse(f"{LOOPBACK}:{port}" if port.isdecimal() else text)
 
 
 def _require_flower() -> None:

@@ -26,19 +26,70 @@ Arrays = dict[str, np.ndarray]
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 BatchName = Annotated[str, Field(pattern=r"^[0-9a-f]{16}-[0-9]{1,9}$")]
 Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0, le=10**9)]
+BatchState = Literal["learnt", "settled", "set aside", "discarded"]
+"""A settled batch is in every version that is kept, so no rollback can ask for its photos again."""
 
 
 class _Message(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
+class Orders(_Message):
+    """Under `--watch`: all that a client needs to know of the service. Repeating them does no harm."""
+
+    service: Annotated[str, Field(pattern=r"^[0-9a-f]{8}$")]
+    batches: dict[int, BatchState] = {}
+    """This client's. Any other that it has sealed came to nothing, and its photos wait again."""
+    parents: tuple[RunId, ...] = ()
+    """The runs whose state it goes on from, the first that it has."""
+    kept: tuple[RunId, ...] = ()
+    """Those whose state a rollback may need."""
+    inherited: tuple[RunId, ...] = ()
+    inherited_batches: tuple[BatchName, ...] = ()
+    """These two are of the run that the service began from, if it did."""
+    update: RunId | None = None
+    """The run that is under way. The rest is about that."""
+    new: int | None = None
+    """The batch to learn: a new one, of the waiting photos, or one that was set aside."""
+    seconds: float = 0
+    """How long it may spend on reading a new batch. What is left over waits."""
+    summed: tuple[int, ...] = ()
+    """The learnt batches whose sums are needed again, to take some out."""
+    leaving: tuple[int, ...] = ()
+
+
+class Report(_Message):
+    """A watching client's answer to the handshake. It connects anew whenever that would change."""
+
+    type: Literal["report"] = "report"
+    version: Count = 0
+    run: RunId | None = None
+    """These two are of its `model.onnx`."""
+    waiting: dict[Name, Count] = {}
+    """The photos of each class."""
+    waited: Annotated[float, Field(ge=0, le=1e10)] = 0
+    """Seconds since the first of them came."""
+    arriving: Count = 0
+    """Files that are still changing, or not read yet."""
+    unusable: Count = 0
+    """Files that cannot be read, or have no one class."""
+    set_aside: dict[int, Count] = {}
+    """The photos in each such batch that have not been corrected since."""
+    sealed: int | None = None
+    training: dict[Name, Count] = {}
+    held_out: Count = 0
+    """The number of the batch `Orders.new`, and its photos."""
+
+
 class Handshake(_Message):
-    """Opens each connection. A client answers with its `ClassList`, or a `Refusal`."""
+    """Opens each connection. A client answers with its `ClassList`, a `Report` or a `Refusal`."""
 
     type: Literal["greeting"] = "greeting"
     name: str
     settings: dict[str, Any]
     plugin_digests: tuple[str, ...]
+    orders: Orders | None = None
 
 
 class ClassList(_Message):
@@ -123,15 +174,29 @@ class ScoreRequest(_Message):
     tasks: int
 
 
+class GateRequest(_Message):
+    """Asks for `paired_counts` of the models under `before/` and `after/`.
+
+    The reply has them for the images that were held out `earlier`, and for those of the `new` batch.
+    """
+
+    type: Literal["gate"] = "gate"
+    tier: int
+    old_classes: int
+    classes: int
+
+
 class FinalModel(_Message):
     """Ends the run. The client's tier of the final model is attached."""
 
     type: Literal["farewell"] = "farewell"
+    version: int = 0
+    """Under `--watch`, where a `model_patch` is attached too, and the client stays."""
 
 
 class Result(_Message):
     type: Literal["done"] = "done"
-    examples: Annotated[int, Field(ge=0, le=10**9)] = 0
+    examples: Count = 0
     loss: float = 0.0
 
 
@@ -143,9 +208,8 @@ class Refusal(_Message):
 
 
 Work = RoundRequest | SumsRequest | CalibrationRequest
-Message = (
-    Handshake | ClassList | Plan | FileRequest | File | Work | ScoreRequest | FinalModel | Result | Refusal
-)
+Joining = Handshake | ClassList | Report | Plan | FileRequest | File
+Message = Joining | Work | ScoreRequest | GateRequest | FinalModel | Result | Refusal
 
 
 class Packet(NamedTuple):
@@ -164,6 +228,14 @@ class Unpacked(NamedTuple):
 
 class BadPacket(Exception):
     """Its text completes the sentence "The reply ..."."""
+
+
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 def to_body(arrays: Arrays) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drod.data import Scenario
-from drod.data.dataset import Images, Integers
+from drod.data.dataset import Images, Integers, Mask
 from drod.data.names import text_keys
 from drod.frozen.features import Digests, Extractor, Features, digests
 from drod.frozen.head import Head
@@ -20,6 +20,10 @@ ASIDE_ONE_IN = 5
 """So many images share one that is set aside for calibration. Its pixels alone decide which."""
 
 _IMAGES_AT_ONCE = 1024
+
+
+def are_aside(keys: Digests) -> Mask:
+    return np.asarray(keys[:, 1] % ASIDE_ONE_IN == 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,10 @@ class Total:
     @classmethod
     def zeros(cls, classes: int, features: int) -> Self:
         return cls(Sums.zeros(classes, features), Sums.zeros(classes, features))
+
+    @classmethod
+    def of(cls, features: Features, labels: Integers, is_aside: Mask, classes: int) -> Self:
+        return cls(*(Sums.of(features[mask], labels[mask], classes) for mask in (~is_aside, is_aside)))
 
     @property
     def images(self) -> int:
@@ -95,12 +103,11 @@ class LocalImages:
 
     def summed(self, rows: Integers, width: int) -> tuple[Total, Batch]:
         """The reply for `rows`, and what to keep of them."""
-        classes, is_aside = len(self.classes), self.digests[:, 1] % ASIDE_ONE_IN == 0
+        classes, is_aside = len(self.classes), are_aside(self.digests)
         total, kept = Total.zeros(classes, width), [np.zeros((0, width), np.int16)]
         for some, features in self.features(rows, width):
-            aside, labels = is_aside[some], self.labels[some]
-            total += Total(*(Sums.of(features[mask], labels[mask], classes) for mask in (~aside, aside)))
-            kept.append(features[aside])
+            total += Total.of(features, self.labels[some], is_aside[some], classes)
+            kept.append(features[is_aside[some]])
         return total, Batch(self.keys[rows], np.concatenate(kept), self.labels[rows[is_aside[rows]]])
 
 

@@ -35,6 +35,10 @@ class RunState:
     def elapsed(self) -> int:
         return self.server.elapsed
 
+    def pool_tasks(self) -> None:
+        self.history.pool_tasks()
+        self.server.task = 1
+
     def to_stored(self) -> tuple[dict[str, Any], Tensors]:
         header = {
             "settings": self.settings.model_dump(mode="json"),

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from drod._utils.errors import DrodError, listing
-from drod._utils.files import PARTIAL_SUFFIX, locked, write_text
+from drod._utils.files import locked, remove_partial_files, write_text
 from drod.results.schema import REPORT_FILE, RESULTS_FILE
 from drod.runs import CHECKPOINT_FILE, CONFIG_FILE, MODEL_FILE
 from drod.runs.learner import learner_for
@@ -61,8 +61,7 @@ def claim_folder(folder: Path, settings: Settings) -> Iterator[None]:
     with locked(folder / _LOCK_FILE, "Wait for it, or choose another --out."):
         check_folder(folder, settings)
         for inside in (folder, (folder / CHECKPOINT_FILE).parent):
-            for leftover in inside.glob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+            remove_partial_files(inside)
         if not (folder / CONFIG_FILE).exists():
             write_text(folder / CONFIG_FILE, to_toml(settings))
         yield

@@ -44,6 +44,10 @@ class FrozenState:
     def elapsed(self) -> int:
         return self.task  # a task is one round
 
+    def pool_tasks(self) -> None:
+        self.history.pool_tasks()
+        self.task = 1
+
     def model(self, folder: Path) -> FrozenModel:
         """After the last task. `folder` is the run's."""
         data, tiers = self.settings.data, self.history.tiers

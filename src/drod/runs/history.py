@@ -99,6 +99,11 @@ class History(BaseModel):
             accuracies=tuple(earlier._accuracy(tier, slice(None)) for tier in earlier.tiers),
         )
 
+    def pool_tasks(self) -> None:
+        self.tasks = (tuple(sorted(set().union(*self.tasks))),)
+        for tier in self.tiers:
+            tier.class_il = tier.task_il = [[self._accuracy(tier, slice(None))]]
+
     def add_round(self, record: RoundRecord) -> None:
         for tier, sent, received in zip(self.tiers, record.sent, record.received, strict=True):
             tier.bytes_sent += sent

@@ -29,6 +29,9 @@ class State(Protocol):
     def elapsed(self) -> int:
         """How many rounds are, likewise."""
 
+    def pool_tasks(self) -> None:
+        """Count a finished run's tasks as one, so that a long chain of extensions does not grow."""
+
 
 class Training(NamedTuple):
     rounds: Iterator[RoundRecord]

@@ -38,6 +38,8 @@ class RunHandler(Protocol):
 
 
 class ClientApp:
+    watches = False
+
     def __init__(
         self,
         settings: Settings,
@@ -63,8 +65,16 @@ class ClientApp:
             self._refuse(f"The server's message {fault}. Install the same drod on both machines.")
             return wire.pack("", Refusal(reason="It cannot read this server's messages."))
 
+    def has_news(self) -> bool:
+        """Called while it is idle. If true, it connects anew, and so is asked for its news."""
+        return False
+
     def _reply(self, message: wire.Message, arrays: Arrays) -> tuple[wire.Message, Arrays]:
         match message:
+            case wire.Handshake() if bool(message.orders) != self.watches:
+                side = "client" if self.watches else "server"
+                self._refuse(reason := f"Only the {side} has --watch. Give it to both, or to neither.")
+                return Refusal(reason=reason), {}
             case wire.Handshake():
                 try:
                     self._settings = agreed_settings(self._own_settings, self._plugin_digests, message)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -133,7 +133,7 @@ class FrozenClient:
     def _sums(self, request: wire.SumsRequest) -> tuple[Result, Arrays]:
         """The batch is on disk before the reply is sent. It counts only once the server names it."""
         so_far = np.concatenate([rows for (rows,) in self._scenario.shards[: request.task + 1]])
-        rows = self._images.uncounted(so_far, self._batches(request.accepted))
+        rows = self._images.uncounted(so_far, list(self._batches(request.accepted)))
         self._display.note(f"Task {request.task + 1}: {len(rows):,} new images.")
         if not len(rows):
             return Result(), {}
@@ -141,7 +141,7 @@ class FrozenClient:
         frozen_files.write_batch(batch_file(self._folder, request.batch), batch)
         return Result(examples=len(rows)), total.to_arrays()
 
-    def _batches(self, names: Sequence[str]) -> list[Batch]:
+    def _batches(self, names: Sequence[str]) -> Iterable[Batch]:
         return [frozen_files.read_batch(batch_file(self._folder, name)) for name in names]
 
     def _has(self, encoder: Encoder) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from drod._utils.files import PARTIAL_SUFFIX
+from drod._utils.files import remove_partial_files
 from drod.federated.client import ClientState
 from drod.fleet.client_app.app import RUNS_FOLDER
 from drod.runs.tensor_file import read_tensors, snapshot, write_tensors
@@ -34,8 +34,7 @@ class StateStore:
 
     def __init__(self, client_folder: Path, run: str) -> None:
         self.folder = client_folder / RUNS_FOLDER / run
-        for leftover in self.folder.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+        remove_partial_files(self.folder)
 
     def is_empty(self) -> bool:
         return not self._versions()

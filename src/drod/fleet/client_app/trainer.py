@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
 from drod._utils.display import Display
 from drod._utils.machine import require_memory
 from drod.federated.client import Client, ClientState, Shard
-from drod.federated.evaluation import ScoredSet, count
+from drod.federated.evaluation import ScoredSet, count, logits_in_batches
 from drod.federated.memory import training_bytes
 from drod.federated.messages import Request
 from drod.fleet.client_app.app import ClientApp, saving_final_model
@@ -24,7 +26,7 @@ from drod.nn.ladder import Ladder
 from drod.nn.model import GlobalModel, Tier, TierModel
 from drod.nn.preprocessing import resident
 from drod.nn.slicing import Selection
-from drod.runs.extension.growth import grown_client
+from drod.runs.extension.growth import grown_client, grown_ladder
 from drod.runs.held_out import has_held_out, write_held_out
 from drod.runs.model_file import TrainedModel, write_model
 from drod.settings import Settings, load_settings
@@ -109,6 +111,14 @@ class SliceTrainer:
         scored = ScoredSet(images, scenario.scored_labels, scenario.scored_by_task)
         counts = count(model, scored, scenario.tasks[: request.tasks], runtime.exact_kernels, self._workers)
         return {name: array for name, array in counts.to_arrays().items() if name != "by_probability"}
+
+    def held_out_logits(self, tier: int, classes: int, arrays: Arrays) -> NDArray[np.float32]:
+        """[held-out images, classes], by a version of `tier` that has so many `classes`."""
+        runtime, layout = self._runtime, grown_ladder(self._ladder, classes).layouts[tier]
+        model = TierModel.from_tensors(layout, to_tensors(arrays, runtime.device))
+        images = resident(self._scenario.scored_images, torch.device("cpu"))
+        parts = logits_in_batches(model, images, np.arange(len(images)), runtime.exact_kernels, self._workers)
+        return np.concatenate([np.zeros((0, classes), np.float32), *(logits for _, logits in parts)])
 
     def save_final_model(self, arrays: Arrays) -> None:
         """The client's folder becomes a finished run with one tier. Each run's own folder has a copy."""

@@ -59,8 +59,8 @@ class FlowerNode:
             while not app.is_done:
                 try:
                     with self._connected():
-                        while not app.is_done:
-                            self._answer_one(app)
+                        while not app.is_done and (asked := self._next(app)):
+                            self._answer(app, *asked)
                 except (httpx.HTTPError, BadPacket) as error:
                     if not app.is_done:
                         self._wait_for_server(error)
@@ -130,8 +130,7 @@ class FlowerNode:
             "drod fleet add, on the server, makes a folder with a new key."
         )
 
-    def _answer_one(self, app: ClientApp) -> None:
-        envelope, tree = self._next()
+    def _answer(self, app: ClientApp, envelope: Envelope, tree: ObjectTree) -> None:
         transfers = Transfers(self._calls, self._node, envelope.run_id, self._heartbeat)
         answer = app.answer(transfers.download(tree, self._folder.path / INCOMING_FOLDER))
         ends = (self._node.node_id, envelope.src_node_id)
@@ -153,7 +152,8 @@ class FlowerNode:
                     break
                 pause(waited, LONGEST_POLL)
 
-    def _next(self) -> tuple[Envelope, ObjectTree]:
+    def _next(self, app: ClientApp) -> tuple[Envelope, ObjectTree] | None:
+        """None if the client has news, which it can only tell on a new connection."""
         start = time.monotonic()
         while True:
             try:
@@ -165,4 +165,6 @@ class FlowerNode:
             else:
                 if pulled.messages_list:
                     return pulled.messages_list[0].metadata, pulled.message_object_trees[0]
+                if app.has_news():
+                    return None
             pause(time.monotonic() - start, LONGEST_POLL)

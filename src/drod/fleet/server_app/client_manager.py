@@ -123,9 +123,12 @@ class ClientManager:
         for name in [name for name, client in self.connected.items() if online.get(name) != client.id]:
             self.link.withdraw(name)
             if self.connected.pop(name).stage is not Stage.CLOSED:
-                self._display.note(f"Client {name} has left.")
+                self._note_leaving(name)
         for name in online.keys() - self.connected.keys():
             self.connected[name] = Connection(online[name])
+
+    def _note_leaving(self, name: str) -> None:
+        self._display.note(f"Client {name} has left.")
 
     def _send_next_step(self, name: str, client: Connection) -> None:
         if client.stage is Stage.NEW and name not in self._names:

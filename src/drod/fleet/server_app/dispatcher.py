@@ -28,6 +28,10 @@ class WaitPolicy:
         if not 0 < self.quorum <= 1:
             raise DrodError(f"--quorum is a share of the clients, above 0 and up to 1, not {self.quorum:g}.")
 
+    def needed(self, clients: int) -> int:
+        # Rounded first, because 0.7 × 10 is a little over 7.
+        return max(1, math.ceil(round(self.quorum * clients, 9)))
+
 
 class Instruction(NamedTuple):
     message: Message
@@ -156,8 +160,7 @@ class Dispatcher:
         return not client.has_missed_deadline
 
     def _quorum(self) -> int:
-        # Rounded first, because 0.7 × 10 is a little over 7.
-        return max(1, math.ceil(round(self._policy.quorum * len(self.clients.expected()), 9)))
+        return self._policy.needed(len(self.clients.expected()))
 
     def _require_enough(self, exchange: _Exchange) -> None:
         if exchange.rejected and len(set(self.clients.expected()) - set(exchange.rejected)) < self._quorum():

@@ -14,7 +14,7 @@ from drod._utils.errors import DrodError, listing
 from drod.data import Dataset, Labelled, Scenario, Split, load_labelled
 from drod.data.catalog import MAX_CLASSES
 from drod.data.names import distinct_spellings, tidy
-from drod.data.scenario import split_by_task
+from drod.data.scenario import HeldOut, split_by_task
 from drod.data.tasks import TaskPlan, plan_tasks, task_order
 from drod.fleet.link import Link
 from drod.fleet.server_app.client_manager import ClientManager
@@ -78,8 +78,7 @@ class FleetClients:
             self._tasks, self._fingerprint = self._ask_clients(parent)
 
         scenario = split_by_task(_as_test_split(self._test_set, data), self._tasks, validation=0)
-        has_earlier = self._test_set and parent and has_held_out(Path(data.extends))
-        earlier = read_held_out(Path(data.extends)) if has_earlier else None
+        earlier = self._earlier_test_set(Path(data.extends)) if self._test_set and parent else None
         scenario = after_earlier_tasks(scenario, parent.history.tasks if parent else (), earlier)
         scenario = replace(scenario, pooled_tasks=record.pooled_tasks if record else 1)
         if not self._test_set:
@@ -129,6 +128,9 @@ class FleetClients:
     def _dispatcher(self) -> Dispatcher:
         clients = ClientManager(self._link(), self._settings, self._plugin_digests, self._display)
         return Dispatcher(clients, self._policy, self._display)
+
+    def _earlier_test_set(self, parent: Path) -> HeldOut | None:
+        return read_held_out(parent) if has_held_out(parent) else None
 
     def _wait_for_clients(self) -> list[ClassList]:
         self._has_waited = True

@@ -80,6 +80,7 @@ def grown_client(
         images=state.images[kept],
         labels=state.labels[kept],
         owned=_padded(state.owned, classes, False),
+        offered_task=min(state.offered_task, task - 1),  # the earlier tasks may have been pooled
         logits=None if logits is None else logits.contiguous(),
     )
 

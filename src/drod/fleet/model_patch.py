@@ -1,0 +1,76 @@
+"""A tier's `model.onnx` as the server built it, less the bytes that are in the client's encoder files."""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from drod._utils.files import replacing
+from drod.fleet.wire import Arrays, BadPacket
+
+ONNX_FILE = "model.onnx"
+
+_SHORTEST_COPY = 256
+_CHUNK_BYTES = 2**20
+_LITERAL = -1
+
+
+def make_patch(model: bytes, encoders: Sequence[Path]) -> Arrays:
+    """`pieces` [N, 3] has a source, an offset and a length. A source is one of `files`, or the `literal`."""
+    import onnx
+
+    from drod.frozen.graphs import parts
+
+    copies = []
+    for source, path in enumerate(encoders):
+        content, here, there = path.read_bytes(), 0, 0
+        for tensor in parts(onnx.load_model_from_string(content)):
+            if isinstance(tensor, onnx.TensorProto) and len(raw := tensor.raw_data) >= _SHORTEST_COPY:
+                # Both files mostly keep the tensors in one order, so each search goes on from the last.
+                here, there = _find(model, raw, here), _find(content, raw, there)
+                if here >= 0:
+                    copies.append((here, source, there, len(raw)))
+                    here, there = here + len(raw), there + len(raw)
+    pieces, literal, done = [], bytearray(), 0
+    for start, source, offset, length in [*sorted(copies), (len(model), _LITERAL, 0, 0)]:
+        if start >= done:
+            pieces += [(_LITERAL, len(literal), start - done), (source, offset, length)]
+            literal += model[done:start]
+            done = start + length
+    return {
+        "pieces": np.array(pieces, np.int64),
+        "files": np.frombuffer(" ".join(path.name for path in encoders).encode(), np.uint8),
+        "literal": np.frombuffer(zlib.compress(literal), np.uint8),
+        "sha256": np.frombuffer(hashlib.sha256(model).digest(), np.uint8),
+    }
+
+
+def apply_patch(patch: Arrays, encoders: Path, out: Path) -> None:
+    """Replace `out` atomically, and only with the very file that the server built."""
+    digest = hashlib.sha256()
+    with replacing(out) as partial, partial.open("wb") as file:
+        for chunk in _chunks(patch, encoders):
+            digest.update(chunk)
+            file.write(chunk)
+        if digest.digest() != patch["sha256"].tobytes():
+            raise BadPacket("holds a model that does not have its own hash")
+
+
+def _find(content: bytes, part: bytes, start: int) -> int:
+    return found if (found := content.find(part, max(0, start))) >= 0 else content.find(part)
+
+
+def _chunks(patch: Arrays, encoders: Path) -> Iterator[bytes]:
+    literal = zlib.decompress(patch["literal"].tobytes())
+    names = re.findall(r"[0-9a-f]+\.onnx", patch["files"].tobytes().decode())
+    for source, offset, length in patch["pieces"].tolist():
+        if source == _LITERAL:
+            yield literal[offset : offset + length]
+            continue
+        with (encoders / names[source]).open("rb") as file:
+            file.seek(offset)
+            for start in range(0, length, _CHUNK_BYTES):
+                yield file.read(min(_CHUNK_BYTES, length - start))

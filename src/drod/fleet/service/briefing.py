@@ -1,0 +1,124 @@
+"""What the server tells each device, from the record, the roster and the update under way."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError, listing
+from drod.fleet import wire
+from drod.fleet.folders.reading import FLEET_TOML, ServerFolder
+from drod.fleet.server_app.record import read_record
+from drod.fleet.server_app.remote import remote_learner
+from drod.fleet.service.record import Batch, ServiceFolder, ServiceRecord
+from drod.fleet.service.update import Abandoned, Update
+from drod.fleet.service.versions import onnx_patch
+from drod.fleet.shared_settings import handshake
+from drod.runs import ENCODERS_FOLDER
+from drod.runs.learner import learner_for
+from drod.settings import Settings, load_settings
+
+SettingsOf = Callable[[int, int], Settings]
+"""Takes the numbers of a new version and of its parent, or 0 for none."""
+
+
+class Briefing:
+    def __init__(
+        self, folder: ServiceFolder, settings_of: SettingsOf, deadline: float, display: Display
+    ) -> None:
+        self._folder, self.settings_of, self._deadline, self._display = folder, settings_of, deadline, display
+        self.record = folder.read()
+        self._home = ServerFolder.find(Path(self.record.server))
+        self.roster = self._home.fleet_file().roster
+        settings = settings_of(0, 0)
+        self.idle_settings, self._plugin_digests = learner_for(settings).resolve(settings)
+        self.update: Update | None = None
+        self._plan: wire.Plan | None = None
+        self._stamp: object = None
+
+    def refresh(self) -> bool:
+        """Read the record and the roster again if either has changed, and say whether it had."""
+        stamp: object = self._stamp
+        with suppress(OSError):  # an editor may be replacing the roster
+            roster = (self._home.path / FLEET_TOML).stat()
+            stamp = self._folder.stamp(), roster.st_ino, roster.st_mtime_ns
+        if stamp == self._stamp:
+            return False
+        self._stamp, self.record = stamp, self._folder.read()
+        with suppress(DrodError):  # the link warns of a damaged roster, and keeps the last good one too
+            self.roster = self._home.fleet_file().roster
+        stored = read_record(self._folder.version(self.record.in_service))
+        if self.record.in_service and not stored:
+            raise DrodError(
+                f"{self._folder.version(self.record.in_service)} is lost. Restore it, or roll back."
+            )
+        self._plan = stored.plan if stored else None
+        return True
+
+    def check_update(self, record: ServiceRecord) -> None:
+        """Abandon the update if a command has overtaken it."""
+        if not (update := self.update):
+            return
+        if record.in_service != update.parent:
+            raise Abandoned(f"version {record.in_service} was put in service meanwhile.")
+        if gone := [
+            one for one in update.needed if self.roster.get(one) != update.settings.fleet.roster.get(one, -1)
+        ]:
+            raise Abandoned(f"{listing(gone)} was revoked meanwhile.")
+        for number in update.work.new.values():
+            if number in record.batches and record.batches[number].state != "to retry":
+                raise Abandoned(f"batch {number} was discarded meanwhile.")
+
+    def encoders(self) -> dict[str, Path]:
+        files = (self._folder.version(self.record.in_service) / ENCODERS_FOLDER).glob("*.onnx")
+        return {path.name: path for path in files}
+
+    def handshake(self, name: str) -> wire.Handshake | wire.Refusal:
+        record, own, tier = self.record, self.record.batches_of(name), self.roster.get(name)
+        if tier is None:
+            return wire.Refusal(reason="It is revoked.")
+        earlier_tiers = {one.tier for one in own.values() if one.state != "discarded"}
+        if record.learner == "frozen" and (earlier := earlier_tiers - {tier}):
+            return wire.Refusal(
+                reason=f"Its batches hold the features of tier {listing(earlier)}. Enrol it in that tier "
+                "again, or under another name."
+            )
+        runs = [kept.runs[name] for kept in record.kept.values() if name in kept.runs]
+        latest = record.kept[record.in_service].runs.get(name) if record.kept else None
+        orders = wire.Orders(
+            service=record.id,
+            batches={number: self._state(batch) for number, batch in own.items()},
+            parents=tuple(filter(None, (latest, *record.inherited))),
+            kept=tuple(runs),
+            inherited=tuple(record.inherited),
+            inherited_batches=tuple(record.inherited_batches.get(name, ())),
+        )
+        if (update := self.update) and update.settings.fleet.roster.get(name) == tier:
+            work, settings = update.work, update.settings
+            during = {
+                "update": update.run,
+                "new": work.new.get(name),
+                "seconds": self._deadline / 2,
+                "summed": tuple(number for number in work.summed if number in own),
+                "leaving": tuple(number for number in work.leaving if number in own),
+            }
+            orders = orders.model_copy(update=during)
+        else:
+            settings = load_settings(self.idle_settings, {"fleet.roster": self.roster})
+        return handshake(settings, self._plugin_digests, name).model_copy(update={"orders": orders})
+
+    def plan_in_service(self) -> wire.Plan | None:
+        return self._plan
+
+    def model_in_service(self, name: str) -> tuple[wire.FinalModel, wire.Arrays]:
+        version, tier = self.record.in_service, self.roster[name]
+        model = remote_learner(self.idle_settings).stored_model(self._folder.version(version))(tier)
+        patch = onnx_patch(self._folder, version, tier)
+        return wire.FinalModel(version=version), wire.prefixed("model/", model) | wire.prefixed(
+            "onnx/", patch
+        )
+
+    def _state(self, batch: Batch) -> wire.BatchState:
+        if batch.is_in_model:
+            return "settled" if batch.version <= min(self.record.kept, default=-1) else "learnt"
+        return "discarded" if batch.state == "discarded" else "set aside"

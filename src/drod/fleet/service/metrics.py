@@ -1,0 +1,78 @@
+"""A `Status` as Prometheus metrics."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from drod.fleet.service.record import Outcome, State
+from drod.fleet.service.status import Status
+
+Samples = Iterable[tuple[tuple[object, ...], float | None]]
+
+_DEVICE_GAUGES = {
+    "connected": ("is_connected", "1 while it is connected."),
+    "version": ("version", "The version of its model.onnx."),
+    "waiting_photos": ("waiting", "Its photos that are not learnt yet."),
+    "learnt_photos": ("learnt", "Its photos in the version in service, with those held out."),
+    "set_aside_photos": ("set_aside", "Its photos in batches that are set aside."),
+    "unusable_files": ("unusable", "Its files that cannot be read, or have no one class."),
+    "missed_updates": ("missed", "The updates in a row in which it missed a deadline."),
+}
+
+
+def status_metrics(status: Status) -> bytes:
+    return generate_latest(_Collector(status))
+
+
+@dataclass
+class _Collector:
+    status: Status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self.status
+        tiers = list(enumerate(status.versions[status.version].tiers)) if status.version else []
+        gate = next((one.gate for one in reversed(status.versions.values()) if one.gate), [])
+        outcomes = Counter(version.outcome for version in status.versions.values())
+        states = Counter(batch.state for batch in status.batches.values())
+        yield _gauge("version", "The version in service, or 0.", (), [((), status.version or 0)])
+        yield _gauge(
+            "accuracy_ratio",
+            "Of the version in service, on the held-out images.",
+            ("tier",),
+            (((tier,), None if one.accuracy is None else one.accuracy / 100) for tier, one in tiers),
+        )
+        yield _gauge(
+            "site_accuracy_ratio",
+            "The same, on one site's images.",
+            ("tier", "site"),
+            (((tier, site), value / 100) for tier, one in tiers for site, value in one.by_site.items()),
+        )
+        yield _gauge(
+            "gate_verdict",
+            "1 for each tier's verdict in the gate's last decision.",
+            ("tier", "outcome"),
+            (((tier, verdict.outcome), 1) for tier, verdict in enumerate(gate)),
+        )
+        by_outcome = (((one,), outcomes[one]) for one in get_args(Outcome))
+        yield _gauge("versions", "Among those that status lists.", ("outcome",), by_outcome)
+        yield _gauge(
+            "batches", "In each state.", ("state",), (((one,), states[one]) for one in get_args(State))
+        )
+        yield _gauge("warnings", "Those that status shows.", (), [((), len(status.warnings))])
+        for name, (field, text) in _DEVICE_GAUGES.items():
+            values = (((one.name,), getattr(one, field) or 0) for one in status.devices)
+            yield _gauge(f"device_{name}", text, ("device",), values)
+        contacts = (((one.name,), one.last_contact.timestamp()) for one in status.devices if one.last_contact)
+        yield _gauge("device_last_contact_timestamp_seconds", "In Unix time.", ("device",), contacts)
+
+
+def _gauge(name: str, text: str, labels: tuple[str, ...], samples: Samples) -> Metric:
+    gauge = GaugeMetricFamily(f"drod_{name}", text, labels=labels)
+    for values, number in samples:
+        if number is not None:
+            gauge.add_metric(list(map(str, values)), float(number))
+    return gauge

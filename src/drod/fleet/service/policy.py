@@ -1,0 +1,96 @@
+"""When an update starts, and which batches it takes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from drod._utils.errors import DrodError
+from drod.fleet.service.commands import rebuilt_tiers, removal_obstacle
+from drod.fleet.service.record import ServiceRecord
+
+MISSES_IN_A_ROW = 2
+"""After so many, a site's photos are tried by themselves, and its own classes are named."""
+
+
+@dataclass(frozen=True)
+class UpdatePolicy:
+    min_photos: int = 50
+    """So many waiting photos, over all sites, start an update."""
+    max_wait: float = 3600.0
+    """So does one that has waited so many seconds."""
+    margin: float = 2.0
+    """The points of accuracy that a tier may lose."""
+    keep: int = 5
+    """The versions that stay on disk."""
+
+    def __post_init__(self) -> None:
+        if not self.min_photos >= 1:
+            raise DrodError(f"--min-photos must be 1 or more, not {self.min_photos}.")
+        if not self.max_wait >= 0:
+            raise DrodError(f"--max-wait is in seconds and must be 0 or more, not {self.max_wait:g}.")
+        if not 0 <= self.margin <= 100:
+            raise DrodError(f"--margin is in points of accuracy, from 0 to 100, not {self.margin:g}.")
+        if not self.keep >= 1:
+            raise DrodError(f"--keep is a number of versions, 1 or more, not {self.keep}.")
+
+
+class Offer(NamedTuple):
+    """What a device that is ready could bring."""
+
+    photos: int
+    waited: float
+    is_arriving: bool
+    missed: int
+
+
+@dataclass(frozen=True)
+class Work:
+    new: Mapping[str, int] = field(default_factory=dict)
+    """The batch to learn, for each site that contributes."""
+    leaving: tuple[int, ...] = ()
+    """The batches to take out."""
+    rebuilt: tuple[int, ...] = ()
+    """The tiers whose totals are made anew. In the others, `summed` is subtracted."""
+    summed: tuple[int, ...] = ()
+    """The learnt batches whose sums that takes."""
+
+    def needed(self, record: ServiceRecord) -> set[str]:
+        """The sites without which it cannot be done."""
+        return {*self.new, *(record.batches[number].site for number in self.summed)}
+
+
+def next_work(
+    record: ServiceRecord, roster: Mapping[str, int], offers: Mapping[str, Offer], policy: UpdatePolicy
+) -> Work | None:
+    """Removals first, then retries, each by itself, and then new photos. Nothing waits for an absent site."""
+    if removal := _removal(record, roster, offers):
+        return removal
+    for number, batch in record.batches.items():
+        if batch.state == "to retry" and batch.site in offers and not offers[batch.site].is_arriving:
+            return Work({batch.site: number})
+    having = {site: offer for site, offer in offers.items() if offer.photos}
+    reliable = [site for site, offer in having.items() if offer.missed < MISSES_IN_A_ROW]
+    for sites in (reliable, *([site] for site in having if site not in reliable)):
+        own = [having[site] for site in sites]
+        is_overdue = max((offer.waited for offer in own), default=-math.inf) >= policy.max_wait
+        if is_overdue or sum(offer.photos for offer in own if not offer.is_arriving) >= policy.min_photos:
+            # A site that is still being copied to keeps its photos together for the next update.
+            sites = [
+                site
+                for site in sites
+                if not having[site].is_arriving or having[site].waited >= policy.max_wait
+            ]
+            return Work({site: n for n, site in enumerate(sites, max(record.batches, default=0) + 1)})
+    return None
+
+
+def _removal(record: ServiceRecord, roster: Mapping[str, int], offers: Mapping[str, Offer]) -> Work | None:
+    batches = {number: batch for number, batch in record.batches.items() if batch.is_in_model}
+    tiers = rebuilt_tiers(record, roster)
+    staying = [n for n, batch in batches.items() if batch.tier in tiers and batch.state == "learnt"]
+    if tiers and not removal_obstacle(record, roster) and all(batches[n].site in offers for n in staying):
+        leaving = (n for n, batch in batches.items() if batch.tier in tiers and n not in staying)
+        return Work(leaving=tuple(leaving), rebuilt=tuple(sorted(tiers)), summed=tuple(staying))
+    present = tuple(n for n, one in batches.items() if one.state == "to remove" and one.site in offers)
+    return Work(leaving=present, summed=present) if present else None

@@ -1,0 +1,80 @@
+"""Starts a server that watches, after every check that can be made before a photo comes."""
+
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
+from drod._utils.files import locked
+from drod.data import load_labelled
+from drod.fleet.folders.address import Address
+from drod.fleet.folders.reading import ServerFolder
+from drod.fleet.link import Link
+from drod.fleet.server_app.dispatcher import WaitPolicy
+from drod.fleet.server_app.settings import server_settings
+from drod.fleet.service.policy import UpdatePolicy
+from drod.fleet.service.record import LOCK_FILE, ServiceFolder
+from drod.fleet.service.server import Server
+from drod.fleet.service.versions import open_service
+from drod.runs.extension.settings import NOT_INHERITED
+from drod.runs.learner import learner_for
+from drod.settings import Settings, load_settings
+from drod.settings.keys import flatten
+
+# `status` takes the lock for a moment, to see whether a server has it.
+_SECONDS_FOR_LOCK = 2
+
+
+@contextmanager
+def watching_server(
+    home: ServerFolder,
+    out: Path,
+    data: str | None,
+    extend: Path | None,
+    overrides: Mapping[str, Any],
+    policies: tuple[WaitPolicy, UpdatePolicy],
+    status: Address | None,
+    open_link: Callable[[], AbstractContextManager[Link]],
+    display: Display,
+) -> Iterator[Server]:
+    folder, given = ServiceFolder(out.absolute()), flatten(overrides)
+    if named := [key for key in NOT_INHERITED if key in given]:
+        raise DrodError(f"Under --watch each update is one task, so {named[0]} cannot be set.")
+
+    def settings_of(version: int, parent: int) -> Settings:
+        extends = folder.version(parent) if parent else None
+        settings = server_settings(home, folder.version(version), data, extends, given | NOT_INHERITED)
+        return load_settings(settings, {"seed": (settings.seed + max(0, version - 1)) % 2**63})
+
+    settings = settings_of(0, 0)
+    _check(settings)
+    learner, has_begun = learner_for(settings), extend or (folder.path / "current").exists()
+    if not has_begun:
+        learner.check_setup(settings, folder.version(0), display)
+    if data:
+        load_labelled(settings.data, display)
+    with ExitStack() as stack:
+        stack.enter_context(locked(folder.path / LOCK_FILE, "Stop it first.", _SECONDS_FOR_LOCK))
+        open_service(folder, home, learner.resolve(settings)[0], extend)
+        if status:
+            from drod.fleet.service.web import status_page
+
+            stack.enter_context(status_page(folder, status, display))
+        yield Server(folder, settings_of, stack.enter_context(open_link()), *policies, display)
+
+
+def _check(settings: Settings) -> None:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise DrodError(
+            "Under --watch the server builds each model.onnx, which needs drod's extra onnx: "
+            "pip install '.[flower,onnx]' in drod's folder."
+        )
+    if settings.fleet.participation < 1:
+        raise DrodError(
+            "Under --watch a site trains in every round of its batch. Set fleet.participation to 1."
+        )
+    if settings.data.validation:
+        raise DrodError("Under --watch the gate uses the held-out photos. Set data.validation to 0.")

@@ -1,0 +1,114 @@
+"""The folders of the versions: starting a service, each tier's `model.onnx`, and pruning."""
+
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+from drod._utils.display import Display
+from drod._utils.errors import DrodError
+from drod._utils.files import remove_partial_files
+from drod.deploy.tier_export import export_tier
+from drod.fleet.folders.reading import ServerFolder
+from drod.fleet.model_patch import ONNX_FILE, make_patch
+from drod.fleet.server_app.record import read_record
+from drod.fleet.service.record import RECORD_FILE, Kept, ServiceFolder, ServiceRecord, TierScore, Version
+from drod.fleet.wire import Arrays
+from drod.frozen.features import encoder_file
+from drod.results.schema import Results, read_results
+from drod.runs import CHECKPOINT_FILE, CONFIG_FILE, ENCODERS_FOLDER
+from drod.runs.array_file import read_arrays, read_header, write_arrays
+from drod.runs.extension.settings import check_outside, check_unchanged
+from drod.runs.frozen_files import kept_encoders
+from drod.settings import Settings, load_settings
+
+PATCH_FORMAT = 1
+
+
+def open_service(folder: ServiceFolder, home: ServerFolder, settings: Settings, extend: Path | None) -> None:
+    """Begin a service in `folder`, from the finished run `extend` if given, unless one is there already."""
+    remove_partial_files(folder.path)
+    if not (folder.path / RECORD_FILE).exists():
+        if (folder.path / CONFIG_FILE).exists():
+            raise DrodError(
+                f"{folder.path} holds a single run. To go on from it, name it with --extend, and give "
+                "--watch another --out."
+            )
+        if any(folder.version(1).parent.glob("*")):
+            raise DrodError(
+                f"{folder.path} has versions, and no {RECORD_FILE}. Restore that, or choose another --out."
+            )
+        record = ServiceRecord(id=secrets.token_hex(4), learner=settings.learner, server="")
+        if extend:
+            _check_start(folder, settings, extend)
+        folder.write(record)
+    with folder.editing() as record:
+        record.server = str(home.path.resolve())
+        if extend and not record.versions:
+            _start_from(folder, record, settings, extend)
+        if record.in_service:
+            _check_settings(folder.version(record.in_service), settings)
+        record.learner = settings.learner
+    folder.point_from(home.path)
+
+
+def tier_scores(results: Results) -> list[TierScore]:
+    return [
+        TierScore(
+            accuracy=tier.accuracy_per_image,
+            images=sum(tier.test_images),
+            by_site={name: 100 * own.hits / own.images for name, own in tier.by_client.items()},
+        )
+        for tier in results.tiers
+    ]
+
+
+def onnx_patch(folder: ServiceFolder, version: int, tier: int) -> Arrays:
+    """A tier's `model.onnx` for its devices. It is built, and checked against the tier, once."""
+    run = folder.version(version)
+    if not (path := run / "devices" / f"tier-{tier}.safetensors").exists():
+        with tempfile.TemporaryDirectory(dir=run) as scratch:
+            file = Path(scratch, ONNX_FILE)
+            export_tier(run, file, tier, "onnx", False, None, "", Display(), {"version": str(version)})
+            encoders = [encoder_file(run / ENCODERS_FOLDER, one) for one in kept_encoders(run)[tier:]]
+            write_arrays(path, PATCH_FORMAT, {}, make_patch(file.read_bytes(), encoders))
+    return read_arrays(path, PATCH_FORMAT, "Delete it, and it is built again.")[1]
+
+
+def prune(folder: ServiceFolder, record: ServiceRecord) -> None:
+    """Delete the folder of every version that the record does not keep, an unfinished one included."""
+    for path in folder.version(1).parent.glob("[0-9]*"):
+        if path.name.isdecimal() and int(path.name) not in record.kept:
+            shutil.rmtree(path)
+
+
+def _check_settings(run: Path, settings: Settings) -> None:
+    finished = read_results(run).config
+    own = {"fleet.budgets": finished.fleet.budgets} if settings.fleet.limits else {}
+    check_unchanged(finished, load_settings(settings, own | {"data.extends": str(run)}))
+
+
+def _check_start(folder: ServiceFolder, settings: Settings, run: Path) -> list[str]:
+    """Returns the ids of `run` and of those that it extends."""
+    check_outside(run, folder.path)
+    _check_settings(run, settings)
+    if not (earlier := read_record(run)):
+        raise DrodError(f"{run} is not a fleet's run, and --watch can only go on from one.")
+    return [earlier.plan.run, *earlier.plan.ancestors]
+
+
+def _start_from(folder: ServiceFolder, record: ServiceRecord, settings: Settings, run: Path) -> None:
+    record.inherited, results = _check_start(folder, settings, run), read_results(run)
+    record.inherited_batches = read_header(run / CHECKPOINT_FILE).get("accepted", {})
+    prune(folder, record)
+    shutil.copytree(run, folder.version(1))
+    record.kept[1] = Kept()
+    record.add_version(
+        Version(
+            parent=0,
+            outcome="accepted",
+            reason=f"Copied from {run}.",
+            classes=len(results.classes),
+            tiers=tier_scores(results),
+        )
+    )
