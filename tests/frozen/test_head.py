@@ -18,7 +18,7 @@ def sample(count, width, classes=4, seed=0, offset=0.0):
 def ridge(x, labels, penalty, noise=None):
     """By least squares on the rows themselves. The rows of `noise` add to the Gram matrix alone."""
     counts = np.bincount(labels)
-    targets = np.eye(len(counts))[labels] * (len(labels) / len(counts) / counts)
+    targets = np.eye(len(counts))[labels] * np.sqrt(counts.mean() / counts)
     extra = np.vstack([np.sqrt(penalty) * np.eye(x.shape[1]), *([] if noise is None else [noise])])
     design = np.block([[x, np.ones((len(x), 1))], [extra, np.zeros((len(extra), 1))]])
     return np.linalg.lstsq(design, np.pad(targets, ((0, len(extra)), (0, 0))), rcond=None)[0]
@@ -91,6 +91,16 @@ def test_a_large_tier_learns_a_class_that_only_small_clients_hold():
     unseen, truth = sample(400, 30, seed=1)
     answers = solve_heads(by_tier, 1)[0].logits(unseen).argmax(axis=1)
     assert (answers == truth)[truth == 3].mean() > 0.7
+
+
+def test_a_rare_class_is_learnt_without_swamping_the_common_ones():
+    features, labels = sample(800, 60)
+    kept = (labels < 3) | (np.arange(800) < 12)
+    (head,) = solve_heads([Sums.of(features[kept], labels[kept], 4)], 1)
+    unseen, truth = sample(800, 60, seed=1)
+    right = head.logits(unseen).argmax(axis=1) == truth
+    assert right[truth < 3].mean() > 0.97
+    assert right[truth == 3].mean() > 0.7
 
 
 def test_shift_is_the_distance_between_sites_over_the_variance_within_a_class():

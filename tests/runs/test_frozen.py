@@ -4,6 +4,7 @@ import csv
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import toy_encoders as toy
 from PIL import Image
 
 import drod
-from drod.runs.frozen_files import read_checkpoint
+from drod.runs.frozen_files import read_batch, read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -122,11 +123,27 @@ def test_a_run_resumes_and_extends_with_neither_its_encoders_nor_the_cache(
         drod.extend(tmp_path / "cut", data=more, out=tmp_path / "x", overrides={"model.encoders": own[::-1]})
 
 
+def test_the_stored_sample_of_this_format_opens_scores_and_extends(tmp_path, monkeypatch):
+    """Never write the sample again: a new format gets a new one."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "samples" / "frozen", tmp_path / "copy"))
+    results, state = drod.read_results("finished"), read_checkpoint(Path("finished"))
+    assert [(tier.test_hits, tier.probabilities.threshold) for tier in results.tiers] == [
+        ((7, 8, 8), 0.43),
+        ((7, 7, 8), 0.43),
+    ]
+    assert [tier.hits for tier in drod.evaluate("finished").tiers] == [(7, 8, 8), (7, 7, 8)]
+    np.testing.assert_equal(read_batch(Path("batch.safetensors")), state.batches[0])
+    more = toy.write_npz(tmp_path / "more.npz", toy.photos(["gnu"], 20), toy.photos(["gnu"], 5, seed=1))
+    drod.extend("finished", data=more, out="more")
+    assert sum(total.images for total in read_checkpoint(Path("more")).totals) == 180 + 20
+
+
 def test_few_photos_and_tiers_without_clients(encoders, tmp_path):
     train = [part[:9] for part in toy.photos(["a", "b", "lone"], 4)]
     data = toy.write_npz(tmp_path / "few.npz", train, toy.photos(["a", "b"], 3, seed=1))
     results = toy.run(encoders, data, tmp_path / "run", {"fleet.clients": [0, 20, 0]})
     assert results.tiers[0].test_hits == results.tiers[1].test_hits
+    assert results.tiers[0].probabilities == results.tiers[1].probabilities
     assert any("tier 0's encoder, so it is the same as tier 1" in warning for warning in results.warnings)
     assert sum("uncalibrated" in warning for warning in results.warnings) == 1
     assert not any(tier.probabilities.calibrated for tier in results.tiers)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from drod._utils.display import Display
 from drod.data import Scenario
 from drod.data.dataset import Images, Integers, Mask
 from drod.data.names import text_keys
-from drod.frozen.features import Digests, Extractor, Features, digests
+from drod.frozen.features import Digests, Encoder, Extractor, Features, digests
 from drod.frozen.head import Head
 from drod.frozen.sums import Arrays, Sums
 from drod.results.scoring import Counts, count_answers
@@ -95,6 +96,10 @@ class LocalImages:
         counted = np.concatenate([self.keys[:0], *(batch.keys for batch in batches)])
         return rows[~np.isin(self.keys[rows], counted)]
 
+    def encode(self, rows: Integers, encoder: Encoder, display: Display) -> None:
+        """Do the slow part of `features` ahead of time, with its progress shown."""
+        self.extractor.fill_cache(encoder, self.images, rows, self.digests[rows], display)
+
     def features(self, rows: Integers, width: int) -> Iterator[tuple[Integers, Features]]:
         """Some of `rows` at a time, with their first `width` features."""
         for start in range(0, len(rows), _IMAGES_AT_ONCE):
@@ -119,6 +124,9 @@ class Scorer:
         self._images = LocalImages(
             scenario.scored_images, scenario.scored_labels, scenario.classes, extractor
         )
+
+    def encode(self, encoder: Encoder, display: Display) -> None:
+        self._images.encode(np.arange(len(self._images.labels)), encoder, display)
 
     def count(self, head: Head, tasks: int) -> Counts:
         """On the first `tasks` tasks."""

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from drod._utils import machine
+from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import replacing
 from drod.data.dataset import Images, Integers
@@ -33,6 +34,7 @@ Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 _BATCH = 4
 _IMAGES_PER_COMMIT = 64
+_FEWEST_FOR_PROGRESS = 100
 
 
 @dataclass(frozen=True)
@@ -146,29 +148,38 @@ class Extractor:
         """The same for images that are not expected again, given `as_input`."""
         return np.hstack([self._run(one, inputs) for one in encoders_for(self.encoders, width)])
 
-    def _cached(self, encoder: Encoder, images: Images, rows: Integers, keys: Digests) -> Features:
-        found = np.empty((len(rows), encoder.features), np.int16)
+    def fill_cache(
+        self, encoder: Encoder, images: Images, rows: Integers, keys: Digests, display: Display
+    ) -> None:
+        """Run `encoder` on those of `images[rows]` that the cache lacks. What is done survives a crash."""
         with _cache(encoder) as cache:
-            missing = []
-            for place, key in enumerate(keys):
-                stored = cache.execute(
-                    "SELECT value FROM features WHERE key = ?", (key.tobytes(),)
-                ).fetchone()
-                if stored:
-                    found[place] = np.frombuffer(stored[0], "<i2")
-                else:
-                    missing.append(place)
-            for start in range(0, len(missing), _IMAGES_PER_COMMIT):
-                some = missing[start : start + _IMAGES_PER_COMMIT]
-                for batch in (some[first : first + _BATCH] for first in range(0, len(some), _BATCH)):
-                    found[batch] = self._run(encoder, as_input(images[rows[batch]]))
-                _release(images)
-                with cache:
-                    entries = (
-                        (keys[place].tobytes(), found[place].astype("<i2").tobytes()) for place in some
-                    )
-                    cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", entries)
-        return found
+            query = "SELECT 1 FROM features WHERE key = ?"
+            missing = [
+                place
+                for place, key in enumerate(keys)
+                if not cache.execute(query, (key.tobytes(),)).fetchone()
+            ]
+            shown = display if len(missing) >= _FEWEST_FOR_PROGRESS else Display()
+            with shown.progress(f"Running {Path(encoder.name).name}", len(missing)) as advance:
+                for start in range(0, len(missing), _IMAGES_PER_COMMIT):
+                    some, entries = missing[start : start + _IMAGES_PER_COMMIT], []
+                    for batch in (some[first : first + _BATCH] for first in range(0, len(some), _BATCH)):
+                        found = self._run(encoder, as_input(images[rows[batch]])).astype("<i2")
+                        for key, features in zip(keys[batch], found, strict=True):
+                            entries.append((key.tobytes(), features.tobytes()))
+                            advance("")
+                    _release(images)
+                    with cache:
+                        cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", entries)
+
+    def _cached(self, encoder: Encoder, images: Images, rows: Integers, keys: Digests) -> Features:
+        with _cache(encoder) as cache:
+            query = "SELECT value FROM features WHERE key = ?"
+            stored = [cache.execute(query, (key.tobytes(),)).fetchone() for key in keys]
+        if not all(stored):
+            self.fill_cache(encoder, images, rows, keys, Display())
+            return self._cached(encoder, images, rows, keys)
+        return np.frombuffer(b"".join(value for (value,) in stored), "<i2").reshape(-1, encoder.features)
 
     def _run(self, encoder: Encoder, inputs: NDArray[np.float32]) -> Features:
         if encoder.sha256 not in self._sessions:

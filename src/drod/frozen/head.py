@@ -70,7 +70,7 @@ def solve_heads(
 
     heads: list[Head] = []
     for tier, (weights, bias) in reversed(list(enumerate(solved))):
-        # A class with no images is never the answer: the others' scores have a mean above 0.
+        # A class with no images is never the answer: some other class always scores above 0.
         head = Head(np.zeros((len(weights), classes), np.float32), np.full(classes, -1, np.float32))
         head.weights[:, present], head.bias[present] = weights, bias
         heads.insert(0, _blended(head, heads[0], trust(by_tier, tier)) if heads else head)
@@ -153,18 +153,22 @@ def _blended(own: Head, smaller: Head, weight: float) -> Head:
 def _ridge(
     moments: Matrix, classes: int, widths: Sequence[int], penalty: float
 ) -> list[tuple[Matrix, Matrix]]:
-    """The weights and bias for each of `widths`. A class's target is (images ÷ classes) ÷ its count."""
+    """The weights and bias for each of `widths`. A class's target is √(the mean count ÷ its count).
+
+    With targets of 1, rare classes are seldom the answer. Without the root, they are far too often.
+    """
     start = 1 + classes
     images, counts, mean = moments[0, 0], moments[0, 1:start], moments[0, start:] / moments[0, 0]
     gram = moments[start:, start:]
     for row in range(0, len(gram), _BLOCK):
         gram[row : row + _BLOCK] -= np.outer(images * mean[row : row + _BLOCK], mean)
-    cross = (moments[start:, 1:start] / counts - mean[:, None]) * (images / classes)
+    target_sums = np.sqrt(counts * images / classes)
+    cross = (moments[start:, 1:start] / counts - mean[:, None]) * target_sums
     # A smaller tier's Gram matrix is a corner of a larger one's, and so is its factor.
     factor = _cholesky(gram, penalty)
     half = _forward(factor, cross)
     solved = [_backward(factor[:width, :width], half[:width]) for width in widths]
-    return [(weights, 1 / classes - mean[: len(weights)] @ weights) for weights in solved]
+    return [(weights, target_sums / images - mean[: len(weights)] @ weights) for weights in solved]
 
 
 def _moments(sums: Sums, present: NDArray[np.intp], dtype: type[np.floating[Any]]) -> Matrix:

@@ -165,6 +165,8 @@ class FrozenLearner:
                 frozen_files.write_checkpoint(self._out, state)
                 due = start + (time.monotonic() - start) / _SHARE_FOR_CHECKPOINTS
 
+        for encoder in self._encoders[min(self.settings.fleet.members().values()) :]:
+            scorer.encode(encoder, self._display)
         run = FrozenRun(self.settings, scenario, state, self._images, self._out, self._display)
         with threadpool_limits(self._extractor.threads, "blas"), self._source.connect(run) as clients:
             tasks = range(state.task, len(scenario.tasks))
@@ -209,12 +211,12 @@ class FrozenLearner:
         counts = count_aside(dict(enumerate(trial)), len(trial), state.batches)
         counts += clients.count_aside(trial, record)
         for tier, (head, history) in enumerate(zip(state.heads, state.history.tiers, strict=True)):
-            history.calibration = fitted = calibrate(counts[tier], trusts[tier], model.sure_accuracy)
+            used = widths.index(head.width)
+            history.calibration = fitted = calibrate(counts[used], trusts[used], model.sure_accuracy)
             state.heads[tier] = head.at_temperature(fitted.temperature)
-            if head.width < widths[tier]:
-                smaller = widths.index(head.width)
+            if used != tier:
                 record.warnings.append(
-                    f"No client ran tier {tier}'s encoder, so it is the same as tier {smaller}."
+                    f"No client ran tier {tier}'s encoder, so it is the same as tier {used}."
                 )
             if not fitted.calibrated:
                 record.warnings.append(
@@ -235,6 +237,12 @@ class _SimulatedClients:
 
     def __init__(self, run: FrozenRun) -> None:
         self._run, self._tiers = run, list(run.settings.fleet.members().values())
+        for tier, encoder in enumerate(run.state.encoders):
+            able = sum(
+                its_tier <= tier for its_tier in self._tiers
+            )  # clients come in the order of their tiers
+            shards = [rows for task in run.scenario.shards for rows in task[:able]]
+            run.images.encode(np.concatenate([np.zeros(0, np.int64), *shards]), encoder, run.display)
 
     def sums(self, record: RoundRecord) -> dict[int, Total]:
         run, totals = self._run, {}

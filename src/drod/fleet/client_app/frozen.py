@@ -137,6 +137,8 @@ class FrozenClient:
         self._display.note(f"Task {request.task + 1}: {len(rows):,} new images.")
         if not len(rows):
             return Result(), {}
+        for encoder in self._encoders:
+            self._images.encode(rows, encoder, self._display)
         total, batch = self._images.summed(rows, tier_widths(self._encoders)[0])
         frozen_files.write_batch(batch_file(self._folder, request.batch), batch)
         return Result(examples=len(rows)), total.to_arrays()
