@@ -7,19 +7,25 @@ ROSTER = {"hall": 0, "porch": 1, "shed": 1}
 
 
 @pytest.fixture
-def make_fleet(encoders, tmp_path, no_report, monkeypatch):
-    """A started fleet of either learner, with every client switched on."""
+def no_export(monkeypatch):
+    """PyTorch's exporter takes longer than a tiny update. The month runs the real one."""
 
-    def quick_export(run, out, tier, *arguments):
+    def write_name(run, out, tier, *arguments):
         out.write_text(f"tier {tier} of {arguments[-1]}")
 
-    def make(learner, overrides=None, exports=False, start=True, **policy):
+    monkeypatch.setattr("drod.fleet.service.versions.export_tier", write_name)
+
+
+@pytest.fixture
+def make_fleet(encoders, tmp_path, no_report, request):
+    """A started fleet of either learner, with every client switched on."""
+
+    def make(learner, overrides=None, start=True, **policy):
         if learner == "frozen":
             own = {"model.encoders": encoders[1:], "data.image_size": 8, "runtime.cores": 1}
         else:
             own = {"train.rounds": 2, "train.epochs": 2}
-            if not exports:  # PyTorch's exporter takes longer than all the rest
-                monkeypatch.setattr("drod.fleet.service.versions.export_tier", quick_export)
+            request.getfixturevalue("no_export")
         given, preset = own | {"fleet.roster": ROSTER} | (overrides or {}), learner.replace("trained", "demo")
         made = stack.enter_context(closing(WatchedFleet(tmp_path, given, preset, **policy)))
         if start:

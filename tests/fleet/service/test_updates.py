@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import toy_encoders as toy
-from fleet.watched import Killed
+from compatibility import stored
+from fleet.watched import Killed, WatchedFleet, key_of
 
 import drod
 from drod import fleet
 from drod.fleet import wire
 from drod.fleet.client_app.store import StateStore
+from drod.fleet.folders.reading import ServerFolder
 from drod.fleet.service.record import ServiceFolder
 
 SITES = ("hall", "porch", "shed")
@@ -443,6 +447,62 @@ def test_a_service_goes_on_from_a_single_run(make_fleet, learner):
     else:
         trained = sum(status.batches[1].classes.values()) + 40 - results.tiers[1].by_client["shed"].images
         assert buffer_of(made, "shed").offers == trained
+
+
+def test_limits_fix_the_shapes_at_the_first_version(make_fleet):
+    made = make_fleet("trained", {"fleet.limits": ["1 MB", "25 kB"], "train.rounds": 1}, margin=100)
+    for classes in (["ant"], CLASSES):
+        made.drop("hall", classes, 3)
+        status = made.settle()
+    first, second = (drod.read_results(made.version(number)).tiers[1] for number in (1, 2))
+    assert (first.hidden, {device.version for device in status.devices}) == (second.hidden, {2})
+
+
+def test_a_released_fleets_run_and_folders_go_on_under_watch(tmp_path, monkeypatch, no_report, no_export):
+    monkeypatch.chdir(tmp_path)
+    stored.unpack("fleets")
+    stored.give_keys(Path("finished"))
+    with closing(WatchedFleet(tmp_path, {}, "demo", margin=100)) as made:
+        made.server = ServerFolder.find(tmp_path / "finished")
+        made.folders = {name: tmp_path / "finished" / "clients" / name for name in stored.ROSTER}
+        for name in made.folders:
+            made.switch_on(name)
+        made.drop("shed", ["elk"], 6)
+        status = made.start(extend=made.server.path / "run").settle()
+        assert ({device.version for device in status.devices}, status.versions[2].classes) == ({2}, 5)
+        assert [verdict.images for verdict in status.versions[2].gate] == [16, 32]
+        assert buffer_of(made, "shed").offers > status.batches[1].classes["elk"]
+
+
+def test_a_stored_service_goes_on(tmp_path, monkeypatch, no_report):
+    """The sample has version 1, and a batch that a rollback set aside, whose files had been deleted."""
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(Path(__file__).parents[1] / "samples" / "service.zip")
+    settings = {"model.encoders": ["encoder.onnx"], "data.image_size": 8, "fleet.roster": {"hall": 0}}
+    with closing(WatchedFleet(tmp_path, settings, "frozen")) as made:
+        shutil.copytree("client", made.folders["hall"], dirs_exist_ok=True)
+        shutil.copy("watch.json", made.server.path)
+        status = fleet.status(made.server.path)
+        assert (status.version, status.devices[0].version, status.devices[0].set_aside) == (1, 1, 10)
+        fleet.retry(made.out, 2)
+        made.switch_on("hall")
+        status = made.start().settle()
+        assert (status.version, status.devices[0].learnt) == (3, 30)
+        assert json.loads(metadata_of(made.folders["hall"])["classes"])[-1] == "cat"
+
+
+def test_near_copies_stay_on_one_side_of_the_hold_out(make_fleet):
+    made = make_fleet("frozen", {"data.image_size": 32}, margin=100)
+    rng = np.random.default_rng(0)
+    scenes = rng.integers(30, 220, (40, 16, 16, 3)).repeat(2, axis=1).repeat(2, axis=2)
+    shots = (scenes + rng.integers(-3, 4, (3, *scenes.shape))).astype(np.uint8)
+    for drop in (np.concatenate(shots[:2]), shots[2]):
+        made.put("hall", drop, ["ant", "bee"] * (len(drop) // 2))
+        made.settle()
+    is_held_out = {key: held for key, _, held in made.learnt("hall")}
+    sides = np.array([[is_held_out[key_of(image)] for image in shot] for shot in shots])
+    assert (sides == sides[0]).all()
+    assert 0 < sides.mean() < 1 / 3
 
 
 def test_both_sides_must_watch(make_fleet):

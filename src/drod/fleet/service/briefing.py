@@ -1,40 +1,54 @@
 """What the server tells each device, from the record, the roster and the update under way."""
 
-from collections.abc import Callable
+import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod.fleet import wire
 from drod.fleet.folders.reading import FLEET_TOML, ServerFolder
 from drod.fleet.server_app.record import read_record
 from drod.fleet.server_app.remote import remote_learner
+from drod.fleet.service.policy import Work
 from drod.fleet.service.record import Batch, ServiceFolder, ServiceRecord
 from drod.fleet.service.update import Abandoned, Update
 from drod.fleet.service.versions import onnx_patch
 from drod.fleet.shared_settings import handshake
+from drod.results.schema import read_results
 from drod.runs import ENCODERS_FOLDER
 from drod.runs.learner import learner_for
 from drod.settings import Settings, load_settings
-
-SettingsOf = Callable[[int, int], Settings]
-"""Takes the numbers of a new version and of its parent, or 0 for none."""
+from drod.settings.keys import with_true_counts
 
 
 class Briefing:
-    def __init__(
-        self, folder: ServiceFolder, settings_of: SettingsOf, deadline: float, display: Display
-    ) -> None:
-        self._folder, self.settings_of, self._deadline, self._display = folder, settings_of, deadline, display
-        self.record = folder.read()
+    def __init__(self, folder: ServiceFolder, settings: Settings, deadline: float) -> None:
+        self._folder, self._deadline, self.record = folder, deadline, folder.read()
         self._home = ServerFolder.find(Path(self.record.server))
-        self.roster = self._home.fleet_file().roster
-        settings = settings_of(0, 0)
-        self.idle_settings, self._plugin_digests = learner_for(settings).resolve(settings)
+        self._settings, self._plugin_digests = learner_for(settings).resolve(settings)
         self.update: Update | None = None
         self._plan: wire.Plan | None = None
         self._stamp: object = None
+
+    @property
+    def roster(self) -> dict[str, int]:
+        return self._settings.fleet.roster
+
+    def new_update(self, work: Work) -> Update:
+        record, needed = self.record, work.needed(self.record)
+        sites = needed | {batch.site for batch in record.batches.values() if batch.is_in_model}
+        roster = {name: tier for name, tier in self.roster.items() if name in sites or record.inherited}
+        own: dict[str, Any] = {
+            "fleet.roster": roster or self.roster,
+            "seed": (self._settings.seed + record.next_version - 1) % 2**63,
+        }
+        if record.in_service:
+            own["data.extends"] = str(parent := self._folder.version(record.in_service))
+            if self._settings.fleet.limits:
+                own["fleet.budgets"] = read_results(parent).config.fleet.budgets
+        settings, run = with_true_counts(load_settings(self._settings, own)), record.id + secrets.token_hex(4)
+        return Update(record.next_version, record.in_service, run, settings, work, needed)
 
     def refresh(self) -> bool:
         """Read the record and the roster again if either has changed, and say whether it had."""
@@ -46,7 +60,7 @@ class Briefing:
             return False
         self._stamp, self.record = stamp, self._folder.read()
         with suppress(DrodError):  # the link warns of a damaged roster, and keeps the last good one too
-            self.roster = self._home.fleet_file().roster
+            self._settings = load_settings(self._settings, {"fleet.roster": self._home.fleet_file().roster})
         stored = read_record(self._folder.version(self.record.in_service))
         if self.record.in_service and not stored:
             raise DrodError(
@@ -93,6 +107,7 @@ class Briefing:
             inherited=tuple(record.inherited),
             inherited_batches=tuple(record.inherited_batches.get(name, ())),
         )
+        settings = self._settings
         if (update := self.update) and update.settings.fleet.roster.get(name) == tier:
             work, settings = update.work, update.settings
             during = {
@@ -103,8 +118,6 @@ class Briefing:
                 "leaving": tuple(number for number in work.leaving if number in own),
             }
             orders = orders.model_copy(update=during)
-        else:
-            settings = load_settings(self.idle_settings, {"fleet.roster": self.roster})
         return handshake(settings, self._plugin_digests, name).model_copy(update={"orders": orders})
 
     def plan_in_service(self) -> wire.Plan | None:
@@ -112,7 +125,7 @@ class Briefing:
 
     def model_in_service(self, name: str) -> tuple[wire.FinalModel, wire.Arrays]:
         version, tier = self.record.in_service, self.roster[name]
-        model = remote_learner(self.idle_settings).stored_model(self._folder.version(version))(tier)
+        model = remote_learner(self._settings).stored_model(self._folder.version(version))(tier)
         patch = onnx_patch(self._folder, version, tier)
         return wire.FinalModel(version=version), wire.prefixed("model/", model) | wire.prefixed(
             "onnx/", patch

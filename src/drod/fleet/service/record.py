@@ -3,6 +3,7 @@
 A change counts once this one file is replaced. The server and the commands all change it under one lock.
 """
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ SERVICE_FORMAT = 1
 RECORD_FILE = "service.json"
 POINTER_FILE = "watch.json"
 """In the server's folder. It names the last `--out`, so that the commands find that."""
+CURRENT_LINK = "current"
 LOCK_FILE = ".lock"
 MOST_VERSIONS_LISTED = 500
 
@@ -174,4 +176,6 @@ class ServiceFolder:
         if record.in_service:
             (link := self.path / ".current").unlink(missing_ok=True)
             link.symlink_to(self.version(record.in_service).relative_to(self.path), target_is_directory=True)
-            link.replace(self.path / "current")
+            if (current := self.path / CURRENT_LINK).is_dir() and not current.is_symlink():
+                shutil.rmtree(current)  # scp makes a copy of what a link leads to
+            link.replace(current)

@@ -4,7 +4,6 @@ Nothing counts until the record is replaced. So after a kill, an unfinished upda
 """
 
 import math
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -15,7 +14,7 @@ from drod.fleet.link import Link
 from drod.fleet.server_app.dispatcher import WaitPolicy
 from drod.fleet.service import outcomes
 from drod.fleet.service.activity import read_activity
-from drod.fleet.service.briefing import Briefing, SettingsOf
+from drod.fleet.service.briefing import Briefing
 from drod.fleet.service.devices import Devices
 from drod.fleet.service.policy import Offer, UpdatePolicy, Work, next_work
 from drod.fleet.service.record import Batch, ServiceFolder, Version
@@ -23,8 +22,7 @@ from drod.fleet.service.status import doubt_warnings, missed_warnings
 from drod.fleet.service.update import Abandoned, Update, UpdateClients, UpdateDispatcher
 from drod.fleet.service.versions import onnx_patch, prune
 from drod.runs.driver import drive
-from drod.settings import load_settings
-from drod.settings.keys import with_true_counts
+from drod.settings import Settings
 
 # A device that has just left or is busy is likely to be ready in a moment, and its images judge the update.
 _SECONDS_OF_GRACE = 30.0
@@ -52,7 +50,7 @@ class Server:
     def __init__(
         self,
         folder: ServiceFolder,
-        settings_of: SettingsOf,
+        settings: Settings,
         link: Link,
         waiting: WaitPolicy,
         policy: UpdatePolicy,
@@ -60,10 +58,10 @@ class Server:
     ) -> None:
         self._folder, self._link, self._display = folder, link, display
         self._waiting, self._policy = waiting, policy
-        self._briefing = Briefing(folder, settings_of, waiting.deadline, display)
+        self._briefing = Briefing(folder, settings, waiting.deadline)
         self._activity = read_activity(folder.path)
         self._devices = Devices(
-            link, self._briefing.idle_settings, self._briefing, self._activity.devices, self._keep_up, display
+            link, settings, self._briefing, self._activity.devices, self._keep_up, display
         )
         self._ready_at: dict[str, float] = {}
         """When each device was last ready, or first missed."""
@@ -109,19 +107,8 @@ class Server:
         return Offer(photos, waited, device.report.arriving > 0, device.missed)
 
     def _update(self, work: Work) -> None:
-        record, folder = self._briefing.record, self._folder
-        number, in_model = record.next_version, (one for one in record.batches.values() if one.is_in_model)
-        try:
-            settings = self._briefing.settings_of(number, record.in_service)
-        except DrodError as error:  # the server's folder is being edited
-            self._say(str(error))
-            self._link.pause(math.inf)
-            return
-        needed, roster = work.needed(record), settings.fleet.roster
-        sites = roster.keys() if record.inherited else needed | {batch.site for batch in in_model}
-        taking_part = {name: tier for name, tier in roster.items() if name in sites}
-        settings = with_true_counts(load_settings(settings, {"fleet.roster": taking_part or roster}))
-        update = Update(number, record.in_service, record.id + secrets.token_hex(4), settings, work, needed)
+        update = self._briefing.new_update(work)
+        number = update.version
         self._brief(update)
         self._say(f"Making version {number}, with {listing(sorted(update.needed)) or 'no new photos'}.")
         try:
@@ -129,7 +116,7 @@ class Server:
             self._await_batches(update)
             is_change = work.leaving or any(batch.classes for batch in update.batches.values())
             version = self._make_version(update) if is_change else None
-            with folder.editing() as latest:
+            with self._folder.editing() as latest:
                 self._briefing.check_update(latest)
                 outcomes.record_outcome(latest, update, version, self._policy.keep)
             if version:
@@ -196,6 +183,7 @@ class Server:
         self._briefing.refresh()
         self._briefing.update = update
         self._devices.brief_again()
+        self._ready_at |= dict.fromkeys(self._devices.connected, self._link.now())
         self._devices.files = self._briefing.encoders()
         for revoked in self._devices.known.keys() - self._briefing.roster.keys():
             del self._devices.known[revoked]

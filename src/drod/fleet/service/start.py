@@ -16,12 +16,12 @@ from drod.fleet.link import Link
 from drod.fleet.server_app.dispatcher import WaitPolicy
 from drod.fleet.server_app.settings import server_settings
 from drod.fleet.service.policy import UpdatePolicy
-from drod.fleet.service.record import LOCK_FILE, ServiceFolder
+from drod.fleet.service.record import CURRENT_LINK, LOCK_FILE, ServiceFolder
 from drod.fleet.service.server import Server
 from drod.fleet.service.versions import open_service
 from drod.runs.extension.settings import NOT_INHERITED
 from drod.runs.learner import learner_for
-from drod.settings import Settings, load_settings
+from drod.settings import Settings
 from drod.settings.keys import flatten
 
 # `status` takes the lock for a moment, to see whether a server has it.
@@ -43,15 +43,9 @@ def watching_server(
     folder, given = ServiceFolder(out.absolute()), flatten(overrides)
     if named := [key for key in NOT_INHERITED if key in given]:
         raise DrodError(f"Under --watch each update is one task, so {named[0]} cannot be set.")
-
-    def settings_of(version: int, parent: int) -> Settings:
-        extends = folder.version(parent) if parent else None
-        settings = server_settings(home, folder.version(version), data, extends, given | NOT_INHERITED)
-        return load_settings(settings, {"seed": (settings.seed + max(0, version - 1)) % 2**63})
-
-    settings = settings_of(0, 0)
+    settings = server_settings(home, folder.version(0), data, None, given | NOT_INHERITED)
     _check(settings)
-    learner, has_begun = learner_for(settings), extend or (folder.path / "current").exists()
+    learner, has_begun = learner_for(settings), extend or (folder.path / CURRENT_LINK).exists()
     if not has_begun:
         learner.check_setup(settings, folder.version(0), display)
     if data:
@@ -63,7 +57,7 @@ def watching_server(
             from drod.fleet.service.web import status_page
 
             stack.enter_context(status_page(folder, status, display))
-        yield Server(folder, settings_of, stack.enter_context(open_link()), *policies, display)
+        yield Server(folder, settings, stack.enter_context(open_link()), *policies, display)
 
 
 def _check(settings: Settings) -> None:

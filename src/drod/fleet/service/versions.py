@@ -12,7 +12,15 @@ from drod.deploy.tier_export import export_tier
 from drod.fleet.folders.reading import ServerFolder
 from drod.fleet.model_patch import ONNX_FILE, make_patch
 from drod.fleet.server_app.record import read_record
-from drod.fleet.service.record import RECORD_FILE, Kept, ServiceFolder, ServiceRecord, TierScore, Version
+from drod.fleet.service.record import (
+    CURRENT_LINK,
+    RECORD_FILE,
+    Kept,
+    ServiceFolder,
+    ServiceRecord,
+    TierScore,
+    Version,
+)
 from drod.fleet.wire import Arrays
 from drod.frozen.features import encoder_file
 from drod.results.schema import Results, read_results
@@ -34,7 +42,7 @@ def open_service(folder: ServiceFolder, home: ServerFolder, settings: Settings, 
                 f"{folder.path} holds a single run. To go on from it, name it with --extend, and give "
                 "--watch another --out."
             )
-        if any(folder.version(1).parent.glob("*")):
+        if any(folder.version(1).parent.glob("*")) or (folder.path / CURRENT_LINK).exists():
             raise DrodError(
                 f"{folder.path} has versions, and no {RECORD_FILE}. Restore that, or choose another --out."
             )
