@@ -28,7 +28,7 @@ from drod.settings import Settings
 from drod.settings.keys import with_true_counts
 
 _CONFUSIONS_KEPT = 20
-_NOTABLE_FALL = 1  # in points
+_NOTABLE_FALL = 0.01
 _LIBRARIES = {"trained": "torch", "frozen": "onnxruntime"}
 
 
@@ -126,12 +126,18 @@ class History(BaseModel):
                 continue
             tier.parent_hits = before = sum(score.hits[old])
             now, images = sum(tier.hits[old]), sum(tier.images[old])
-            if 100 * (before - now) > _NOTABLE_FALL * images:
+            if before - now > max(1, _NOTABLE_FALL * images):
                 falls.append(f"tier {index} from {before / images:.1%} to {now / images:.1%} of {images:,}")
         if falls:
+            has_new = len(self.classes) > self.inherited.classes
+            hint = (
+                "New classes explain some fall, and wrong labels more."
+                if has_new
+                else "Check the new labels."
+            )
             warning = (
                 f"This run is worse than the one that it extends, on the same {self.scored_on} images of the "
-                f"old classes: {'; '.join(falls)}. Check the new images' labels before you use it."
+                f"old classes: {'; '.join(falls)}. {hint}"
             )
             self.warn_once([warning], display)
 

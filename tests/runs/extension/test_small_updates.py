@@ -10,6 +10,7 @@ from fleet.sites import ROSTER, write_classes
 from months import FIRST, train, write_colours
 
 import drod
+from benchmarks.small_updates import Arrival, compare, load_pool
 from drod.data import load_dataset
 from drod.federated.client.batches import topped_up
 from drod.fleet.wire import RoundRequest
@@ -153,3 +154,11 @@ def test_only_a_worse_model_gets_a_warning(march, tmp_path, command):
     assert status == 0
     assert "worse than the one that it extends" in " ".join(errors.split())
     assert "Before and now are on the same" in output
+
+
+@pytest.mark.slow
+def test_a_month_of_small_updates_ends_within_five_points_of_one_run(tmp_path):
+    digits = load_pool("digits", 8)
+    updated, whole = compare(digits, 30, Arrival.MONTH, {"seed": 0, "data.flip": False}, tmp_path)
+    assert np.mean(whole) > 70
+    assert np.mean(updated) > np.mean(whole) - 5
