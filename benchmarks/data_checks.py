@@ -11,7 +11,11 @@ from PIL import Image
 
 from drod._utils.display import Display
 from drod.cli.terminal import print_table
-from drod.data import cache, load_dataset, pixels
+from drod.data import load, load_dataset, pixels
+from drod.data.checks import leaks
+from drod.data.checks.copies import Copies
+from drod.data.checks.source import Decoded
+from drod.data.dataset import SIGNATURE
 from drod.data.formats import open_source
 from drod.settings.data import DataSettings
 
@@ -26,10 +30,10 @@ def measure(source: str | None, repeats: int) -> None:
         for name in [source] if source else [str(Path(scratch, str(count))) for count in _COUNTS]:
             settings = DataSettings(source=name)
             images = sum(len(part.labels) for part in open_source(settings, Display()).parts())
-            laps = [(_decode_alone(settings), _load(settings)) for _ in range(repeats)]
+            laps = [(_load_unchecked(settings), _load(settings)) for _ in range(repeats)]
             alone, checked = np.min(laps, axis=0)
             rows.append([f"{images:,}", f"{alone:.2f}", f"{checked:.2f}", f"{checked / alone - 1:.0%}"])
-    print_table(["Images", "Decoding, seconds", "With the checks", "Added"], rows)
+    print_table(["Images", "Unchecked, seconds", "With the checks", "Added"], rows)
 
 
 def _write_photos(root: Path, count: int) -> None:
@@ -45,21 +49,23 @@ def _write_photos(root: Path, count: int) -> None:
         Image.fromarray(photo).save(folder / f"{number}.jpg")
 
 
-def _decode_alone(settings: DataSettings) -> float:
-    """List, hash, decode and cache the files, without the thumbnails that the checks use."""
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, DROD_CACHE=folder):
-        start = time.process_time()
-        with mock.patch.object(pixels, "thumbnail", new=_no_thumbnail):
-            for part in open_source(settings, Display()).parts():
-                cache.decoded(part, settings, Display())
-        return time.process_time() - start
+def _load_unchecked(settings: DataSettings) -> float:
+    """Without the thumbnails, the search for copies and the checks of cropping, flipping and contrast."""
 
+    def no_copies(decoded: Decoded) -> Copies:
+        images = np.arange(len(decoded.rows))
+        return Copies(images, images, np.zeros(len(images), SIGNATURE))
 
-def _no_thumbnail(image: Image.Image) -> int:
-    return 0
+    with (
+        mock.patch.object(pixels, "thumbnail", new=lambda image: 0),  # noqa: PT008 (a mock keeps its calls)
+        mock.patch.object(leaks, "copies_in", new=no_copies),
+        mock.patch.object(load, "signal_warnings", return_value=[]),
+    ):
+        return _load(settings)
 
 
 def _load(settings: DataSettings) -> float:
+    """List, hash, decode and split the images, with an empty cache."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, DROD_CACHE=folder):
         start = time.process_time()
         load_dataset(settings, Display())

@@ -22,7 +22,7 @@ from drod.data.decode import Batch, decode_all
 from drod.settings.data import DataSettings
 
 # Raise this whenever the same files would decode to other pixels.
-_VERSION = 2
+_VERSION = 3
 _LARGEST_IN_MEMORY = 256 * 2**20
 _CHUNK_BYTES = 16 * 2**20
 # The coarsest clock of a common file system. A younger file could change again and keep its time stamps.

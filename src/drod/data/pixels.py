@@ -51,8 +51,8 @@ def decode(
 
 def thumbnail(image: Image.Image) -> NDArray[np.uint8]:
     side = THUMBNAIL_SIDE
-    # Averaging blocks is quick, and four to a thumbnail's pixel keep resized copies alike.
-    if (blocks := (image.width // (4 * side) or 1, image.height // (4 * side) or 1)) == (1, 1):
+    # Averaging blocks is quick. Leaving two to a thumbnail's pixel keeps resized copies alike.
+    if (blocks := (image.width // (2 * side) or 1, image.height // (2 * side) or 1)) == (1, 1):
         small = image.resize((side, side), Image.Resampling.BILINEAR)
     else:
         box = (0, 0, image.width / blocks[0], image.height / blocks[1])
