@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from drod._utils.files import write_text
-from drod.results.document import Chart, Document, Matrices, Table
+from drod.results.document import Chart, Document, Table
 from drod.results.formats.html import to_html
 from drod.results.labels import counted, method_name, proper_name
 from drod.results.run_report import answers, charts, classes, tables
@@ -24,7 +24,6 @@ def describe_run(results: Results) -> Document:
     else:
         title = f"{method_name(settings)} with {proper_name(settings.continual.method)}"
         parts = [charts.budget_curves(results), tables.costs(results), tables.shapes(results)]
-    over_tasks: list[Chart | Matrices] = [charts.accuracy_over_tasks(results), *tables.matrices(results)]
     return Document(
         title=title,
         summary=(
@@ -40,7 +39,8 @@ def describe_run(results: Results) -> Document:
             *tables.old_and_new(results),
             *answers.by_client(results),
             *answers.sureness(results),
-            *(over_tasks if len(results.tasks) > 1 else []),
+            charts.accuracy_over_tasks(results),
+            *tables.matrices(results),
             *classes.class_tables(results),
             *answers.confusions(results),
             *parts,
