@@ -83,7 +83,7 @@ class Month:
             clients=ROSTER,
             overrides=overrides | {"runtime.cores": 1},
         )
-        self.data = drod.load_settings(preset, overrides).data
+        self.data = drod.load_settings(preset, overrides | {"fleet.roster": ROSTER}).data
         self.dropped = {name: {} for name in SITES}
         """Each site's photos, by key."""
         self.forced = []

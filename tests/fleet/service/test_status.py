@@ -109,23 +109,39 @@ def test_the_page_in_a_browser(busy, tmp_path, width):
         pytest.skip("this needs chromium on PATH")
     probe = """const page = frame.contentDocument, root = page.documentElement;
         document.body.dataset.found = JSON.stringify({
-            title: page.title, text: page.body.innerText, overflow: root.scrollWidth - root.clientWidth,
+            title: page.title, text: page.body.innerText,
+            overflow: [root, ...page.querySelectorAll(".scroll")].some(e => e.scrollWidth > e.clientWidth),
             charts: [...page.images].map(image => image.naturalWidth > 0 && image.width > 280)})"""
-    with served(busy) as url:
-        (tmp_path / "frame.html").write_text(
-            f'<body style="margin: 0"><iframe id="frame" src="{url}/" onload="{html.escape(probe)}" '
-            f'style="border: 0; width: {width}px; height: 2400px"></iframe>'
-        )
+
+    def browse(url):
         offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        same_process = ["--disable-web-security", "--disable-site-isolation-trials"]
-        arguments = [chromium, "--headless", "--no-sandbox", f"--user-data-dir={tmp_path / 'profile'}"]
-        arguments += [*offline, *same_process, f"--window-size={width},2400", "--dump-dom"]
-        arguments += [f"--screenshot={tmp_path / 'page.png'}", (tmp_path / "frame.html").as_uri()]
-        dom = subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=600).stdout
+        arguments = [
+            chromium,
+            "--headless",
+            "--no-sandbox",
+            f"--user-data-dir={tmp_path / 'profile'}",
+            *offline,
+        ]
+        arguments += [
+            f"--window-size={width},2400",
+            f"--screenshot={tmp_path / 'page.png'}",
+            "--dump-dom",
+            url,
+        ]
+        return subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=600).stdout
+
+    with served(busy) as url:
+        page = browse(url)
+    (tmp_path / "frame.html").write_text(
+        f'<meta charset="utf-8"><body style="margin: 0"><iframe id="frame" srcdoc="{html.escape(page)}" '
+        f'onload="{html.escape(probe)}" style="border: 0; width: {width}px; height: 2400px"></iframe>',
+        "utf-8",
+    )
+    dom = browse((tmp_path / "frame.html").as_uri())
     found = json.loads(html.unescape(re.search('data-found="([^"]*)"', dom)[1]))
     assert (found["title"], found["overflow"], found["charts"]) == (
         "Version 2 is in service",
-        0,
+        False,
         [True, True],
     )
     assert ODD in found["text"]

@@ -17,6 +17,14 @@ from drod.results.labels import one_line, shortened
 _INCHES = (3.8, 2.7)
 _MOST_MARKS = 30
 _LONGEST_LABEL = 14
+_STYLE = """td.words:first-child { min-width: 0; }
+td.words:first-child, td.words:last-child { overflow-wrap: anywhere; }
+@media (max-width: 32rem) {
+  body { margin-block: 1rem; padding: 0 .6rem; }
+  table { font-size: .72rem; width: 100%; }
+  th, td { padding: .25rem .2rem; }
+}
+"""
 
 
 def status_html(status: Status) -> str:
@@ -27,7 +35,7 @@ def status_html(status: Status) -> str:
     charts = [chart for chart in _charts(status) if chart]
     place = next((index for index, part in enumerate(parts) if part.title.startswith("Accuracy")), len(parts))
     parts[place:place] = charts
-    return to_html(Document(headline(status), summary(status), status.warnings, parts))
+    return to_html(Document(headline(status), summary(status), status.warnings, parts), _STYLE)
 
 
 def _charts(status: Status) -> tuple[Chart | None, ...]:

@@ -11,6 +11,7 @@ from drod.fleet.service.activity import Device, read_activity
 from drod.fleet.service.commands import removal_obstacle
 from drod.fleet.service.policy import MISSES_IN_A_ROW
 from drod.fleet.service.record import LOCK_FILE, Batch, ServiceFolder, ServiceRecord, Version
+from drod.results.labels import counted
 
 
 class DeviceStatus(BaseModel):
@@ -49,6 +50,11 @@ def read_status(folder: ServiceFolder) -> Status:
     roster = record.roster()
     known = {name: activity.devices.get(name, Device()) for name in roster}
     warnings = [f"{name} cannot join. {device.fault}" for name, device in known.items() if device.fault]
+    warnings += [
+        f"{name} has {counted(count, 'file')} that it cannot read, or that lack a class. Its log names them."
+        for name, device in known.items()
+        if (count := device.report.unusable)
+    ]
     warnings += missed_warnings(
         record, known, [n for n, one in known.items() if one.missed >= MISSES_IN_A_ROW]
     )

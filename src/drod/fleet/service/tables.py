@@ -46,22 +46,22 @@ def _devices(status: Status) -> StatusTable:
             one.name,
             _contact(one),
             *(str(one.tier), str(one.version or _NONE)),
-            *(f"{count:,}" for count in (one.waiting, one.learnt, one.unusable)),
+            *(f"{count:,}" for count in (one.waiting, one.learnt)),
         ]
         for one in status.devices
     ]
-    headers = ["Device", "Last contact", "Tier", "Version", "Waiting", "Learnt", "Unusable"]
+    headers = ["Device", "Last contact", "Tier", "Version", "Waiting", "Learnt"]
     return StatusTable("Devices", "Photos are counted as of the last contact.", headers, rows, 2)
 
 
 def _set_aside(status: Status) -> StatusTable:
     rows = [
-        [str(number), batch.site, f"{counted(batch.photos, 'photo')}, {batch.state}. {batch.reason}".strip()]
+        [str(number), f"{counted(batch.photos, 'photo')} of {batch.site}, {batch.state}. {batch.reason}"]
         for number, batch in reversed(status.batches.items())
         if batch.state not in ("learnt", "discarded")
     ]
-    caption = "Those that are set aside stay so until drod fleet retry or discard names them."
-    return StatusTable("Batches to settle", caption, ["Batch", "Site", "State"], rows, 3)
+    caption = "To deal with one that is set aside, give its number to drod fleet retry or discard."
+    return StatusTable("Batches set aside or pending", caption, ["Batch", "State"], rows, 2)
 
 
 def _accuracy(status: Status) -> StatusTable:

@@ -20,8 +20,9 @@ MOST_NUMBERED_TASKS = 20
 _SHADE = (0, 94, 158)
 
 
-def to_html(document: Document) -> str:
-    return _template().render(document=document, format=REPORT_FORMAT)
+def to_html(document: Document, style: str = "") -> str:
+    """`style` is more CSS, of our own."""
+    return _template().render(document=document, format=REPORT_FORMAT, style=style)
 
 
 @cache
