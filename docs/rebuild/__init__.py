@@ -4,13 +4,18 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.rebuild import charts, evidence, geometry, plus, verdicts
+from docs.rebuild import charts, evidence, frozen, geometry, plus, verdicts
 from docs.rebuild.runs import ROOT
 from drod.results.document import Chart
 
-PAGES = (ROOT / "README.md", ROOT / "docs" / "evidence.md", ROOT / "docs" / "plus.md")
+PAGES = (
+    ROOT / "README.md",
+    ROOT / "docs" / "evidence.md",
+    ROOT / "docs" / "plus.md",
+    ROOT / "docs" / "frozen.md",
+)
 TABLES: dict[str, Callable[[], str]] = {
-    table.__name__: table for table in (*evidence.TABLES, *verdicts.TABLES, *plus.TABLES)
+    table.__name__: table for table in (*evidence.TABLES, *verdicts.TABLES, *plus.TABLES, *frozen.TABLES)
 }
 FIGURES: dict[Path, Chart] = {
     ROOT / "docs" / "figures" / f"{chart.name}.svg": chart for chart in (*charts.CHARTS, geometry.CHART)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from drod import Results, load_settings, read_results
-from drod.methods.experiment import assemble
 from drod.results.labels import method_name
+from drod.runs.learner import learner_for
 from drod.studies.ignored_settings import shared_by_seeds
 
 ROOT = Path(__file__).parents[2]
@@ -52,7 +52,7 @@ def _stored() -> list[tuple[dict[str, Any], Results]]:
 def seeds_of(changes: Changes, preset: str = "laptop") -> Seeds:
     """The finished runs of one experiment. Methods' options must be at their defaults."""
     asked = load_settings(preset, {"data.source": "data/cifar100"} | changes)
-    wanted = shared_by_seeds(assemble(asked).settings)
+    wanted = shared_by_seeds(learner_for(asked).resolve(asked)[0])
     return {run.config.seed: run for settings, run in _stored() if settings == wanted}
 
 
