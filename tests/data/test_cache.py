@@ -71,10 +71,12 @@ def test_a_repaired_file_is_decoded_again(photos):
     assert not load(photos, max_skipped=0).warnings
 
 
-def test_large_splits_are_mapped_and_equal_those_in_memory(photos, monkeypatch):
+@pytest.mark.parametrize("largest_temporary", [0, 2**30])
+def test_large_splits_are_mapped_and_equal_those_in_memory(photos, monkeypatch, largest_temporary):
     in_memory = load(photos)
-    monkeypatch.setattr(cache, "_LARGEST_IN_MEMORY", 0)
-    monkeypatch.setattr(cache, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(cache, "CHUNK_BYTES", 0)
+    monkeypatch.setattr(cache, "_LARGEST_TEMPORARY", largest_temporary)
+    monkeypatch.setattr("drod.data.mapped.CHUNK_BYTES", 1000)
     mapped = load(photos)
     assert isinstance(mapped.train.images.base, np.memmap)
     np.testing.assert_array_equal(mapped.train.images, in_memory.train.images)

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,12 +20,13 @@ from drod._utils.files import PARTIAL_SUFFIX, replacing, write_text
 from drod.data.catalog import Part
 from drod.data.dataset import RECORD, Images, Integers
 from drod.data.decode import Batch, decode_all
+from drod.data.mapped import CHUNK_BYTES, in_chunks
 from drod.settings.data import DataSettings
 
 # Raise this whenever the same files would decode to other pixels.
 _VERSION = 3
-_LARGEST_IN_MEMORY = 256 * 2**20
-_CHUNK_BYTES = 16 * 2**20
+# A larger copy is worth keeping for the next run.
+_LARGEST_TEMPORARY = 256 * 2**20
 # The coarsest clock of a common file system. A younger file could change again and keep its time stamps.
 _SETTLED_SECONDS = 2.0
 
@@ -49,18 +51,17 @@ def decoded(part: Part, settings: DataSettings, display: Display, *, to_divide: 
 
 
 def gather(pieces: Sequence[tuple[Images, Integers]]) -> Images:
-    """Concatenate each piece's `images[indices]`. A result too large for memory is kept in the cache."""
+    """Concatenate each piece's `images[indices]`. All but a small result is mapped from a file."""
     shape = pieces[0][0].shape[1:]
     count, image_bytes = sum(len(indices) for _, indices in pieces), math.prod(shape)
-    if count * image_bytes <= _LARGEST_IN_MEMORY:
+    if count * image_bytes <= CHUNK_BYTES:
         return np.concatenate([images[indices] for images, indices in pieces])
 
     def chunks() -> Iterator[Images]:
-        length = max(1, _CHUNK_BYTES // image_bytes)
-        for images, indices in pieces:
-            for start in range(0, len(indices), length):
-                yield images[indices[start : start + length]]
+        return (chunk for images, indices in pieces for chunk in in_chunks(images, indices))
 
+    if count * image_bytes <= _LARGEST_TEMPORARY:
+        return _in_temporary_file(chunks(), (count, *shape))
     # The pixels themselves name the entry, which has no use for records.
     digest = hashlib.sha256()
     for chunk in chunks():
@@ -145,9 +146,25 @@ def _stored(
         images = np.memmap(path, np.uint8, "r", shape=(count, size, size, 3))
         return Batch(np.asarray(images), np.asarray(np.memmap(path, record, "r", pixel_bytes, count)))
     except OSError as error:
-        raise DrodError(
-            f"Cannot use the cache in {path.parent}: {error.strerror}. Set DROD_CACHE to another folder."
-        ) from error
+        raise _unusable(error) from error
+
+
+def _in_temporary_file(chunks: Iterable[Images], shape: tuple[int, ...]) -> Images:
+    """The file has no name, and is gone when the result is."""
+    try:
+        _folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=_folder()) as file:
+            file.writelines(chunk.data for chunk in chunks)
+            file.flush()
+            return np.asarray(np.memmap(file, np.uint8, "r", shape=shape))
+    except OSError as error:
+        raise _unusable(error) from error
+
+
+def _unusable(error: OSError) -> DrodError:
+    return DrodError(
+        f"Cannot use the cache in {_folder()}: {error.strerror}. Set DROD_CACHE to another folder."
+    )
 
 
 def _has_size(path: Path, size: int) -> bool:

@@ -2,11 +2,10 @@
 
 import hashlib
 import importlib.util
-import mmap
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +19,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import replacing
 from drod.data.dataset import Images, Integers
+from drod.data.mapped import release
 from drod.settings import Settings
 
 INPUT, FEATURES = "images", "features"
@@ -114,7 +114,7 @@ def digests(images: Images) -> Digests:
     for start in range(0, len(images), _IMAGES_PER_COMMIT):
         for image in images[start : start + _IMAGES_PER_COMMIT]:
             found += hashlib.sha256(np.ascontiguousarray(image).data).digest()[:16]
-        _release(images)
+        release(images)
     return np.frombuffer(found, "<u8").reshape(-1, 2)
 
 
@@ -168,7 +168,7 @@ class Extractor:
                         for key, features in zip(keys[batch], found, strict=True):
                             entries.append((key.tobytes(), features.tobytes()))
                             advance("")
-                    _release(images)
+                    release(images)
                     with cache:
                         cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", entries)
 
@@ -204,13 +204,3 @@ def _cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
         raise DrodError(
             f"Cannot use the cache {path}: {error}. Delete that file, or set DROD_CACHE to another folder."
         ) from error
-
-
-def _release(images: Images) -> None:
-    """Hand back the pages of mapped `images`, which would otherwise pile up in this process's memory."""
-    base: Any = images
-    while isinstance(base, np.ndarray):
-        base = base.base
-    if isinstance(base, mmap.mmap):
-        with suppress(AttributeError):  # not on Windows
-            base.madvise(mmap.MADV_DONTNEED)

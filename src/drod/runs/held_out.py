@@ -10,6 +10,7 @@ from drod._utils.errors import DrodError
 from drod._utils.files import replacing
 from drod.data import Scenario
 from drod.data.dataset import SIGNATURE, Images, Seen
+from drod.data.mapped import in_chunks
 from drod.data.scenario import HeldOut
 from drod.runs.array_file import read_arrays, write_arrays
 
@@ -26,7 +27,11 @@ _HINT = "Delete the run's report.html, and repeat its command to write it again.
 
 def write_held_out(folder: Path, scenario: Scenario) -> None:
     with replacing(folder / PIXELS_FILE) as partial, partial.open("wb") as file:
-        np.save(file, scenario.scored_images)
+        images = scenario.scored_images
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "|u1", "fortran_order": False, "shape": images.shape}
+        )
+        file.writelines(chunk.data for chunk in in_chunks(images))
     header: dict[str, Any] = {
         "tasks": len(scenario.scored_by_task),
         "pixels_crc32": _checksum(scenario.scored_images),
@@ -69,4 +74,7 @@ def read_held_out(folder: Path) -> HeldOut:
 
 
 def _checksum(images: Images) -> int:
-    return zlib.crc32(np.ascontiguousarray(images).data, zlib.crc32(f"{images.shape}{images.dtype}".encode()))
+    checksum = zlib.crc32(f"{images.shape}{images.dtype}".encode())
+    for chunk in in_chunks(images):
+        checksum = zlib.crc32(chunk.data, checksum)
+    return checksum

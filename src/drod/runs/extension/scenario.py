@@ -1,13 +1,14 @@
 """An extension's scenario: the finished run's tasks and held-out images, followed by the new data's."""
 
 from dataclasses import replace
-from itertools import compress
+from itertools import chain, compress
 
 import numpy as np
 
 from drod.data import Scenario, cache
 from drod.data.checks.copies import is_among
 from drod.data.dataset import Images, Integers, Keys, Seen
+from drod.data.mapped import in_chunks
 from drod.data.names import key_of
 from drod.data.scenario import HeldOut
 from drod.data.tasks import Tasks
@@ -115,5 +116,7 @@ def _joined(old: HeldOut, old_keys: Keys, old_tasks: Tasks, new: Scenario) -> He
 
 def _keys(images: Images, labels: Integers, rows: Integers | None = None) -> Keys:
     """A hash of the label and the pixels of each of `rows`, or of all."""
-    chosen = range(len(labels)) if rows is None else rows.tolist()
-    return np.array([key_of(b"%d:" % labels[row], images[row].tobytes()) for row in chosen], np.uint64)
+    chosen = zip(
+        labels if rows is None else labels[rows], chain.from_iterable(in_chunks(images, rows)), strict=True
+    )
+    return np.array([key_of(b"%d:" % label, image.tobytes()) for label, image in chosen], np.uint64)
