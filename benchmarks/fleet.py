@@ -31,6 +31,9 @@ CLASSES, ROUNDS = 100, 7
 class Echo:
     is_done = False
 
+    def has_news(self) -> bool:
+        return False
+
     def answer(self, packet: Packet) -> Packet:
         unpacked = unpack(packet)
         return pack(

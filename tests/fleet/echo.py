@@ -11,6 +11,9 @@ def echo(folder):
     class Echo:
         is_done = False
 
+        def has_news(self):
+            return False
+
         def answer(self, packet):
             if packet.header == "slowly":
                 (folder / "working").touch()

@@ -165,6 +165,9 @@ def test_an_oversized_reply_is_rejected_and_named(running):
     class Talkative:
         is_done = False
 
+        def has_news(self):
+            return False
+
         def answer(self, packet):
             self.is_done = True
             return pack(unpack(packet).request_id, ClassList())._replace(body=bytes(range(256)) * 2**17)
