@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.rebuild import charts, evidence, frozen, geometry, plus, verdicts
+from docs.rebuild import charts, compression, evidence, frozen, geometry, plus, verdicts
 from docs.rebuild.runs import ROOT
 from drod.results.document import Chart
 
@@ -13,9 +13,11 @@ PAGES = (
     ROOT / "docs" / "evidence.md",
     ROOT / "docs" / "plus.md",
     ROOT / "docs" / "frozen.md",
+    ROOT / "docs" / "fleet.md",
 )
 TABLES: dict[str, Callable[[], str]] = {
-    table.__name__: table for table in (*evidence.TABLES, *verdicts.TABLES, *plus.TABLES, *frozen.TABLES)
+    table.__name__: table
+    for table in (*evidence.TABLES, *verdicts.TABLES, *plus.TABLES, *frozen.TABLES, *compression.TABLES)
 }
 FIGURES: dict[Path, Chart] = {
     ROOT / "docs" / "figures" / f"{chart.name}.svg": chart for chart in (*charts.CHARTS, geometry.CHART)

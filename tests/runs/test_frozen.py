@@ -168,7 +168,6 @@ def test_the_limits_on_classes_and_features(encoders, tmp_path):
         "model.width": 8,
         "data.flip": False,
         "fleet.budgets": [1, 0.5, 0.1],
-        "fleet.limits": ["2MB"],
         "fleet.participation": 0.5,
         "plugins": ["mine.py"],
         "options.derpp.alpha": 1,
@@ -228,3 +227,20 @@ drod.predict("run", {str(listed[0][0])!r}), drod.evaluate("run"), drod.export("r
     assert done.returncode == 0, done.stderr
     page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert all(title in page for title in ("Commonest confusions", "Leaving out unsure images", "Encoders"))
+
+
+def test_a_tier_that_is_over_its_limit_of_memory_is_refused(encoders, toy_photos, tmp_path):
+    def plan(*limits):
+        given = {"model.encoders": encoders, "data.image_size": 8, "fleet.limits": limits}
+        return drod.plan("frozen", data=toy_photos, overrides=given)
+
+    needed = plan()[2].process_bytes
+    assert plan("1", "1GB memory", f"{needed} bytes of memory") == plan()
+    with pytest.raises(drod.DrodError, match="tier 2 needs about"):
+        plan("1", "1", f"{needed - 1} B RAM")
+    with pytest.raises(drod.DrodError, match="tier 1 needs about"):
+        toy.run(encoders, toy_photos, tmp_path, {"fleet.limits": ["1", "50MB memory", "1"]})
+    with pytest.raises(drod.DrodError, match="takes only memory"):
+        plan("1", "1", "2MB")
+    with pytest.raises(drod.DrodError, match="one limit for each tier"):
+        plan("1GB memory")

@@ -174,9 +174,14 @@ def _size_text(count: int | None) -> str:
 
 
 def _print_needs(tiers: Sequence[TierPlan]) -> None:
-    headers = ["Tier", "File", "Training memory", "Traffic per round"]
+    headers = ["Tier", "File", "Training memory", "Whole process", "Traffic per round"]
     rows = [
-        [str(index), *map(_size_text, (tier.file_bytes, tier.training_bytes, tier.bytes_per_round))]
+        [
+            str(index),
+            *map(
+                _size_text, (tier.file_bytes, tier.training_bytes, tier.process_bytes, tier.bytes_per_round)
+            ),
+        ]
         for index, tier in enumerate(tiers)
     ]
     if tiers[-1].latency_ms is not None:

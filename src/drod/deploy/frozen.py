@@ -27,7 +27,7 @@ from drod.frozen.features import (
     require_onnx,
     tier_widths,
 )
-from drod.frozen.model import FrozenModel, describe_tiers
+from drod.frozen.model import FrozenModel, describe_tiers, require_within_limits
 from drod.results.schema import TierPlan
 from drod.runs import MODEL_FILE
 from drod.runs.frozen_files import read_model
@@ -124,6 +124,7 @@ def plan_frozen(settings: Settings, classes: int, display: Display, latency: boo
                 "which needs drod's extra timm."
             )
     check_size(classes, known)
+    require_within_limits(settings, known, classes)
     plans = list(describe_tiers(settings, known, classes))
     if latency:
         extractor = Extractor(known, folder, threads=1)

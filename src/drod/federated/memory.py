@@ -8,7 +8,12 @@ from drod.nn.backbones import CLASSES, Layout
 from drod.nn.engine import Runtime
 from drod.nn.ladder import Ladder
 
+LIBRARY_BYTES = 460 * 10**6
+"""Python, PyTorch's build for CPUs, Numba and Flower in a client, as `benchmarks/memory.py` measures them."""
+
 _FLOAT = 4
+# Fitted to that benchmark: `training_bytes` errs on the large side, and a request stays while it is trained.
+_TRAINING_SHARE, _BUFFER_COPIES = 0.8, 3
 # The global weights, the merge's copy, sums and result, and a checkpoint on its way to the disk.
 _SERVER_COPIES = 6
 # A client's weights, their gradients, and a finished update that waits for its turn.
@@ -35,6 +40,21 @@ def training_bytes(layout: Layout, images: int) -> int:
     """What one client holds during a step on so many images, in float32."""
     activations = images * layout.activations()
     return _FLOAT * (_CLIENT_COPIES * layout.cost().params + _ACTIVATION_COPIES * activations)
+
+
+def process_bytes(experiment: Experiment, layout: Layout, tier: int) -> int:
+    """The peak of a real client's whole process on a CPU, with a full buffer but without its own images."""
+    settings, members = (
+        experiment.settings,
+        zip(experiment.buffer_slots, experiment.client_tiers, strict=True),
+    )
+    slots = max((slots for slots, own in members if own == tier), default=0)
+    return (
+        LIBRARY_BYTES
+        + round(_TRAINING_SHARE * training_bytes(layout, experiment.step_images(settings.train.batch)))
+        + _FLOAT * layout.cost().params
+        + _BUFFER_COPIES * slots * 3 * settings.data.image_size**2
+    )
 
 
 def check_memory(

@@ -4,11 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rich.filesize import decimal
+
+from drod._utils.errors import DrodError
 from drod.frozen.features import Encoder, tier_widths
 from drod.frozen.head import Head
 from drod.frozen.sums import triangle_size
 from drod.results.schema import Calibration, TierPlan
 from drod.settings import Settings
+from drod.settings.limits import parse_limit
+
+# Python, NumPy, ONNX Runtime and Flower; an encoder as it arrives and runs; sums as they are added and sent.
+_LIBRARY_BYTES, _ENCODER_COPIES, _REPLY_COPIES = 160 * 10**6, 2.5, 5
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,24 @@ def reply_bytes(classes: int, features: int) -> int:
     return 2 * 8 * (classes * (1 + features) + triangle_size(features))
 
 
+def process_bytes(classes: int, encoders: Sequence[Encoder]) -> int:
+    """The peak of the whole process of a client that runs `encoders`. `benchmarks/memory.py` checks it."""
+    files, reply = sum(one.file_bytes for one in encoders), reply_bytes(classes, tier_widths(encoders)[0])
+    return round(_LIBRARY_BYTES + _ENCODER_COPIES * files + _REPLY_COPIES * reply)
+
+
+def require_within_limits(settings: Settings, known: Sequence[Encoder], classes: int) -> None:
+    """Encoders cannot be cut to size, so a tier that is over its limit in `fleet.limits` is refused."""
+    texts = settings.fleet.limits
+    for index, tier in enumerate(range(len(texts) - len(known), len(texts)) if texts else ()):
+        limit, needed = parse_limit(texts[tier]), process_bytes(classes, known[index:])
+        if limit.unit == "memory" and needed > limit.amount:
+            raise DrodError(
+                f"A client of tier {tier} needs about {decimal(needed)}, and fleet.limits allows "
+                f"{texts[tier]}. Raise that limit, or choose smaller encoders in model.encoders."
+            )
+
+
 def describe_tiers(settings: Settings, known: Sequence[Encoder], classes: int) -> tuple[TierPlan, ...]:
     """`known` has the encoders of the smallest tiers, or of all. The other tiers' costs are left open."""
     names, tiers = settings.model.encoders, list(settings.fleet.members().values())
@@ -49,6 +74,7 @@ def describe_tiers(settings: Settings, known: Sequence[Encoder], classes: int) -
                 # Joining the graphs lengthens the names in them.
                 "file_bytes": round(1.01 * sum(one.file_bytes for one in encoders)) + 4 * head + 64 * classes,
                 "bytes_per_round": reply_bytes(classes, width),
+                "process_bytes": process_bytes(classes, encoders),
                 "features": width,
                 "licence": encoders[0].licence or None,
             }

@@ -62,6 +62,8 @@ class TierPlan(_Record):
     """Of all its encoders together."""
     licence: str | None = None
     """Of `encoder`, as its file states it."""
+    process_bytes: int | None = None
+    """An estimate of the peak memory of a real client's whole process."""
 
 
 class Scores(_Record):

@@ -24,7 +24,7 @@ from drod.frozen.calibration import FEWEST_IMAGES, calibrate, count_aside, count
 from drod.frozen.client import Batch, LocalImages, Scorer, Total
 from drod.frozen.features import Encoder, Extractor, keep_encoder, require_onnx, thread_count, tier_widths
 from drod.frozen.head import Head, solve_heads, trust
-from drod.frozen.model import describe_tiers, reply_bytes
+from drod.frozen.model import describe_tiers, reply_bytes, require_within_limits
 from drod.methods.clock import Clock
 from drod.results.schema import TierPlan
 from drod.results.scoring import NEVER, Score
@@ -128,6 +128,7 @@ class FrozenLearner:
 
     def lay_out(self, scenario: Scenario) -> Scenario:
         check_size(len(scenario.classes), self._encoders)
+        require_within_limits(self.settings, self._encoders, len(scenario.classes))
         self._images = LocalImages(scenario.images, scenario.labels, scenario.classes, self._extractor)
         return _without_repeats(scenario, self._images, self._parent.batches if self._parent else [])
 

@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from rich.filesize import decimal
+
 from drod._utils.errors import DrodError
-from drod.federated.memory import file_bytes
-from drod.methods.experiment import assemble
+from drod.federated.memory import LIBRARY_BYTES, file_bytes, process_bytes
+from drod.methods.experiment import Experiment, assemble
 from drod.nn.backbones import Layout
 from drod.nn.ladder import Ladder
 from drod.settings import Settings, load_settings
@@ -18,24 +20,31 @@ _BISECTIONS = 12
 _ATTEMPTS = 13
 _SMALLEST_BUDGET = 1e-6
 
-_Solve = Callable[[list[float]], Sequence[Layout]]
+_Costs = dict[str, int]
+"""A tier's cost in each unit."""
+_Solve = Callable[[list[float]], Sequence[_Costs]]
 
 
 def meet_limits(settings: Settings, classes: int) -> Settings:
     """`settings` with the `fleet.budgets` whose tiers come just under `fleet.limits`."""
     limits = [parse_limit(text) for text in settings.fleet.limits]
+    for text, limit in zip(settings.fleet.limits, limits, strict=True):
+        if limit.unit == "memory" and limit.amount <= LIBRARY_BYTES:
+            raise DrodError(
+                f"fleet.limits asks for {text}, but a client that trains takes {decimal(LIBRARY_BYTES)} "
+                "before it has a model. Raise that limit, or use the preset frozen."
+            )
     experiment = assemble(settings)
     network = experiment.ladder(classes).network
-    full = network.layout(network.full)
+    (full,) = _costs(experiment, [network.layout(network.full)])
     budgets = [_scaled(1.0, limit, full, 1.0) for limit in limits]
     _require_falling(budgets, settings)
 
-    def solve(budgets: list[float]) -> Sequence[Layout]:
+    def solve(budgets: list[float]) -> Sequence[_Costs]:
         # Not validated, since a trial may give two tiers the same budget.
         fleet = settings.fleet.model_copy(update={"budgets": tuple(budgets)})
-        return (
-            replace(experiment, settings=settings.model_copy(update={"fleet": fleet})).ladder(classes).layouts
-        )
+        trial = replace(experiment, settings=settings.model_copy(update={"fleet": fleet}))
+        return _costs(trial, trial.ladder(classes).layouts)
 
     # Cost is mostly near to proportional to the budget, and then a few corrections come close.
     with suppress(DrodError):
@@ -50,29 +59,29 @@ def _tightened(budgets: list[float], limits: Sequence[Limit], solve: _Solve, set
     """Lower the budgets of the tiers that are over their limits, until none is."""
     _require_falling(budgets, settings)
     for attempt in range(1, _ATTEMPTS + 1):
-        layouts = solve(budgets)
-        if not (over := _over(limits, layouts)):
+        costs = solve(budgets)
+        if not (over := _over(limits, costs)):
             return load_settings(settings, {"fleet.budgets": budgets})
         budgets = [
-            _scaled(budget, limit, layout, 0.995**attempt**2) if tier in over else budget
-            for tier, (budget, limit, layout) in enumerate(zip(budgets, limits, layouts, strict=True))
+            _scaled(budget, limit, cost, 0.995**attempt**2) if tier in over else budget
+            for tier, (budget, limit, cost) in enumerate(zip(budgets, limits, costs, strict=True))
         ]
         _require_falling(budgets, settings)
-    tier = over[0]
+    tier, unit = over[0], limits[over[0]].unit
     raise DrodError(
         f"No tier is as small as {settings.fleet.limits[tier]}, which fleet.limits asks: the smallest found "
-        f"has {_measure(layouts[tier], limits[tier].unit):,} {limits[tier].unit}. Raise that limit."
+        f"has {costs[tier][unit]:,} {'bytes of memory' if unit == 'memory' else unit}. Raise that limit."
     )
 
 
-def limit_warnings(ladder: Ladder, settings: Settings) -> list[str]:
+def limit_warnings(ladder: Ladder, experiment: Experiment) -> list[str]:
     """An extension keeps its shapes, so a larger head can take a tier past its limit."""
-    texts = settings.fleet.limits
-    over = _over([parse_limit(text) for text in texts], ladder.layouts)
+    texts = experiment.settings.fleet.limits
+    over = _over([parse_limit(text) for text in texts], _costs(experiment, ladder.layouts))
     return [f"With its larger head, tier {tier} is over its limit of {texts[tier]}." for tier in over]
 
 
-def _bisected(limits: Sequence[Limit], full: Layout, solve: _Solve) -> list[float]:
+def _bisected(limits: Sequence[Limit], full: _Costs, solve: _Solve) -> list[float]:
     """Slower, but it copes with tiers that stop early, which save far more parameters than multiply-adds."""
     brackets = []
     for limit in limits:
@@ -88,24 +97,32 @@ def _bisected(limits: Sequence[Limit], full: Layout, solve: _Solve) -> list[floa
     return [low for low, _ in brackets]
 
 
-def _over(limits: Sequence[Limit], layouts: Sequence[Layout]) -> list[int]:
+def _over(limits: Sequence[Limit], costs: Sequence[_Costs]) -> list[int]:
     return [
         tier
         for tier, limit in enumerate(limits)
-        if limit.unit != "ratio" and _measure(layouts[tier], limit.unit) > limit.amount
+        if limit.unit != "ratio" and costs[tier][limit.unit] > limit.amount
     ]
 
 
-def _measure(layout: Layout, unit: str) -> int:
-    cost = layout.cost()
-    return {"bytes": file_bytes(layout), "multiply-adds": cost.macs, "parameters": cost.params}[unit]
+def _costs(experiment: Experiment, layouts: Sequence[Layout]) -> list[_Costs]:
+    return [
+        {
+            "bytes": file_bytes(layout),
+            "multiply-adds": layout.cost().macs,
+            "parameters": layout.cost().params,
+            "memory": process_bytes(experiment, layout, tier),
+        }
+        for tier, layout in enumerate(layouts)
+    ]
 
 
-def _scaled(budget: float, limit: Limit, layout: Layout, margin: float) -> float:
-    """The budget that would meet `limit`, given that `budget` led to `layout`."""
+def _scaled(budget: float, limit: Limit, costs: _Costs, margin: float) -> float:
+    """The budget that would meet `limit`, given that `budget` led to `costs`."""
     if limit.unit == "ratio":
         return limit.amount
-    scaled = margin * budget * limit.amount / _measure(layout, limit.unit)
+    fixed = LIBRARY_BYTES if limit.unit == "memory" else 0
+    scaled = margin * budget * (limit.amount - fixed) / (costs[limit.unit] - fixed)
     return min(1.0, max(_SMALLEST_BUDGET, float(f"{scaled:.3g}")))
 
 

@@ -160,7 +160,9 @@ class SliceLearner:
         ladder, settings = state.server.model.ladder, self.experiment.settings
         plans = describe_tiers(ladder, self.experiment)
         # An extension's shapes were matched for a smaller head, and are not solved again.
-        return plans, limit_warnings(ladder, settings) if self._parent else budget_warnings(plans, settings)
+        if self._parent:
+            return plans, limit_warnings(ladder, self.experiment)
+        return plans, budget_warnings(plans, settings)
 
     @contextmanager
     def training(self, scenario: Scenario, state: RunState) -> Iterator[Training]:

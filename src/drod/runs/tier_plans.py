@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from drod.federated.compression import saved_bytes
-from drod.federated.memory import file_bytes, round_bytes, training_bytes
+from drod.federated.memory import file_bytes, process_bytes, round_bytes, training_bytes
 from drod.methods.experiment import Experiment
 from drod.methods.geometry import TOLERANCE, Allowance
 from drod.nn.ladder import Ladder
@@ -41,6 +41,7 @@ def describe_tiers(ladder: Ladder, experiment: Experiment) -> tuple[TierPlan, ..
                 branch_ratio=hidden / shortcut,
                 file_bytes=file_bytes(run[0]),
                 training_bytes=training_bytes(run[0], images),
+                process_bytes=process_bytes(experiment, run[0], tier),
                 bytes_per_round=round_bytes(run) - saved,
             )
         )

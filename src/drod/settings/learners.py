@@ -5,6 +5,7 @@ from typing import Any
 from drod._utils.errors import DrodError, listing
 from drod.settings.data import DataSettings
 from drod.settings.fleet import MAX_TIERS
+from drod.settings.limits import parse_limit
 from drod.settings.schema import Settings
 
 ENCODERS_KEY = "model.encoders"
@@ -12,8 +13,7 @@ HEAD_KEYS = ("model.penalty", "model.sure_accuracy")
 
 _TRAINED_ONLY = (
     *("plugins", "options.", "model.", "method.", "continual.", "train."),
-    *("data.crop_padding", "data.flip", "fleet.budgets", "fleet.limits", "fleet.participation"),
-    "fleet.compression",
+    *("data.crop_padding", "data.flip", "fleet.budgets", "fleet.participation", "fleet.compression"),
     *("runtime.device", "runtime.precision", "runtime.workers", "runtime.kernels", "runtime.cuda_graphs"),
 )
 
@@ -44,8 +44,11 @@ def with_tier_count(flat: dict[str, Any]) -> dict[str, Any]:
     encoders, budgets = flat.get(ENCODERS_KEY), flat.get("fleet.budgets", [])
     if not (encoders and isinstance(encoders, list)):
         return flat
-    if flat.get("fleet.limits"):
-        raise _refusal(["fleet.limits"])
+    if isinstance(limits := flat.get("fleet.limits"), list) and len(limits) not in (0, len(encoders)):
+        raise DrodError(
+            f"fleet.limits has {len(limits)} limits and {ENCODERS_KEY} has {len(encoders)} tiers. "
+            "Give one limit for each tier, with 1 for none."
+        )
     if not isinstance(budgets, list) or budgets != placeholder_budgets(len(budgets)):
         raise _refusal(["fleet.budgets"])
     clients = flat.get("fleet.clients", [3, 3, 4] if len(encoders) == 3 else [3] * len(encoders))
@@ -66,6 +69,12 @@ def check_all_used(settings: Settings, flat: dict[str, Any], defaults: dict[str,
         for key, value in flat.items()
         if is_unused(key, settings) and value not in (defaults.get(key), harmless.get(key))
     ]
+    limits = map(parse_limit, settings.fleet.limits if settings.learner == "frozen" else ())
+    if any(limit.unit != "memory" and limit != (1, "ratio") for limit in limits):
+        raise DrodError(
+            "Frozen encoders cannot be cut to size, so fleet.limits takes only memory, as in 250MB memory, "
+            "or 1 for no limit."
+        )
     if unused and settings.learner == "frozen":
         raise _refusal(unused)
     if unused:
