@@ -23,8 +23,8 @@ METADATA = Metadata(1, "", 2, 1, "", "", 0.0, 1.0, "query")
 
 
 class Shelf:
-    def __init__(self, packet):
-        upload, self.contents, self.pulls = Upload(packet, METADATA), {}, 0
+    def __init__(self, packet, metadata=METADATA):
+        upload, self.contents, self.pulls = Upload(packet, metadata), {}, 0
         self.tree = upload.tree
         for name in object_ids(upload.tree):
             self.contents[name] = upload.request(name, Node(), "").object_content
@@ -105,3 +105,8 @@ def test_a_piece_is_deflated_only_if_that_pays_and_never_inflates_past_its_size(
         assert sum(map(len, shelf.contents.values())) < share * len(body)
         assert shelf.download(4 * PIECE_BYTES).advance().body == body
     assert len(_piece(ConfigRecord({"deflated": zlib.compress(bytes(9 * PIECE_BYTES))}))) == PIECE_BYTES
+
+
+def test_the_server_sends_plain_pieces_which_the_first_release_reads():
+    shelf = Shelf(Packet("", zeros := bytes(5000)), Metadata(1, "", 1, 2, "", "", 0.0, 1.0, "query"))
+    assert any(zeros in content for content in shelf.contents.values())

@@ -7,6 +7,7 @@ from itertools import islice
 
 from flwr.app import ConfigRecord, Message, Metadata, RecordDict
 from flwr.app.message import make_message, remove_content_from_message
+from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.common.serde import message_to_proto
 from flwr.proto.message_pb2 import (
     ObjectTree,
@@ -44,7 +45,9 @@ class Upload:
         for piece, start in enumerate(range(0, len(packet.body), PIECE_BYTES)):
             # Flower names a piece by its content, so one that is sent again is known to be there already.
             # With the sender in it, one client's upload cannot complete another's.
-            form, piece_bytes = _deflated_if_worth_it(packet.body[start : start + PIECE_BYTES])
+            form, piece_bytes = "bytes", packet.body[start : start + PIECE_BYTES]
+            if metadata.src_node_id != SUPERLINK_NODE_ID:  # the first release's clients cannot inflate
+                form, piece_bytes = _deflated_if_worth_it(piece_bytes)
             content[str(piece)] = ConfigRecord({form: piece_bytes, "from": str(metadata.src_node_id)})
         message = make_message(metadata, content)
         with no_object_id_recompute():
