@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from drod._utils.display import Display
+from drod._utils.errors import printable
 from drod.fleet import wire
 from drod.fleet.link import Link
 from drod.fleet.server_app.client_manager import ClientManager, Connection, Received, Stage
@@ -77,7 +78,8 @@ class Devices(ClientManager):
         if client.stage is Stage.CLOSED:
             return
         if client.stage is Stage.NEW or name not in self._briefed:
-            client.stage = Stage.NEW
+            # A connection outlasts many updates, and each waits for it anew once it is free.
+            client.stage, client.has_missed_deadline = Stage.NEW, False
             self._send_handshake(name, client)
         elif client.stage is Stage.JOINED and (plan := self._lacks_model(name)):
             self.send(name, plan)
@@ -105,7 +107,7 @@ class Devices(ClientManager):
                 self.send(name, wire.Refusal(reason=(reason := "Its drod is too old for --watch.")))
                 self._turn_away(name, client, reason)
             case Stage.NEW, wire.Refusal(reason=reason):
-                self._turn_away(name, client, " ".join(reason[:2000].split()))
+                self._turn_away(name, client, printable(" ".join(reason[:2000].split())))
             case Stage.JOINED, wire.Result() | wire.FileRequest() if name not in self._briefed:
                 pass  # it answers orders that no longer hold
             case Stage.JOINED, wire.Result() if plan := self._lacks_model(name):
