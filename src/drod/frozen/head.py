@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from drod._utils.errors import DrodError
 from drod.frozen.features import STEPS, Features
 from drod.frozen.sums import Arrays, Doubles, Sums
 
@@ -197,7 +198,12 @@ def _cholesky(factor: Matrix, diagonal: float | Matrix) -> Matrix:
     for start in range(0, len(factor), _BLOCK):
         end = start + _BLOCK
         factor[start:, start:end] -= factor[start:, :start] @ factor[start:end, :start].T
-        factor[start:end, start:end] = corner = np.linalg.cholesky(factor[start:end, start:end])
+        try:
+            factor[start:end, start:end] = corner = np.linalg.cholesky(factor[start:end, start:end])
+        except np.linalg.LinAlgError as error:
+            raise DrodError(
+                "No head fits these sums. Raise model.penalty; or, in a fleet, look for a faulty client."
+            ) from error
         factor[end:, start:end] = factor[end:, start:end] @ np.linalg.inv(corner).T
         factor[start:end, end:] = 0
     return factor
