@@ -12,7 +12,7 @@ from drod._utils.display import Display
 from drod._utils.errors import listing
 from drod.data import Scenario
 from drod.data.dataset import Integers
-from drod.data.names import known_spellings
+from drod.data.names import known_spellings, one_spelling
 from drod.data.scenario import HeldOut
 from drod.data.tasks import TaskPlan
 from drod.deploy.models import chunks, open_model
@@ -165,8 +165,12 @@ class UpdateClients(FleetClients):
         return None
 
     def _wait_for_clients(self) -> list[wire.ClassList]:
+        """`Cat` and `cat` are one class also in one batch, as they are in two."""
         return [
-            wire.ClassList(classes=tuple(batch.classes), fingerprint=f"{self._update.run} {number}")
+            wire.ClassList(
+                classes=tuple(one_spelling(list(batch.classes)).values()),
+                fingerprint=f"{self._update.run} {number}",
+            )
             for number, batch in self._update.batches.items()
         ]
 
