@@ -153,6 +153,8 @@ class WatchingApp(ClientApp):
             self.close()
             self._service = orders.service
             database = open_database(database_file(self._folder, orders.service))
+            with database:  # read again: this process may have a right or a decoder that the last lacked
+                database.execute("DELETE FROM files WHERE key IS NULL")
             self._photos.batches = Batches(database, self._settings.data.near_copies == "group")
             earlier = (read_batch(batch_file(self._folder, name)) for name in orders.inherited_batches)
             self._photos.batches.inherited_keys = {
@@ -188,7 +190,7 @@ class WatchingApp(ClientApp):
             waiting=Counter(one.label for one in waiting),
             waited=max([0, *(time.time() - one.since for one in waiting)]),
             arriving=scanner.arriving,
-            unusable=len(unreadable) + len(ambiguous) + scanner.unlabelled,
+            unusable=len(unreadable) + len(ambiguous) + scanner.passed_over,
             set_aside=batches.set_aside(),
             sealed=self._photos.orders.new,
             training=training,

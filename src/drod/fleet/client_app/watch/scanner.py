@@ -70,7 +70,8 @@ class Scanner:
         """Each file that is not in the table, and since when it has stayed as it is."""
         self._warnings: dict[str, str] = {}
         self._due = 0.0
-        self.unlabelled = 0
+        self.passed_over = 0
+        """The files outside a class's folder, or 1 while the folder cannot be listed."""
 
     @property
     def arriving(self) -> int:
@@ -85,7 +86,7 @@ class Scanner:
             listed = self._list()
         except DrodError as error:  # a disk may be unmounted, or a folder moved while it is listed
             self.warn("listing", f"{error} Until then, no new photo is seen.")
-            self._due = start + SECONDS_TO_SETTLE
+            self._due, self.passed_over = start + SECONDS_TO_SETTLE, 1
             return
         self.warn("listing", "")
         now = self._clock()
@@ -143,7 +144,7 @@ class Scanner:
                     status = path.stat()
                     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
                     listed[os.fsencode(path)[start:]] = _Listed(stamp, label, split)
-        self.unlabelled = len(unlabelled)
+        self.passed_over = len(unlabelled)
         names = listing(path.relative_to(self._root) for path in unlabelled)
         hint = "If their folder is a class, set data.layout=folders."
         self.warn(
