@@ -66,8 +66,10 @@ def next_work(
     """Removals first, then retries, each by itself, and then new photos. Nothing waits for an absent site."""
     if removal := _removal(record, roster, offers):
         return removal
+    # A site that is still being copied to keeps its photos together, but some folders never come to rest.
+    free = {site for site, one in offers.items() if not one.is_arriving or one.waited >= policy.max_wait}
     for number, batch in record.batches.items():
-        if batch.state == "to retry" and batch.site in offers and not offers[batch.site].is_arriving:
+        if batch.state == "to retry" and batch.site in free:
             return Work({batch.site: number})
     having = {site: offer for site, offer in offers.items() if offer.photos}
     reliable = [site for site, offer in having.items() if offer.missed < MISSES_IN_A_ROW]
@@ -75,13 +77,8 @@ def next_work(
         own = [having[site] for site in sites]
         is_overdue = max((offer.waited for offer in own), default=-math.inf) >= policy.max_wait
         if is_overdue or sum(offer.photos for offer in own if not offer.is_arriving) >= policy.min_photos:
-            # A site that is still being copied to keeps its photos together for the next update.
-            sites = [
-                site
-                for site in sites
-                if not having[site].is_arriving or having[site].waited >= policy.max_wait
-            ]
-            return Work({site: n for n, site in enumerate(sites, max(record.batches, default=0) + 1)})
+            taken = (site for site in sites if site in free)
+            return Work({site: n for n, site in enumerate(taken, max(record.batches, default=0) + 1)})
     return None
 
 

@@ -1,0 +1,78 @@
+"""Faults that must neither end a service nor hold it up, on the in-memory link."""
+
+import drod
+from drod import fleet
+from drod.fleet import wire
+from drod.fleet.service.policy import Offer, UpdatePolicy, Work, next_work
+from drod.fleet.service.record import Batch, ServiceRecord
+
+CLASSES = ["ant", "bee", "cat", "dog"]
+
+
+def device(status, name):
+    return next(one for one in status.devices if one.name == name)
+
+
+def test_a_device_that_missed_one_deadline_judges_the_next_update(frozen):
+    frozen.slow = lambda name, message: 100 * (name == "porch" and isinstance(message, wire.SumsRequest))
+    frozen.drop("hall", CLASSES, 2)
+    assert device(frozen.settle(200), "porch").missed == 1
+    frozen.slow = lambda name, message: 40 * (name == "porch" and isinstance(message, wire.Plan))
+    frozen.drop("hall", CLASSES, 2)
+    status = frozen.settle()
+    held_out = sum(status.batches[number].held_out for number in range(1, 5))
+    assert (device(status, "porch").missed, status.versions[3].gate[1].images) == (0, held_out)
+
+
+def test_sums_that_no_images_could_have_are_set_aside(frozen):
+    def spoil(name, request, reply):
+        ticket, message, arrays = wire.unpack(reply)
+        if "fit/triangle" in arrays:
+            arrays["fit/triangle"] = arrays["fit/triangle"].copy()
+            arrays["fit/triangle"][1] = arrays["fit/counts"].sum()  # off the diagonal
+        return wire.pack(ticket, message, arrays)
+
+    frozen.tamper = spoil
+    frozen.drop("hall", CLASSES, 20)
+    status = frozen.settle()
+    assert (status.version, status.batches[4].state) == (1, "set aside")
+    assert "No head fits" in status.batches[4].reason
+
+
+def test_a_refusal_that_is_not_unicode_is_shown_escaped(frozen):
+    frozen.tamper = lambda name, request, reply: wire.pack(request.request_id, wire.Refusal(reason="\udce9"))
+    frozen.reconnect("shed")
+    assert frozen.settle().warnings == ["shed cannot join. \\udce9"]
+
+
+def test_two_spellings_in_one_batch_are_one_class(frozen):
+    frozen.drop("hall", ["ant", "ant", "elk", "elk"], 5, ["ant", "Ant", "elk", "ELK"])
+    assert device(frozen.settle(), "hall").learnt == 80
+    assert sorted(drod.read_results(frozen.version()).classes) == [*CLASSES, "elk"]
+    fleet.remove(frozen.out, 4)
+    assert frozen.settle().batches[4].state == "set aside"
+
+
+def test_a_folder_that_never_comes_to_rest_delays_a_retry_by_the_longest_wait():
+    batch = Batch(site="hall", tier=0, classes={"ant": 1}, held_out=0, state="to retry")
+    record = ServiceRecord(id="0" * 8, learner="frozen", server="", batches={1: batch})
+    offers = ({"hall": Offer(0, waited, is_arriving=True, missed=0)} for waited in (9, 10))
+    works = [next_work(record, {"hall": 0}, offer, UpdatePolicy(max_wait=10)) for offer in offers]
+    assert works == [None, Work({"hall": 1})]
+
+
+def test_a_folder_that_cannot_be_listed_shows_in_the_status(frozen):
+    away = frozen.photos_of("shed").rename(frozen.root / "away")
+    assert frozen.settle().warnings[0].startswith("shed has 1 file that it cannot read")
+    away.rename(frozen.root / "photos" / "shed")
+    assert not frozen.settle().warnings
+
+
+def test_a_restart_reads_again_what_could_not_be_read(frozen, monkeypatch):
+    with monkeypatch.context() as denied:
+        denied.setattr("drod.fleet.client_app.watch.scanner.read_photo", lambda path, settings: None)
+        frozen.drop("shed", ["ant"], 3)
+        assert device(frozen.settle(), "shed").unusable == 3
+    frozen.switch_on("shed")
+    shed = device(frozen.settle(), "shed")
+    assert (shed.unusable, shed.learnt) == (0, 63)
