@@ -79,8 +79,10 @@ class Server:
         self._devices.poll()
         if work := self._due_work():
             self._update(work)
-        else:
+        elif any(client.awaited for client in self._devices.connected.values()):
             self._link.pause(self._link.now() - self._devices.last_event)
+        else:  # polling is costly, and no reply is on its way
+            self._link.pause(math.inf)
 
     def _due_work(self) -> Work | None:
         devices, now, roster = self._devices, self._link.now(), self._briefing.roster
