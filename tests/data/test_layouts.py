@@ -5,9 +5,11 @@ import zipfile
 
 import numpy as np
 import pytest
-from data.samples import load, names_of, write_images
+from data.samples import data_settings, load, names_of, write_images
 
+from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod.data import load_dataset, load_labelled
 from drod.data.formats import archive
 
 ANIMALS = ("cat", "dog", "fox")
@@ -95,7 +97,16 @@ def test_folders_without_labels_are_left_out_by_name(tmp_path, clean, name):
 
 @pytest.mark.parametrize(
     "classes",
-    [("invalid", "valid"), ("mask", "no_mask"), ("cooked", "raw"), ("photo", "sketch"), ("bus", "train")],
+    [
+        ("invalid", "valid"),
+        ("mask", "no_mask"),
+        ("cooked", "raw"),
+        ("photo", "sketch"),
+        ("bus", "train"),
+        ("classical", "not_classical"),
+        ("tagged", "untagged"),
+        ("100_km_h", "120_km_h"),
+    ],
 )
 def test_ordinary_classes_with_such_names_get_no_alarm(tmp_path, classes):
     write_images(tmp_path, [f"{name}/{n}.png" for name in classes for n in range(5)])
@@ -216,6 +227,56 @@ def test_a_table_that_adds_nothing_or_may_be_no_labels_leaves_folders_alone(
     dataset = load(tmp_path / "x")
     assert dataset.fingerprint == clean
     assert [warning in text for text in dataset.warnings] == [True] * bool(warning)
+
+
+def test_subfolders_that_may_be_classes_get_a_warning_unless_a_model_settles_it(tmp_path):
+    for seed, name in enumerate(["female", "male"]):
+        animals(tmp_path, f"{{label}}/{name}/{{n}}.png", seed=seed)
+    assert "data.layout=folders" in load(tmp_path).warnings[0]
+    assert not load(tmp_path, layout="sites").warnings
+    for read in (load_dataset, load_labelled):
+        assert read(data_settings(tmp_path), Display(), ["cat"]).classes == ANIMALS
+
+
+def test_sites_with_a_single_class_do_not_become_classes_in_silence(tmp_path):
+    write_images(tmp_path, [f"{site}/emu/{n}.png" for site in ("barn", "gate") for n in range(5)])
+    assert "emu. If those are the classes, set data.layout=sites" in load(tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "cell"),
+    [
+        ("test.csv", "file,label", lambda n: "cat"),
+        ("sample.csv", "file,label", lambda n: "cat"),
+        ("test.csv", "file,weather", lambda n: "ab"[n % 2]),
+    ],
+)
+def test_a_competitions_unlabelled_test_images_are_not_used(tmp_path, clean, name, header, cell):
+    table(tmp_path / "x/train.csv", "file,label", animals(tmp_path / "x", "train/{n}.png"))
+    rows = animals(tmp_path / "x", "test/{n}.png", seed=1)
+    table(tmp_path / "x" / name, header, [(file, cell(n)) for n, (file, _) in enumerate(rows)])
+    assert load(tmp_path / "x").fingerprint == clean
+
+
+def test_a_table_that_lists_deleted_images_leaves_class_folders_alone(tmp_path, clean):
+    rows = animals(tmp_path / "x", "{label}/{n}.png")
+    table(tmp_path / "x/labels.csv", "file,label", [*rows, *((f"cat/gone{n}.png", "cat") for n in range(9))])
+    assert load(tmp_path / "x").fingerprint == clean
+
+
+def test_a_models_output_does_not_relabel_class_folders_in_silence(tmp_path, clean):
+    rows = animals(tmp_path / "x", "{label}/{n}.png")
+    table(tmp_path / "x/out.csv", "path,label", [(rows[0][0], "dog"), *rows[1:]])
+    assert "out.csv and the folders disagree" in load(tmp_path / "x").warnings[0]
+    (tmp_path / "x/out.csv").rename(tmp_path / "x/predictions.csv")
+    assert load(tmp_path / "x").fingerprint == clean
+
+
+def test_names_that_an_upload_has_changed_are_found(tmp_path, clean):
+    rows = animals(tmp_path / "x", "my pet ({n}).png")
+    uploads = [(f"/data/upload/1/0a1b2c3d-my_pet_{n}.png", label) for n, (_, label) in enumerate(rows)]
+    table(tmp_path / "x/export.csv", "image,choice", uploads)
+    assert load(tmp_path / "x").fingerprint == clean
 
 
 def test_two_tables_that_disagree_are_refused(tmp_path):

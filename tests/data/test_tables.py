@@ -47,7 +47,7 @@ def label_studio(name, label):
     image = f"/data/upload/3/0a1b2c3d-{name}.png"
     return {
         "id": 25 - int(name),
-        "annotations": [{"result": result}],
+        "annotations": [{"result": result, "task": int(name), "ground_truth": name < "010"}],
         "predictions": guess,
         "data": {"image": image},
     }
@@ -83,6 +83,10 @@ FORMATS = {
     ),
     "label studio.json": json.dumps([label_studio(*row) for row in ROWS]),
     "mapping.json": json.dumps({f"{name}.png": label for name, label in ROWS}),
+    "lists.json": json.dumps({own: [name for name, label in ROWS if label == own] for own in ANIMALS}),
+    "scored.csv": lines(
+        "file,true_label,predicted_label\n", lambda name, label, n, **_: f"{name},{label},{n % 2}"
+    ),
     "coco.json": json.dumps(COCO),
     "cvat.xml": lines(
         "<annotations>", '<image name="{name}.png" subset="default"><tag label="{label}"/></image>'

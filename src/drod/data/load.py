@@ -18,8 +18,9 @@ from drod.data.dataset import Dataset, Images, Integers, Mask, Signatures, Split
 from drod.data.decode import Batch, is_readable
 from drod.data.formats import open_source
 from drod.data.formats.builtin import CIFAR100_SUPERCLASSES, CLASS_COUNTS
+from drod.data.formats.folders import SITES
 from drod.data.holdout import hold_out, hold_out_of_update
-from drod.data.names import in_natural_order, known_spellings, text_keys
+from drod.data.names import folded, in_natural_order, known_spellings, text_keys
 from drod.settings.data import DataSettings
 
 TEST_SHARE = 0.2
@@ -64,7 +65,7 @@ def load_dataset(
 def load_and_check(
     settings: DataSettings, display: Display, known_classes: Sequence[str] = (), learnt: Sequence[str] = ()
 ) -> Loaded:
-    catalog = spelled_as_known(open_source(settings, display), known_classes)
+    catalog = spelled_as_known(_open(settings, display, known_classes), known_classes)
     part = training_part(catalog, settings.source, known_classes)
     batches, decoded, warnings = _decode(catalog, settings, display, to_divide=not catalog.test)
     if lost := set(part.labels) - {
@@ -128,9 +129,9 @@ def class_count(settings: DataSettings, display: Display) -> int:
     return CLASS_COUNTS.get(settings.source) or len(open_source(settings, display).classes)
 
 
-def load_labelled(settings: DataSettings, display: Display) -> Labelled:
+def load_labelled(settings: DataSettings, display: Display, known_classes: Sequence[str] = ()) -> Labelled:
     """The images to score a model on: the source's own test split if it has one, or else all its images."""
-    catalog = open_source(settings, display)
+    catalog = _open(settings, display, known_classes)
     scored = replace(catalog, train=None) if catalog.test else catalog
     (batch,), decoded, warnings = _decode(scored, settings, display)
     warnings += intensity_warnings(decoded.field, settings.intensity_range, may_stop=False)
@@ -159,6 +160,20 @@ def training_part(catalog: Catalog, source: str, known_classes: Sequence[str] = 
             "Check their spelling, add training images, or remove them."
         )
     return catalog.train
+
+
+def _open(settings: DataSettings, display: Display, known_classes: Sequence[str]) -> Catalog:
+    """A model's `known_classes` tell `CLASS/SUBFOLDER` from `SITE/CLASS`."""
+    catalog, known = open_source(settings, display), set(map(folded, known_classes))
+    if (
+        settings.layout == "auto"
+        and catalog.layout == SITES
+        and known.isdisjoint(map(folded, catalog.classes))
+    ):
+        sites = {site for part in catalog.parts() for site in part.clients or ()}
+        if not known.isdisjoint(map(folded, sites)):
+            return open_source(settings.model_copy(update={"layout": "folders"}), display)
+    return catalog
 
 
 def _decode(

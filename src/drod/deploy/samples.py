@@ -85,10 +85,10 @@ def _read(run: Path, trained: Model, source: str, label_column: str, display: Di
     lenient = plain.model_copy(update={"max_skipped": stored.max_skipped})
     if (as_in_run := lenient.model_copy(update=own | {"layout": stored.layout})) != lenient:
         with suppress(DrodError):
-            data = load_labelled(as_in_run, display)
+            data = load_labelled(as_in_run, display, trained.classes)
             if (_head_indices(data.classes, trained.classes) >= 0).any():
                 return data
-    return load_labelled(lenient, display)
+    return load_labelled(lenient, display, trained.classes)
 
 
 def _data_settings(run: Path) -> DataSettings:

@@ -70,7 +70,7 @@ def _read_zip(path: Path, settings: DataSettings) -> Catalog:
     try:
         catalog = _read_folder(scan(folder), settings)
     except DrodError as error:
-        raise DrodError(renamed(str(error))) from error
+        raise type(error)(renamed(str(error))) from error
     notes, warnings = (tuple(map(renamed, texts)) for texts in (catalog.notes, catalog.warnings))
     return replace(catalog, notes=notes, warnings=warnings)
 

@@ -43,6 +43,12 @@ def _json_items(text: str, path: Path) -> list[Any]:
         return _coco_items(content)
     if path.suffix.casefold() != ".json":
         return [content]
+    if all(
+        isinstance(value, list) and all(isinstance(item, str) for item in value) for value in content.values()
+    ):
+        rows = [{"path": name, "label": label} for label, names in content.items() for name in names]
+        if len({row["path"] for row in rows}) > len(content):  # each class lists its files, as in Food-101
+            return rows
     lists = [
         value
         for value in content.values()
@@ -100,9 +106,12 @@ def _flattened(item: Any) -> dict[str, str]:
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
+    if key == "annotations" and isinstance(value, dict) and "result" in value:
+        # The rest is Label Studio's bookkeeping, whose `task` and `ground_truth` would be misread.
+        yield from _leaves("result", None if value.get("was_cancelled") else value["result"])
+    elif isinstance(value, dict):
         for inner, item in value.items():
-            if inner not in _NOT_LABELS and not value.get("was_cancelled"):
+            if inner not in _NOT_LABELS:
                 yield from _leaves(inner, item)
     elif isinstance(value, list):
         for item in value:

@@ -1,5 +1,6 @@
 """A `.zip`, unpacked once into the cache and then read as a folder."""
 
+import lzma
 import shutil
 import zipfile
 import zlib
@@ -18,6 +19,7 @@ ANY_RATIO_BYTES = 2**28
 
 _NAME_IS_UTF8 = 0x800
 _BLOCK_BYTES = 4096
+_CANNOT_UNPACK = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 def unpacked(path: Path) -> Path:
@@ -33,7 +35,7 @@ def unpacked(path: Path) -> Path:
                     shutil.rmtree(partial, ignore_errors=True)
                     _unpack(path, partial)
                     partial.rename(folder)
-            except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            except _CANNOT_UNPACK as error:
                 cause = "it needs a password" if "encrypted" in str(error) else error
                 raise DrodError(f"Cannot unpack {path}: {cause}. Unpack it, and name the folder.") from error
             finally:

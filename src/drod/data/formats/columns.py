@@ -22,13 +22,13 @@ _HEADERS = {
 }
 _LIKE_A_PATH = re.compile(r"id|name|image|img|file|path|photo|pic|url|uri|fname")
 _LIKE_A_LABEL = re.compile(
-    r".*(label|class|categor(y|ies)|species)(s|es|id|idx|index|name)?"
+    r"(?!pred(icted|iction)?(label|class|categor|species)).*(label|class|categor(y|ies)|species)(s|es|id|idx|index|name)?"
     r"|choices?|targets?|tags?|breed|diagnosis|dx|y|gt|groundtruth"
 )
 _NEVER_A_LABEL = re.compile(
     r"k?fold|width|height|size|licen[cs]e|author|photographer|annotator|source|site|camera|location|set|usage"
     r"|caption|text|prompt|description|notes?|comments?|remarks?|id|index|(is)?(train|valid|test)"
-    r"|.*(date|time|timestamp|edat|url|annotationid|patientid)|unnamed\d*"
+    r"|.*(date|time|timestamp|edat|url|annotationid|patientid)|unnamed\d*|pred|predict.*"
 )
 _YES = {"1", "1.0", "1,0", "1.00", "1,00", "true", "x", "yes"}
 _NO = {"", "0", "0.0", "0,0", "0.00", "0,00", "-1", "false", "no"}
@@ -160,7 +160,10 @@ def _path_column(table: Table, places: dict[str, int], path: Path, resolver: Pat
     if not (most := max(map(count, found.values()), default=0)):
         if "path" in places:
             return places["path"]
-        raise NotLabelsError(f"No column of {path} names images in its folder. Put it beside the images.")
+        raise NotLabelsError(
+            f"No column of {path} names images in its folder. Put it beside the images. "
+            "If a column holds their numbers, name it with data.path_column."
+        )
     best = [place for place in found if count(found[place]) > most / 2]
     best = [place for place in best if has_suffix[place]] or best
     best = list({tuple(found[place]): place for place in reversed(best)}.values())

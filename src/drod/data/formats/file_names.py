@@ -28,8 +28,8 @@ def label_in(path: Path) -> str:
 def classes_in(labels: Sequence[str]) -> list[str]:
     """The different `labels` of files, if they look like classes: nearly all files have one that recurs."""
     counts = Counter(filter(None, labels))
-    recurring = sum(count for count in counts.values() if count > 2)
-    return sorted(counts) if len(counts) > 1 and recurring >= 0.9 * len(labels) else []
+    recurring = [count for count in counts.values() if count > 2]
+    return sorted(counts) if len(recurring) > 1 and sum(recurring) >= 0.9 * len(labels) else []
 
 
 def read(tree: Folder, is_chosen: bool) -> dict[Role, Part]:

@@ -7,18 +7,19 @@ from drod.data.names import ROLES, letters, role_in_any_spelling, words
 _CONTAINER = r"im(age|g)s?|photos?|pictures?|pics|jpe?gs?|pngs?|data(set)?|sets?|raw|all|files|original"
 _GENERIC = re.compile(rf"({_CONTAINER}|{'|'.join(ROLES)}|masks?|labels?|annotations?|unknown|[0-9])+")
 _UNLABELLED = re.compile(
-    rf"({_CONTAINER})?(no(t)?(label|class)\w*|un(label|sort|classif|categori|annotat|tag)\w*|inbox|inference"
+    rf"({_CONTAINER})?(not?(label\w*|class(es|ified)?)|un(label|sort|classif|categori|annotat)\w*|inbox|inference"
     rf"|(to|for|needs?)(be)?(label|sort|predict|classif|review|annotat)\w*|(seg)?pred(ict(ions?)?)?)({_CONTAINER})?"
 )
 _BATCH = re.compile(
     rf"(.*[\W_])?({_CONTAINER}|batch|part|folder|fold|chunk|shard|session|day|week|month|cam(era)?|site|video"
     r"|clip|seq(uence)?|burst|client|device|run|take|trial|version|v)([\W_]*[0-9]+|[\W_]+[a-z])"
-    r"|(19|20)[0-9]{2}([\W_]?[01][0-9]([\W_]?[0-3][0-9])?)?|[0-9]{3}(?=[a-z_])\w{5}",
+    r"|(19|20)[0-9]{2}([\W_]?[01][0-9]([\W_]?[0-3][0-9])?)?|(?-i:[0-9]{3}[A-Z_][A-Z0-9_]{4})",
     re.I,
 )
 _VARIANT = re.compile(
     r"day|night|front|back|side|top|new|old|extra|more|other|misc|full|small|large|crop(s|ped)?|aug\w*|output"
-    r"|resized|rgb|depth|gr[ae]y|colou?r|jan\w*ry|feb\w*ry|march|april|may|june|july|august|\w+(em|o)ber"
+    r"|resized|rgb|depth|gr[ae]y|colou?r|jan\w*ry|feb\w*ry|march|april|may|june|july|august|(sept|nov|dec)ember|october"
+    r"|(in|out)doors?|google|bing|flickr|web|[0-9]+x|(person|subject|patient|participant|user)[0-9]+"
 )
 
 
@@ -50,6 +51,6 @@ def is_batch(name: str) -> bool:
     return bool(_BATCH.fullmatch(name))
 
 
-def is_subdivision(name: str) -> bool:
-    """Whether a folder inside another is likelier to hold a part of that class than a class of its own."""
-    return is_batch(name) or is_generic(name) or bool(_VARIANT.fullmatch(letters(name)))
+def is_variant(name: str) -> bool:
+    """Such as `night`, `indoor` or `person 2`, which more often divide a class than name one."""
+    return bool(_VARIANT.fullmatch(letters(name)))

@@ -12,6 +12,7 @@ from drod.data.formats.sites import recurring_names, site_parts
 from drod.data.formats.text import read_text
 from drod.data.names import ROLES, Role, from_file_name, in_natural_order, role_in
 
+SITES = "SITE/CLASS folders"
 TINY_IMAGENET_LABELS = "val_annotations.txt"
 # Loaders that insist on class folders lead people to put unlabelled images in a folder like these.
 _NOT_CLASSES = {"images", "unknown", "unlabeled", "unlabelled", *ROLES}
@@ -37,12 +38,7 @@ def read(tree: Folder, layout: str) -> FolderLabels | None:
         "train": root
     }
     if layout != "folders" and (parts := site_parts(tops, layout == "sites")):
-        sites = in_natural_order(site for part in parts.values() for site in part.clients or () if site)
-        notes.append(
-            f"The same classes recur under {listing(sites)}, so those are sites. "
-            "If they are the classes, set data.layout=folders."
-        )
-        return FolderLabels(parts, "SITE/CLASS folders", [], notes, [])
+        return _with_sites(parts, notes, layout == "sites")
 
     if splits:
         parts = {role: _split_part(folder, role) for role, folder in splits.items()}
@@ -64,6 +60,20 @@ def read(tree: Folder, layout: str) -> FolderLabels | None:
             "data.layout=folders."
         )
     return _without_other_images(found, labels, [] if splits else class_folders)
+
+
+def _with_sites(parts: dict[Role, Part], notes: list[str], is_chosen: bool) -> FolderLabels:
+    """Warns where `CLASS/SUBFOLDER` is as likely, since datasets tend to have more classes than sites."""
+    sites = in_natural_order(site for part in parts.values() for site in part.clients or () if site)
+    classes = in_natural_order(label for part in parts.values() for label in part.labels)
+    text = (
+        f"The same classes recur under {listing(sites)}, so those are sites. "
+        "If they are the classes, set data.layout=folders."
+    )
+    if is_chosen or len(classes) > len(sites) or all(map(folder_names.is_batch, sites)):
+        return FolderLabels(parts, SITES, [], [*notes, text], [])
+    doubt = f"{text} If the classes are {listing(classes)}, data.layout=sites silences this."
+    return FolderLabels(parts, SITES, [], notes, [doubt])
 
 
 def _without_other_images(found: FolderLabels, labels: set[str], beside: list[Folder]) -> FolderLabels | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from drod._utils.errors import DrodError, listing
-from drod.data.catalog import Catalog, Part, make_catalog, shown
+from drod.data.catalog import Catalog, Part, TooManySkippedError, make_catalog, shown
 from drod.data.file_tree import Folder
 from drod.data.formats import file_names, folders, table
 from drod.data.formats.columns import AmbiguousError, NotLabelsError
@@ -23,7 +23,7 @@ OTHER_SHEETS = (".xls", ".ods", ".numbers")
 
 _MOST_TABLES_IN_A_FOLDER = 30
 _NEVER_LABELS = re.compile(
-    rf"submission|^~\$|^(readme|licen[cs]e)|^{folders.TINY_IMAGENET_LABELS}|_boxes\.txt", re.I
+    rf"submission|^predictions?\b|^~\$|^(readme|licen[cs]e)|^{folders.TINY_IMAGENET_LABELS}|_boxes\.txt", re.I
 )
 _NAMED_LIKE_LABELS = re.compile(r"label|annot|class|train|truth|target|^gt", re.I)
 _LIKELY_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", *OTHER_SHEETS)
@@ -43,7 +43,10 @@ def read(tree: Folder, settings: DataSettings) -> Catalog:
         manifests = _that_win(manifests, by_folders, doubts)
 
     if manifests:
-        catalog = _from_tables(tree, manifests, by_folders)
+        try:
+            catalog = _from_tables(tree, manifests, by_folders, is_chosen=layout == "table")
+        except DrodError as error:
+            raise _with_way_out(error, by_folders) from error
     elif doubts and (layout == "table" or not (by_folders or file_names.read(tree, is_chosen=False))):
         raise doubts[0]
     elif (
@@ -90,15 +93,45 @@ def _find_tables(
         except (AmbiguousError, UnreadableTableError) as error:
             (doubts if is_likely else unlikely).append(error)
         except DrodError as error:
+            if isinstance(error, TooManySkippedError) and by_folders and settings.layout == "auto":
+                # Deleting images from class folders leaves such a table behind.
+                lenient = settings.model_copy(update={"max_skipped": 1})
+                if not _that_win([read_manifest(path, index, lenient, _role_of(path, tree))], by_folders, []):
+                    continue
             if is_likely:
                 raise _with_way_out(error, by_folders) from error
             unlikely.append(error)
     # A table that gives each image its own label lists ids or classes.
     manifests = [m for m in manifests if len({entry.label for entry in m.entries}) < max(3, len(m.entries))]
+    manifests = _without_placeholders(manifests, tree, by_folders, doubts)
     if not manifests and doubts and by_folders and by_folders.is_weak:
         raise _with_way_out(doubts[0], by_folders)
     is_wanted = settings.label_column or settings.layout == "table" or not by_folders or by_folders.is_weak
     return _without_repeats(manifests, tree), doubts + (unlikely if is_wanted and not manifests else [])
+
+
+def _without_placeholders(
+    manifests: list[Manifest], tree: Folder, by_folders: FolderLabels | None, doubts: list[DrodError]
+) -> list[Manifest]:
+    """Drop the tables that list a competition's test images with a dummy label, or only with other facts."""
+    tests = [m for m in manifests if _lists_test_images(m, tree)]
+    training = [m for m in manifests if not any(m is test for test in tests)]
+    classes = {folded(entry.label) for manifest in training for entry in manifest.entries}
+    if by_folders and "train" in by_folders.parts:
+        classes |= set(map(folded, by_folders.parts["train"].labels))
+    if not classes:  # the training table could not be read, or this is data to evaluate on
+        return [manifest for manifest in manifests if not (manifest.is_guess and doubts)]
+    for manifest in tests:
+        labels = {folded(entry.label) for entry in manifest.entries}
+        is_alike = any(m.columns == manifest.columns for m in training) if training else labels <= classes
+        if manifest.is_guess and not is_alike:
+            continue
+        if len(labels) == 1 < len(classes) and len(manifest.entries) >= 2 * len(classes):
+            label = manifest.entries[0].label
+            doubts.append(DrodError(f"{manifest.path} gives every test image the label {label}."))
+        else:
+            training.append(manifest)
+    return training
 
 
 def _candidates(tree: Folder) -> Iterator[Path]:
@@ -122,7 +155,17 @@ def _with_way_out(error: DrodError, by_folders: FolderLabels | None) -> DrodErro
 
 
 def _role_of(path: Path, tree: Folder) -> Role | None:
-    return role_in_any_spelling(str(path.relative_to(tree.path).with_suffix("")))
+    return role_in_any_spelling(shown(path.with_suffix(""), tree.path))
+
+
+def _lists_test_images(manifest: Manifest, tree: Folder) -> bool:
+    if role := _role_of(manifest.path, tree):
+        return role == "test"
+    folders = {entry.file.parent for entry in manifest.entries}
+    return all(
+        folder.is_relative_to(tree.path) and role_in_any_spelling(shown(folder, tree.path)) == "test"
+        for folder in folders
+    )
 
 
 def _without_repeats(manifests: list[Manifest], tree: Folder) -> list[Manifest]:
@@ -187,7 +230,9 @@ def _renames(pairs: set[tuple[str, str]]) -> bool:
     return any(folded(old) != folded(new) and not new.isdecimal() for old, new in pairs)
 
 
-def _from_tables(tree: Folder, manifests: list[Manifest], by_folders: FolderLabels | None) -> Catalog:
+def _from_tables(
+    tree: Folder, manifests: list[Manifest], by_folders: FolderLabels | None, is_chosen: bool
+) -> Catalog:
     """Splits and sites that the tables' columns lack come from the tables' places and the images' folders."""
     of_folders = _folder_labels(by_folders)
     pairs = {(of_folders[e.file][0], e.label) for m in manifests for e in m.entries if e.file in of_folders}
@@ -214,10 +259,19 @@ def _from_tables(tree: Folder, manifests: list[Manifest], by_folders: FolderLabe
         if listed.isdisjoint(part.files) and not classes.isdisjoint(map(folded, part.labels))
     }
     catalog = catalog_of(tree.path, placed, more)
-    if pairs and not name_of:
-        note = "The table wins over the folders' names. To use those, set data.layout=folders."
-        return replace(catalog, notes=(*catalog.notes, note))
-    return catalog
+    if not by_folders or not pairs or name_of:
+        return catalog
+    text = "The table wins over the folders' names. To use those, set data.layout=folders."
+    # A model's output or a list of credits would silently spoil class folders that were right.
+    contradicts = any(folded(old) in classes and folded(old) != folded(new) for old, new in pairs)
+    is_plain = any(
+        (_NAMED_LIKE_LABELS.search(m.path.name) or "metadata" in m.path.name) and not m.is_guess
+        for m in manifests
+    )
+    if is_chosen or by_folders.is_weak or _match(pairs) or (is_plain and not contradicts):
+        return replace(catalog, notes=(*catalog.notes, text))
+    doubt = f"{manifests[0].path} and the folders disagree. {text} data.layout=table silences this."
+    return replace(catalog, warnings=(*catalog.warnings, doubt))
 
 
 def _sites(tree: Folder, manifests: list[Manifest], by_folders: FolderLabels | None) -> dict[Path, str]:
@@ -315,7 +369,9 @@ def _left_out(
         for kind, paths in skipped.items()
         if paths
     ]
-    folders_of = Counter(path.parent for path in skipped["Images without a label"])
+    folders_of = Counter(
+        path.parent for path in skipped["Images without a label"] if role_in_any_spelling(path.stem) != "test"
+    )
     lost = sum(
         count
         for folder, count in folders_of.items()

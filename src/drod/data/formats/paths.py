@@ -142,7 +142,9 @@ class PathResolver:
 
 
 def _id(name: str) -> str:
-    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", _SUFFIX.sub("", _folded(name)).removesuffix(".0"))
+    stem = _SUFFIX.sub("", _folded(name)).removesuffix(".0")
+    # Uploading turns `my photo (2)` into `my_photo_2`.
+    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", re.sub(r" \((\w+)\)", r"_\1", stem).replace(" ", "_"))
 
 
 def _folded(name: str) -> str:

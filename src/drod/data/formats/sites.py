@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from drod.data.catalog import Part, image_files
 from drod.data.file_tree import Folder
-from drod.data.formats.folder_names import is_batch, is_container, is_generic, is_subdivision, is_unlabelled
+from drod.data.formats.folder_names import is_batch, is_container, is_generic, is_unlabelled, is_variant
 from drod.data.names import ROLES, Role, folded, from_file_name, one_spelling
 
 _MOST_LEVELS = 3
@@ -46,13 +46,19 @@ def site_parts(splits: Mapping[Role, Folder], is_chosen: bool) -> dict[Role, Par
 
 
 def recurring_names(splits: Mapping[Role, Folder]) -> list[str]:
-    """The inner folders' names that could be classes and occur under several outer ones, if there are two."""
+    """The inner folders' names that could be classes and occur under several outer ones.
+
+    One such name counts only if it is the only one, as when every site adds the same new class.
+    """
     leaves = [leaf for role, folder in splits.items() for leaf in _leaves(folder, (), role)]
     counts = Counter(inner for _, inner in {leaf.names[:2] for leaf in leaves if len(leaf.names) > 1})
     names = sorted(
         name for name, count in counts.items() if count > 1 and not (is_batch(name) or is_generic(name))
     )
-    return names if len(names) > 1 else []
+    is_alone = (
+        len(counts) == 1 and all(len(leaf.names) > 1 for leaf in leaves) and not any(map(is_variant, names))
+    )
+    return names if len(names) > 1 or is_alone else []
 
 
 def _leaves(folder: Folder, names: tuple[str, ...], role: Role) -> Iterator[_Leaf]:
@@ -80,4 +86,8 @@ def _classes_recur(leaves: list[_Leaf], depth: int, is_chosen: bool) -> bool:
     shallow = [leaf for leaf in leaves if 0 < len(leaf.names) <= depth and leaf.names[0] in outer]
     weight = sum(len(leaf.images) * (4 if leaf.role == "train" else 20) for leaf in shallow)
     is_mixed = weight > sum(len(leaf.images) for leaf in deep)
-    return is_chosen or not (is_mixed or 2 * sum(map(is_subdivision, sites_of)) > len(sites_of))
+    may_be_classes = not all(map(is_batch, outer))
+    subdivisions = sum(
+        is_batch(name) or is_generic(name) or (may_be_classes and is_variant(name)) for name in sites_of
+    )
+    return is_chosen or not (is_mixed or 2 * subdivisions > len(sites_of))
