@@ -76,3 +76,13 @@ def test_a_models_file_serves_in_place_of_its_run(finished, colours, tmp_path):
     assert drod.evaluate(shared, data=colours) == drod.evaluate(finished)
     with pytest.raises(DrodError, match="not a finished run"):
         drod.evaluate("x" * 300)
+
+
+def test_an_unreadable_file_is_passed_over_in_a_folder_but_not_if_it_is_named(finished, colours, tmp_path):
+    good, bad = shutil.copy(next((colours / "test" / "red").iterdir()), tmp_path), tmp_path / "bad.png"
+    bad.write_text("<html>")
+    display = Recorder()
+    assert len(drod.predict(finished, tmp_path, display=display)) == 1
+    assert "bad.png" in display.warnings[0]
+    with pytest.raises(DrodError, match=r"Cannot read .*bad\.png"):
+        drod.predict(finished, [bad, good])

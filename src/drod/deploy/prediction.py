@@ -7,9 +7,10 @@ import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from drod._utils.display import Display
+from drod._utils.errors import DrodError
 from drod.data import find_images
 from drod.data.checks.signal import intensity_warnings
-from drod.data.checks.source import fault_warnings
+from drod.data.checks.source import cannot_read, fault_warnings
 from drod.data.dataset import Fault
 from drod.data.decode import decode_all, is_readable
 from drod.deploy.models import chunks, open_model, tier_of
@@ -18,12 +19,15 @@ from drod.results.scoring import top_probability
 
 
 def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display) -> list[Prediction]:
-    """One prediction for each image under `paths`. Only one batch of images is in memory at a time."""
+    """One prediction for each readable image under `paths`. Only one batch is in memory at a time.
+
+    An unreadable file that `paths` itself names is an error, so that callers can pair the two lists.
+    """
     trained = open_model(run)
     model, files = tier_of(trained, tier), find_images(paths)
     predictions: list[Prediction] = []
     faults: list[tuple[str, Fault]] = []
-    ranges, done = [], 0
+    ranges, done, named = [], 0, set(map(str, paths))
     for batch in decode_all(
         files, len(files), trained.image_size, trained.resize, display, trained.intensity_range
     ):
@@ -41,6 +45,8 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
             ):
                 sure = None if model.threshold is None else probability >= model.threshold
                 predictions.append(Prediction(next(readable), trained.classes[label], probability, sure))
+    if lost := [(name, fault) for name, fault in faults if name in named and fault > Fault.CUT_SHORT]:
+        raise DrodError(cannot_read(lost))
     warnings = fault_warnings(faults, len(files), max_skipped=None)
     if ranges:
         warnings += intensity_warnings(

@@ -62,16 +62,14 @@ def fault_warnings(faults: Sequence[tuple[str, Fault]], total: int, max_skipped:
 
     Raises if more than `max_skipped` of the `total` are unreadable, or with None, if all are.
     """
-    lost = [f"{name} ({fault})" for name, fault in faults if fault > Fault.CUT_SHORT]
+    lost = [(name, fault) for name, fault in faults if fault > Fault.CUT_SHORT]
     cut = [name for name, fault in faults if fault == Fault.CUT_SHORT]
     to_stop = "" if max_skipped is None else " To stop at any such file, set data.max_skipped=0."
     warnings = []
     if lost:
-        named = "; ".join(lost[:_MOST_NAMED]) + ("; and more" if len(lost) > _MOST_NAMED else "")
-        fault = f"Cannot read {named}.\nSave such files again as JPEG or PNG, or remove them."
-        require_few_skipped(fault, len(lost), total, 1 if max_skipped is None else max_skipped)
+        require_few_skipped(cannot_read(lost), len(lost), total, 1 if max_skipped is None else max_skipped)
         warnings.append(
-            f"{len(lost):,} of {total:,} images are unreadable, and are left out: {named}.{to_stop}"
+            f"{len(lost):,} of {total:,} images are unreadable, and are left out: {_named(lost)}.{to_stop}"
         )
     if cut:
         fault = f"{len(cut):,} of {total:,} images lack their last bytes"
@@ -79,3 +77,12 @@ def fault_warnings(faults: Sequence[tuple[str, Fault]], total: int, max_skipped:
             raise TooManySkippedError(f"{fault}: {listing(cut)}. Copy them again, or raise data.max_skipped.")
         warnings.append(f"{fault}, and are read as far as they go: {listing(cut)}.{to_stop}")
     return warnings
+
+
+def cannot_read(faults: Sequence[tuple[str, Fault]]) -> str:
+    return f"Cannot read {_named(faults)}.\nSave such files again as JPEG or PNG, or remove them."
+
+
+def _named(faults: Sequence[tuple[str, Fault]]) -> str:
+    more = ["and more"] if len(faults) > _MOST_NAMED else []
+    return "; ".join([*(f"{name} ({fault})" for name, fault in faults[:_MOST_NAMED]), *more])
