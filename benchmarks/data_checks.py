@@ -11,7 +11,7 @@ from PIL import Image
 
 from drod._utils.display import Display
 from drod.cli.terminal import print_table
-from drod.data import load, load_dataset, pixels
+from drod.data import load, load_dataset, thumbnails
 from drod.data.checks import leaks
 from drod.data.checks.copies import Copies
 from drod.data.checks.source import Decoded
@@ -57,7 +57,8 @@ def _load_unchecked(settings: DataSettings) -> float:
         return Copies(images, images, np.zeros(len(images), SIGNATURE))
 
     with (
-        mock.patch.object(pixels, "thumbnail", new=lambda image: 0),  # noqa: PT008 (a mock keeps its calls)
+        mock.patch.object(thumbnails, "reduce", new=lambda *_: None),  # noqa: PT008 (a mock keeps its calls)
+        mock.patch.object(thumbnails, "of_reduced", return_value=0),
         mock.patch.object(leaks, "copies_in", new=no_copies),
         mock.patch.object(load, "signal_warnings", return_value=[]),
     ):

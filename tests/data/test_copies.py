@@ -9,16 +9,17 @@ from PIL import Image
 
 import drod
 from drod._utils.display import Display
-from drod.data.checks import copies
+from drod.data import thumbnails
+from drod.data.checks import copies, leaks
 from drod.data.holdout import hold_out
 from drod.data.load import load_and_check
 
 
 def test_hashing_all_at_once_gives_the_librarys_hash_of_each():
-    thumbnails = np.stack([scene(seed, (16, 16)) for seed in range(3)])
+    small = np.stack([scene(seed, (16, 16)) for seed in range(3)])
     keys, labels = np.arange(3, dtype=np.uint64), np.zeros(3, np.int64)
-    hashes = copies.find_copies(keys, thumbnails.__getitem__, labels, labels == 0).signatures["hash"]
-    for pixels, found in zip(thumbnails, hashes, strict=True):
+    hashes = copies.find_copies(keys, small.__getitem__, labels, labels == 0).signatures["hash"]
+    for pixels, found in zip(small, hashes, strict=True):
         cells = (pixels @ [3, 6, 1]).repeat(9, 0).repeat(9, 1).reshape(9, 16, 9, 16).sum(axis=(1, 3))
         assert tuple(found.tolist()) == dhash.dhash_row_col((cells // 2560).ravel().tolist())
 
@@ -90,3 +91,25 @@ def test_different_pictures_and_recoloured_ones_are_no_copies(tmp_path):
 def test_the_digits_get_no_alarm():
     found = drod.inspect("digits")
     assert (found.warnings, found.copies) == ((), ())
+
+
+def test_thumbnails_made_together_equal_those_made_alone():
+    sizes = [(32, 32), (28, 28), (8, 16), (16, 40), (131, 97)] * 3 + [(300, 201)]
+    images = [Image.fromarray(scene(seed, size)) for seed, size in enumerate(sizes)]
+    reduced = [thumbnails.reduce(image, image.tobytes()) for image in images]
+    together = thumbnails.of_reduced(reduced)
+    assert np.array_equal(together, [thumbnails.of_reduced([one])[0] for one in reduced])
+    assert np.array_equal(together[0], images[0].resize((16, 16), Image.Resampling.BILINEAR))
+
+
+def test_the_copies_found_are_remembered_until_the_data_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(leaks, "_FEWEST_CACHED", 1)
+    write_bursts(tmp_path, 12)
+    first = load(tmp_path)
+    monkeypatch.setattr(leaks, "find_copies", lambda *_: 1 / 0)
+    again = load(tmp_path)
+    assert (again.fingerprint, again.warnings) == (first.fingerprint, first.warnings)
+    assert np.array_equal(again.train.signatures, first.train.signatures)
+    (tmp_path / "cat/0-0.png").rename(tmp_path / "dog/0-0.png")
+    with pytest.raises(ZeroDivisionError):
+        load(tmp_path)

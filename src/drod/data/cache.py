@@ -18,9 +18,10 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import PARTIAL_SUFFIX, replacing, write_text
 from drod.data.catalog import Part
-from drod.data.dataset import RECORD, Images, Integers
+from drod.data.dataset import RECORD, Images, Integers, Records
 from drod.data.decode import Batch, decode_all
 from drod.data.mapped import CHUNK_BYTES, in_chunks
+from drod.data.names import key_of
 from drod.settings.data import DataSettings
 
 # Raise this whenever the same files would decode to other pixels.
@@ -72,6 +73,20 @@ def gather(pieces: Sequence[tuple[Images, Integers]]) -> Images:
         return (Batch(chunk, np.zeros(len(chunk), blank)) for chunk in chunks())
 
     return _stored(_name(_VERSION, digest.hexdigest()), count, shape[0], blank, batches).images
+
+
+def remembered(
+    inputs: Sequence[np.ndarray], count: int, record: np.dtype[np.void], compute: Callable[[], Records]
+) -> Records:
+    """The `count` records that `compute` makes of `inputs`, from the cache if it has been called before."""
+    path = _folder() / f"{_name(_VERSION, record, key_of(*(array.tobytes() for array in inputs)))}.records"
+    with suppress(OSError):
+        if _has_size(path, count * record.itemsize):
+            return np.fromfile(path, record)
+    records = compute()
+    with suppress(DrodError), replacing(path) as partial:  # it only saves time
+        partial.write_bytes(records.tobytes())
+    return records
 
 
 def require_room(folder: Path, needed: int, what: str, hint: str) -> None:

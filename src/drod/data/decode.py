@@ -90,12 +90,17 @@ def _in_parallel(
 
 
 def _decode_batch(pictures: list[Picture], size: int, resize: str, intensity_range: Range) -> Batch:
-    from drod.data.pixels import UnreadableError, decode
+    from drod.data import thumbnails
+    from drod.data.pixels import UnreadableError, decode_without_thumbnail
 
     batch = Batch(np.zeros((len(pictures), size, size, 3), np.uint8), np.zeros(len(pictures), RECORD))
+    reduced: dict[int, thumbnails.Reduced] = {}
     for place, picture in enumerate(pictures):
         try:
-            batch.images[place], batch.records[place] = decode(picture, size, resize, intensity_range)
+            batch.images[place], batch.records[place], reduced[place] = decode_without_thumbnail(
+                picture, size, resize, intensity_range
+            )
         except UnreadableError as error:
             batch.records["fault"][place] = error.fault
+    batch.records["thumbnail"][list(reduced)] = thumbnails.of_reduced(list(reduced.values()))
     return batch

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from drod.data import thumbnails
 from drod.data.catalog import MAX_PIXELS, Encoded, Picture
-from drod.data.dataset import THUMBNAIL_SIDE, Fault, Range
+from drod.data.dataset import RECORD, Fault, Range
 from drod.data.names import key_of
 
 # Pillow can open more, among them EPS, which it reads by handing the file to a PostScript interpreter.
@@ -22,6 +23,7 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVI
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _MOST_LOST = 0.1
 _STRAY_PIXELS = 0.0005
+_BLANK = np.zeros(RECORD["thumbnail"].shape, np.uint8)
 
 
 class UnreadableError(Exception):
@@ -44,20 +46,18 @@ def decode(
     picture: Picture, size: int, resize: str, intensity_range: Range = ()
 ) -> tuple[NDArray[np.uint8], tuple[Any, ...]]:
     """Return the picture as [size, size, 3], and the fields of its `RECORD`."""
+    square, fields, reduced = decode_without_thumbnail(picture, size, resize, intensity_range)
+    return square, (*fields[:-1], thumbnails.of_reduced([reduced])[0])
+
+
+def decode_without_thumbnail(
+    picture: Picture, size: int, resize: str, intensity_range: Range
+) -> tuple[NDArray[np.uint8], tuple[Any, ...], thumbnails.Reduced]:
+    """As `decode` with a blank thumbnail, and what to make it from. Making many at once is quicker."""
     image, *found = upright_rgb(picture, intensity_range)
-    key = key_of(struct.pack("<II", *image.size), image.tobytes())
-    return np.asarray(_square(image, size, resize)), (key, *image.size, *found, thumbnail(image))
-
-
-def thumbnail(image: Image.Image) -> NDArray[np.uint8]:
-    side = THUMBNAIL_SIDE
-    # Averaging blocks is quick. Leaving two to a thumbnail's pixel keeps resized copies alike.
-    if (blocks := (image.width // (2 * side) or 1, image.height // (2 * side) or 1)) == (1, 1):
-        small = image.resize((side, side), Image.Resampling.BILINEAR)
-    else:
-        box = (0, 0, image.width / blocks[0], image.height / blocks[1])
-        small = image.reduce(blocks).resize((side, side), Image.Resampling.BILINEAR, box)
-    return np.frombuffer(small.tobytes(), np.uint8).reshape(side, side, 3)
+    key = key_of(struct.pack("<II", *image.size), content := image.tobytes())
+    square = np.asarray(_square(image, size, resize))
+    return square, (key, *image.size, *found, _BLANK), thumbnails.reduce(image, content)
 
 
 def upright_rgb(picture: Picture, intensity_range: Range = ()) -> Upright:

@@ -18,6 +18,9 @@ Reader = Callable[[Integers], Thumbnails]
 """Gives the thumbnails of some rows."""
 Floats = NDArray[np.float32]
 
+SEARCH_VERSION = 1
+"""Raise this whenever `find_copies` would answer otherwise, since its answers are cached."""
+
 _CHUNK = 1024
 _HASH_SIDE = 9
 _ROTATIONS = range(0, 64, 8)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from drod._utils.errors import listing
-from drod.data.checks.copies import Copies, components, find_copies
+from drod.data import cache
+from drod.data.checks.copies import SEARCH_VERSION, Copies, components, find_copies
 from drod.data.checks.source import Decoded
-from drod.data.dataset import THUMBNAIL_SIDE, Integers, Keys, Mask
+from drod.data.dataset import SIGNATURE, THUMBNAIL_SIDE, Integers, Keys, Mask, Records
 
 MANY = 0.05
 """From this share of the images on, near-copies are worth a warning even where they do no harm."""
@@ -18,6 +19,8 @@ NOTABLE = 0.01
 _MOST_OF_A_CLASS = 0.75
 _FEWEST_IN_A_SCENE = 10
 _NAMED = 3
+_FEWEST_CACHED = 5000
+_COPIES = np.dtype([("clusters", "<i8"), ("pictures", "<i8"), ("signatures", SIGNATURE)])
 
 
 class Messages(NamedTuple):
@@ -31,7 +34,20 @@ class Messages(NamedTuple):
 def copies_in(decoded: Decoded) -> Copies:
     # Different images of a few pixels are often alike.
     is_large = np.minimum(decoded.field("width"), decoded.field("height")) >= THUMBNAIL_SIDE
-    return find_copies(decoded.field("key"), decoded.thumbnails, decoded.labels, is_large)
+    keys, labels = decoded.field("key"), decoded.labels
+
+    def search() -> Records:
+        found = find_copies(keys, decoded.thumbnails, labels, is_large)
+        records = np.empty(len(keys), _COPIES)
+        records["clusters"], records["pictures"], records["signatures"] = found
+        return records
+
+    # The keys stand for the pixels, and so for the thumbnails.
+    inputs = (np.array(SEARCH_VERSION), keys, labels, is_large)
+    records = (
+        cache.remembered(inputs, len(keys), _COPIES, search) if len(keys) >= _FEWEST_CACHED else search()
+    )
+    return Copies(*(records[name].copy() for name in Copies._fields))
 
 
 def splittable(decoded: Decoded, clusters: Integers) -> tuple[Integers, list[str]]:
