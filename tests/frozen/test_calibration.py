@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
-from drod.frozen.calibration import calibrate, count_aside
+from drod.frozen.calibration import calibrate, count_aside, shortfall
 from drod.frozen.client import Batch
 from drod.frozen.features import STEPS
 from drod.frozen.head import Head
+from drod.results.schema import Calibration
+from drod.results.scoring import Score, probability_bins
 
 IDENTITY = Head(np.eye(3, dtype=np.float32), np.zeros(3, np.float32))
 
@@ -40,6 +42,22 @@ def test_no_threshold_if_the_accuracy_is_never_reached():
     one = batch(200)
     found = fitted(one._replace(labels=one.features.argmin(axis=1)))
     assert (found.calibrated, found.threshold) == (True, None)
+
+
+def test_a_head_that_guesses_is_never_sure():
+    for seed in range(20):
+        one = batch(100, seed=seed)
+        assert fitted(one._replace(labels=np.arange(100) % 3)).threshold is None
+
+
+@pytest.mark.parametrize(
+    ("sure", "right", "expected"), [(400, 320, 0.8), (400, 368, None), (20, 17, None), (9, 0, None)]
+)
+def test_a_shortfall_is_one_that_chance_does_not_explain(sure, right, expected):
+    probabilities = np.repeat([0.605, 0.595], [sure, 500])
+    bins = probability_bins(probabilities, np.arange(sure + 500) < right)
+    found = Calibration(calibrated=True, images=400, temperature=1, threshold=0.6)
+    assert shortfall(found, Score([], [], [], [], by_probability=bins.tolist()), 0.95) == expected
 
 
 def test_forty_right_answers_do_not_make_it_certain():

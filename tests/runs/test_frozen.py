@@ -93,8 +93,9 @@ def test_a_copy_counts_once_even_at_another_client(encoders, toy_photos, tmp_pat
 def test_the_test_split_has_no_say_in_the_model(encoders, toy_photos, tmp_path):
     with np.load(toy_photos) as data:
         train, wrong = (data["x_train"], data["y_train"]), (data["x_test"], data["y_test"][::-1])
-    toy.run(encoders, toy_photos, tmp_path / "right")
-    toy.run(encoders, toy.write_npz(tmp_path / "wrong.npz", train, wrong), tmp_path / "wrong")
+    held = toy.run(encoders, toy_photos, tmp_path / "right")
+    failed = toy.run(encoders, toy.write_npz(tmp_path / "wrong.npz", train, wrong), tmp_path / "wrong")
+    assert [sum("miss their aim" in one for one in run.warnings) for run in (held, failed)] == [0, 1]
     assert len({(tmp_path / run / "model.safetensors").read_bytes() for run in ("right", "wrong")}) == 1
 
 

@@ -1,5 +1,6 @@
 """A temperature and a threshold for each head, from counts of its answers on images that it has not seen."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -8,14 +9,18 @@ from drod.data.dataset import Integers
 from drod.frozen.client import Batch
 from drod.frozen.head import Head
 from drod.results.schema import Calibration
-from drod.results.scoring import BINS, at_least, probability_bins, top_probability
+from drod.results.scoring import BINS, Score, at_least, probability_bins, top_probability
 
 TEMPERATURES = np.geomspace(1e-4, 1, 121)
 FEWEST_IMAGES = 30
 
 # Below this many images of its own, a head makes up the number with smaller heads' answers.
 _AMPLE_IMAGES = 100
+# Even a head that guesses often has its few likeliest answers right.
+_FEWEST_SURE = 10
 _DEFAULT_TEMPERATURE = 0.1
+_NOTABLE_SHORTFALL = 0.02
+_IMAGES_AT_ONCE = 1024
 
 
 def counts_shape(tiers: int) -> tuple[int, ...]:
@@ -57,15 +62,31 @@ def calibrate(counts: Integers, trust: float, accuracy: float) -> Calibration:
     best = int((hits @ (1 - probability) ** 2 + (images - hits) @ probability**2).argmin())
 
     sure, right = at_least(bins[best]).T
-    reached = np.flatnonzero((sure > 0) & (right >= accuracy * sure - 1e-9))
+    reached = np.flatnonzero((sure >= _FEWEST_SURE) & (right >= accuracy * sure - 1e-9))
     threshold = int(reached[0]) / BINS if len(reached) else None
     return Calibration(calibrated=True, images=used, temperature=TEMPERATURES[best], threshold=threshold)
 
 
+def shortfall(fitted: Calibration, score: Score, accuracy: float) -> float | None:
+    """The share of the sure answers in `score` that are right, if chance cannot put it so far below."""
+    if fitted.threshold is None:
+        return None
+    sure, right, _ = at_least(np.array(score.by_probability))[round(fitted.threshold * BINS)].tolist()
+    if sure < _FEWEST_SURE:
+        return None
+    # Both the threshold's images and the scored ones are samples.
+    error = math.sqrt(accuracy * (1 - accuracy) * (1 / sure + 1 / fitted.images))
+    return right / sure if right / sure < accuracy - max(3 * error, _NOTABLE_SHORTFALL) else None
+
+
 def _answers(head: Head, batch: Batch) -> Integers:
     """[temperatures, BINS, 2]. A class whose images were all set aside is left out: the head never met it."""
-    kept = np.isin(batch.labels, np.flatnonzero(head.weights.any(axis=0)))
-    scores = head.logits(batch.features[kept])
-    right = scores.argmax(axis=1) == batch.labels[kept]
-    bins = [probability_bins(top_probability(scores / one), right) for one in TEMPERATURES.astype(np.float32)]
-    return np.array(bins)[..., :2].astype(np.int64)
+    kept = np.flatnonzero(np.isin(batch.labels, np.flatnonzero(head.weights.any(axis=0))))
+    counts = np.zeros((len(TEMPERATURES), BINS, 2), np.int64)
+    for start in range(0, len(kept), _IMAGES_AT_ONCE):
+        rows = kept[start : start + _IMAGES_AT_ONCE]
+        scores = head.logits(batch.features[rows])
+        right = scores.argmax(axis=1) == batch.labels[rows]
+        for own, temperature in zip(counts, TEMPERATURES.astype(np.float32), strict=True):
+            own += probability_bins(top_probability(scores / temperature), right)[:, :2].astype(np.int64)
+    return counts

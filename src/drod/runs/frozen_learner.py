@@ -20,7 +20,7 @@ from drod.data import Scenario
 from drod.data.dataset import Integers
 from drod.federated.record import RoundRecord
 from drod.frozen import encoders as encoder_files
-from drod.frozen.calibration import FEWEST_IMAGES, calibrate, count_aside, counts_shape
+from drod.frozen.calibration import FEWEST_IMAGES, calibrate, count_aside, counts_shape, shortfall
 from drod.frozen.client import Batch, LocalImages, Scorer, Total
 from drod.frozen.features import Encoder, Extractor, keep_encoder, require_onnx, thread_count, tier_widths
 from drod.frozen.head import Head, solve_heads, trust
@@ -176,7 +176,7 @@ class FrozenLearner:
             yield Training(
                 rounds,
                 len(tasks),
-                score=lambda record: score(state.heads, record),
+                score=lambda record: self._checked(score(state.heads, record), state.history),
                 score_parent=lambda record: score(parent_heads(), record),
                 save=save,
             )
@@ -186,6 +186,23 @@ class FrozenLearner:
 
     def describe_hardware(self) -> dict[str, str]:
         return {"device": "cpu", "machine": platform.machine(), "threads": str(self._extractor.threads)}
+
+    def _checked(self, scores: list[Score], history: History) -> list[Score]:
+        """Warn of thresholds that do not hold on the scored images, which have no say in them."""
+        aim = self.settings.model.sure_accuracy
+        misses = [
+            f"{share:.1%} in tier {index}"
+            for index, (tier, score) in enumerate(zip(history.tiers, scores, strict=True))
+            if tier.calibration and (share := shortfall(tier.calibration, score, aim)) is not None
+        ]
+        if misses:
+            warning = (
+                f"Sure answers miss their aim of {aim:.1%} right: the {history.scored_on} "
+                f"images give {listing(misses)}. The images that set the threshold were easier, as happens "
+                "with frames of one video, unlike sites, or classes that have almost no images."
+            )
+            history.warn_once([warning], self._display)
+        return scores
 
     def _round(self, state: FrozenState, clients: FrozenClients, is_last: bool) -> RoundRecord:
         tiers = len(state.totals)
