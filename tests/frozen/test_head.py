@@ -59,6 +59,16 @@ def test_one_tier_is_ridge_regression_on_the_pooled_features(count, width, penal
     )
 
 
+@pytest.mark.parametrize(("copies", "penalty"), [(200, 1e-3), (10_000, 1)])
+def test_many_images_or_a_small_penalty_do_not_spoil_a_fast_solution(copies, penalty):
+    few, labels = sample(300, 8, offset=3)
+    features = np.tile(few, 8) // 3  # alike, and of low rank, as real features are
+    parts = (Sums.of(features[:150], labels[:150], 4), Sums.of(features[150:, :32], labels[150:], 4))
+    by_tier = [Sums(*(copies * array for array in vars(sums).values())) for sums in parts]
+    fast, precise = (solve_heads(by_tier, penalty, dtype)[0] for dtype in (np.float32, np.float64))
+    np.testing.assert_allclose(fast.logits(features), precise.logits(features), atol=1e-3)
+
+
 def test_filling_in_from_sums_equals_filling_in_each_image():
     features, labels = sample(300, 160)
     x, widths, tier_of = features / STEPS, (160, 140, 7), np.repeat([0, 1, 2], [60, 100, 140])

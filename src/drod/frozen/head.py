@@ -16,6 +16,8 @@ _FILL_PENALTY, _CONSTANT_PENALTY = 1.0, 1e-2
 # How fast a block loses weight as the images that lack it look different, or are of classes it never met.
 _SHIFT_COST, _UNMET_COST = 8.0, 3.0
 _BLOCK = 128
+# Rounding errors grow with the images. Past so many for each unit of penalty, those of float32 outweigh it.
+_MOST_FOR_FLOAT32 = 2**16
 
 Matrix = NDArray[np.floating[Any]]
 
@@ -60,7 +62,10 @@ def solve_heads(
     """Each tier's head, from all the tiers' images. Both lists have the largest tier first.
 
     A head leaves out the encoders that no image has passed through, so it may be a smaller tier's.
+    A `dtype` of float32 is faster, and is used only where it is precise enough.
     """
+    if sum(sums.images for sums in by_tier) > _MOST_FOR_FLOAT32 * min(penalty, _FILL_PENALTY):
+        dtype = np.float64
     classes, smallest = len(by_tier[0].counts), by_tier[-1].features
     largest = next((tier for tier, sums in enumerate(by_tier) if sums.images), None)
     if largest is None:
