@@ -1,6 +1,8 @@
 import importlib.util
+import sqlite3
 import sys
 import types
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -12,7 +14,7 @@ from PIL import Image
 import drod
 from drod.frozen import from_timm
 from drod.frozen.encoders import cache_folder, prepare, prepare_all
-from drod.frozen.features import STEPS, Extractor, digests, open_session
+from drod.frozen.features import STEPS, Extractor, digests, encoder_file, keep_encoder, open_session
 
 QUIET = drod.Display()
 FLATTEN = helper.make_node("Flatten", ["x"], ["y"])
@@ -64,6 +66,31 @@ def test_the_cache_finds_features_by_content_and_by_encoder(tmp_path):
     for encoder, others in ((second, images), (first, 255 - images)):
         with pytest.raises(drod.DrodError, match="Cannot read"):
             features_of(encoder, others, folder=tmp_path / "none")
+
+
+@pytest.mark.parametrize("entry", [bytes(4), b"\xff\x7f" * 9, None])
+def test_a_damaged_entry_of_the_cache_is_not_learnt_from(tmp_path, monkeypatch, entry):
+    monkeypatch.setenv("DROD_CACHE", str(tmp_path))
+    encoder, (images, _) = (
+        prepare(toy.save(toy.encoder(8, 9), tmp_path / "e.onnx"), 8, QUIET),
+        toy.photos(["a"], 3),
+    )
+    features_of(encoder, images)
+    with closing(sqlite3.connect(next(tmp_path.glob("features/*")))) as cache, cache:
+        cache.execute("UPDATE features SET value = ? WHERE rowid = 2", (entry,))
+    with pytest.raises(drod.DrodError, match=r"\.sqlite: an entry is damaged\. Delete that file"):
+        features_of(encoder, images)
+
+
+def test_a_cached_encoder_is_built_again_if_damaged_and_shared_if_write_protected(tmp_path, monkeypatch):
+    monkeypatch.setenv("DROD_CACHE", str(tmp_path))
+    encoder = prepare(source := toy.save(toy.encoder(8, 9), tmp_path / "e.onnx"), 8, QUIET)
+    content = (cached := encoder_file(cache_folder(), encoder)).read_bytes()
+    cached.write_bytes(content[::-1])
+    assert prepare(source, 8, QUIET) == encoder
+    cached.chmod(0o444)  # as happens when a run that links to it is write-protected
+    keep_encoder(cache_folder(), tmp_path / "run", encoder)
+    assert encoder_file(tmp_path / "run", encoder).read_bytes() == content
 
 
 def test_ordinary_exports_are_accepted(tmp_path):

@@ -15,7 +15,16 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import as_path, replacing, write_text
 from drod.frozen import from_timm
-from drod.frozen.features import FEATURES, INPUT, STEPS, Encoder, encoder_file, open_session, require_onnx
+from drod.frozen.features import (
+    FEATURES,
+    INPUT,
+    STEPS,
+    Encoder,
+    encoder_file,
+    open_session,
+    read_encoder,
+    require_onnx,
+)
 from drod.settings.encoders import LARGEST_SIZE, SMALLEST_SIZE, parse_encoder
 
 if TYPE_CHECKING:
@@ -67,10 +76,10 @@ def prepare(text: str, image_size: int, display: Display) -> Encoder:
     source_sha256 = hashlib.sha256(content).hexdigest()
     recipe = hashlib.sha256(f"{_VERSION} {source_sha256} {spec.size} {image_size}".encode())
     memo = cache_folder() / f"{recipe.hexdigest()[:32]}.json"
-    with suppress(OSError, ValueError, TypeError):
+    with suppress(OSError, ValueError, TypeError, DrodError):  # what is damaged is built again
         known = Encoder(**json.loads(memo.read_bytes()))
-        if encoder_file(cache_folder(), known).stat().st_size == known.file_bytes:
-            return replace(known, name=text)
+        read_encoder(cache_folder(), known)
+        return replace(known, name=text)
     encoder = _build(_load(content, str(source)), text, str(source), source_sha256, image_size)
     write_text(memo, json.dumps(asdict(encoder)))
     return encoder

@@ -84,10 +84,11 @@ def keep_encoder(source: Path, target: Path, encoder: Encoder) -> None:
     if (path := encoder_file(target, encoder)).is_file():
         return
     content = read_encoder(source, encoder)
-    with replacing(path) as partial:
-        try:  # these files are never changed in place, so all the runs on a disk can share one copy
-            partial.hardlink_to(encoder_file(source, encoder))
-        except OSError:
+    try:  # these files are never changed in place, so all the runs on a disk can share one copy
+        target.mkdir(parents=True, exist_ok=True)
+        path.hardlink_to(encoder_file(source, encoder))
+    except OSError:
+        with replacing(path) as partial:
             partial.write_bytes(content)
 
 
@@ -176,10 +177,10 @@ class Extractor:
         with _cache(encoder) as cache:
             query = "SELECT value FROM features WHERE key = ?"
             stored = [cache.execute(query, (key.tobytes(),)).fetchone() for key in keys]
-        if not all(stored):
-            self.fill_cache(encoder, images, rows, keys, Display())
-            return self._cached(encoder, images, rows, keys)
-        return np.frombuffer(b"".join(value for (value,) in stored), "<i2").reshape(-1, encoder.features)
+            if all(stored):
+                return _parsed([value for (value,) in stored], encoder.features)
+        self.fill_cache(encoder, images, rows, keys, Display())
+        return self._cached(encoder, images, rows, keys)
 
     def _run(self, encoder: Encoder, inputs: NDArray[np.float32]) -> Features:
         if encoder.sha256 not in self._sessions:
@@ -204,3 +205,13 @@ def _cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
         raise DrodError(
             f"Cannot use the cache {path}: {error}. Delete that file, or set DROD_CACHE to another folder."
         ) from error
+
+
+def _parsed(entries: Sequence[bytes], width: int) -> Features:
+    """SQLite does not check what its pages hold, but each block has length 1, or 0, up to its rounding."""
+    if all(isinstance(entry, bytes) and len(entry) == 2 * width for entry in entries):
+        features = np.frombuffer(b"".join(entries), "<i2").reshape(-1, width)
+        lengths = np.linalg.norm(features.astype(np.float32), axis=1)
+        if ((np.abs(lengths - STEPS) <= width**0.5) | (lengths == 0)).all():
+            return features
+    raise sqlite3.DatabaseError("an entry is damaged")
