@@ -51,6 +51,13 @@ def test_it_learns_and_says_what_it_chose(encoders, toy_photos, tmp_path):
     assert drod.run(tmp_path / "config.toml", out=tmp_path) == results
 
 
+def test_the_number_of_tasks_does_not_change_the_clients_that_are_chosen(encoders, tmp_path):
+    data = toy.write_npz(tmp_path / "many.npz", toy.photos(NAMES, 70), toy.photos(NAMES, 1, seed=1))
+    for tasks in (1, 10):
+        tiers = drod.plan("frozen", data=data, overrides={"model.encoders": encoders, "data.tasks": tasks})
+        assert [tier.clients for tier in tiers] == [3, 3, 4]
+
+
 def test_one_task_ten_tasks_any_order_and_many_extensions_give_the_same_totals(encoders, listed, tmp_path):
     whole = manifest(tmp_path / "whole.csv", listed)
     toy.run(encoders, whole, tmp_path / "one", NATURAL | {"data.tasks": 1})
@@ -202,10 +209,10 @@ def test_a_sweep_and_its_report(encoders, toy_photos, tmp_path):
     (grid := tmp_path / "grid.toml").write_text(
         'base = "frozen"\nseeds = [0]\n[axes]\n"model.penalty" = [1, 10]\n'
     )
-    outcome = drod.sweep(
-        grid, data=toy_photos, out=tmp_path / "sweep", overrides={"model.encoders": encoders}
-    )
+    said, own = tiny.Notes(), {"model.encoders": encoders}
+    outcome = drod.sweep(grid, data=toy_photos, out=tmp_path / "sweep", overrides=own, display=said)
     assert not outcome.failed
+    assert sum("data.image_size = 8" in note for note in said.notes) == 1
     cells = {run.config.model.penalty: run for run in outcome.finished.values()}
     assert tiny.measured(cells[1]) == tiny.measured(toy.run(encoders, toy_photos, tmp_path / "alone"))
     drod.report(tmp_path / "sweep", out=tmp_path / "report")

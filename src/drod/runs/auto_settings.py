@@ -60,35 +60,48 @@ def choose_settings(
 
 
 def load_with_choices(
-    config: Config, overrides: Mapping[str, Any], display: Display, has_data: bool = True
+    config: Config,
+    overrides: Mapping[str, Any],
+    display: Display,
+    has_data: bool = True,
+    earlier: dict[str, dict[str, Any]] | None = None,
 ) -> Settings:
     """As `load_settings`, but frozen encoders choose what neither a file nor `overrides` gives, and say so.
 
     Without `has_data`, as for a fleet whose images are with its clients, only the encoders are looked at.
+    Calls for one `config` that share the dictionary `earlier` make and tell each choice once.
     """
     base = load_settings(config, overrides)
     if base.learner != "frozen" or base.data.extends or isinstance(config, Settings):
         return base
     given = spelled_out(config) | flatten(overrides)
+    deciding = {key: value for key, value in given.items() if key not in ("seed", *HEAD_KEYS)}
+    earlier = {} if earlier is None else earlier
+    if (name := repr(deciding)) not in earlier:
+        earlier[name] = _frozen_choices(base, deciding, display, has_data)
+        _tell(base.data.source if has_data else "frozen encoders", earlier[name], given, display)
+    return load_settings(base, {key: value for key, value in earlier[name].items() if key not in given})
+
+
+def _frozen_choices(
+    base: Settings, given: Mapping[str, Any], display: Display, has_data: bool
+) -> dict[str, Any]:
     chosen: dict[str, Any] = {ENCODERS_KEY: list(base.model.encoders)}
     if needs_size := "data.image_size" not in given:
         chosen["data.image_size"] = max(map(input_size, base.model.encoders))
-    if has_data and not {"data.image_size", "data.tasks", "data.partition", "fleet.clients"} <= given.keys():
-        # Clients are chosen as for the trained learner with as many tiers.
-        shared = {key: value for key, value in given.items() if key not in (ENCODERS_KEY, *HEAD_KEYS)}
-        # Any division into tasks ends in the same model, and one task is the quickest.
-        chosen["data.tasks"] = shared.setdefault("data.tasks", named_tasks(base.data, display) or 1)
-        suggested = suggest_settings(
-            base.data.source, shared | {"fleet.budgets": base.fleet.budgets}, display
-        )
-        chosen = {key: value for key, value in suggested.items() if not is_unused(key, base)} | chosen
-        if needs_size:
-            data = base.data.model_copy(update={"resize": chosen.get("data.resize", base.data.resize)})
-            chosen["data.image_size"] = max(
-                SMALLEST_SIZE, largest_side(data, chosen["data.image_size"], display)
-            )
-    _tell(base.data.source if has_data else "frozen encoders", chosen, given, display)
-    return load_settings(base, {key: value for key, value in chosen.items() if key not in given})
+    if not has_data or {"data.image_size", "data.tasks", "data.partition", "fleet.clients"} <= given.keys():
+        return chosen
+    # Any division into tasks ends in the same model, and one task is the quickest.
+    chosen["data.tasks"] = named_tasks(base.data, display) or 1
+    # Clients are chosen as for the trained learner with as many tiers, and whatever tasks the user asks for.
+    shared = {key: value for key, value in given.items() if key != ENCODERS_KEY}
+    shared |= {"data.tasks": chosen["data.tasks"], "fleet.budgets": base.fleet.budgets}
+    suggested = suggest_settings(base.data.source, shared, display)
+    chosen = {key: value for key, value in suggested.items() if not is_unused(key, base)} | chosen
+    if needs_size:
+        data = base.data.model_copy(update={"resize": chosen.get("data.resize", base.data.resize)})
+        chosen["data.image_size"] = max(SMALLEST_SIZE, largest_side(data, chosen["data.image_size"], display))
+    return chosen
 
 
 def _tell(subject: str, chosen: Mapping[str, Any], given: Mapping[str, Any], display: Display) -> None:

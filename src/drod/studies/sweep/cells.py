@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -19,6 +19,8 @@ from drod.studies.sweep.grid import Changes, Grid
 
 _LONGEST_SLUG = 60
 
+_Load = Callable[[Changes], tuple[Settings, dict[str, str]]]
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -28,15 +30,15 @@ class Cell:
     plugin_digests: dict[str, str]
 
 
-def expand(grid: Grid, base: Config, pins: Changes, out: Path) -> list[Cell]:
+def expand(grid: Grid, base: Config, pins: Changes, out: Path, display: Display | None = None) -> list[Cell]:
     """The grid's distinct cells, seed by seed, so that an interrupted sweep has some seeds complete."""
     cells: dict[Path, Cell] = {}
-    arms = grid.arms or {"": {}}
+    arms, load = grid.arms or {"": {}}, _loader(base, display or Display())
     for values, (arm, own) in product(product(*grid.axes.values()), arms.items()):
         swept = {key: value for changes in values for key, value in changes.items()}
         name = arm if _keeps_name(grid, own, pins) else ""
         try:
-            cell = _resolve(base, grid.settings, swept | own, pins, name, out)
+            cell = _resolve(load, grid.settings, swept | own, pins, name, out)
         except DrodError as error:
             raise DrodError(
                 f"{error}\nThat is in {grid.path.name}, {_cell_description(arm, swept, pins)}."
@@ -56,21 +58,26 @@ def _keeps_name(grid: Grid, own: Changes, pins: Changes) -> bool:
     return not grid.shipped and all(pins.get(key, value) == value for key, value in own.items())
 
 
-def _resolve(base: Config, fixed: Changes, varied: Changes, pins: Changes, arm: str, out: Path) -> Cell:
-    settings, plugin_digests = _load(base, fixed | varied | pins)
+def _resolve(load: _Load, fixed: Changes, varied: Changes, pins: Changes, arm: str, out: Path) -> Cell:
+    settings, plugin_digests = load(fixed | varied | pins)
     # Varying a setting that this cell ignores would only run it again under another name.
     if unused := ignored_keys(settings) & varied.keys():
         varied = {key: value for key, value in varied.items() if key not in unused}
-        settings, plugin_digests = _load(base, fixed | varied | pins)
+        settings, plugin_digests = load(fixed | varied | pins)
     return Cell(out / folder_name(settings), settings, arm, dict(plugin_digests))
 
 
-def _load(base: Config, changes: Changes) -> tuple[Settings, dict[str, str]]:
+def _loader(base: Config, display: Display) -> _Load:
     from drod.runs.auto_settings import load_with_choices
     from drod.runs.learner import learner_for
 
-    settings = load_with_choices(base, changes, Display())
-    return learner_for(settings).resolve(settings)
+    choices: dict[str, Changes] = {}
+
+    def load(changes: Changes) -> tuple[Settings, dict[str, str]]:
+        settings = load_with_choices(base, changes, display, earlier=choices)
+        return learner_for(settings).resolve(settings)
+
+    return load
 
 
 def _cell_description(arm: str, swept: Changes, pins: Changes) -> str:

@@ -12,6 +12,7 @@ from drod.data import load_dataset, make_scenario
 from drod.results.schema import Results, read_results
 from drod.settings.data import DataSettings
 from drod.settings.keys import as_flat, derived, differences
+from drod.settings.learners import data_as_used
 from drod.studies.sweep.cells import Cell
 from drod.studies.sweep.local import divide_machine
 
@@ -20,7 +21,7 @@ def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
     """Load and split each cell's data, and return its fingerprint by folder. This also fills the cache."""
     by_data: dict[DataSettings, list[Cell]] = {}
     for cell in cells:
-        by_data.setdefault(cell.settings.data, []).append(cell)
+        by_data.setdefault(data_as_used(cell.settings), []).append(cell)
     fingerprints: dict[Path, str] = {}
     for data, sharing in by_data.items():
         dataset = load_dataset(data, display)

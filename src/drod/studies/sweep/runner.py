@@ -71,7 +71,7 @@ def sweep(
         require_cluster(ray)
     base = parsed.base if preset is None else preset
     folder = as_path(DEFAULT_OUT if out is None else out)
-    everything = expand(parsed, base, pins, folder)
+    everything = expand(parsed, base, pins, folder, display)
     for arm in shadowed_arms(parsed, everything, pins):
         display.warn(
             f"The arm {arm} is left out: in the settings that take effect, it repeats an earlier arm."
