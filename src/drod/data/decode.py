@@ -18,7 +18,7 @@ from drod.data.dataset import RECORD, Fault, Images, Mask, Range, Records
 
 _MAX_THREADS = 16
 _MAX_BATCH = 256
-_MAX_BATCH_BYTES = 16 * 2**20
+_MAX_BATCH_BYTES = 2**20
 _FEWEST_FOR_PROGRESS = 100
 
 

@@ -165,11 +165,12 @@ class Extractor:
                 for start in range(0, len(missing), _IMAGES_PER_COMMIT):
                     some, entries = missing[start : start + _IMAGES_PER_COMMIT], []
                     for batch in (some[first : first + _BATCH] for first in range(0, len(some), _BATCH)):
-                        found = self._run(encoder, as_input(images[rows[batch]])).astype("<i2")
+                        inputs = as_input(images[rows[batch]])
+                        release(images)  # Linux may map megabytes around each image that is read
+                        found = self._run(encoder, inputs).astype("<i2")
                         for key, features in zip(keys[batch], found, strict=True):
                             entries.append((key.tobytes(), features.tobytes()))
                             advance("")
-                    release(images)
                     with cache:
                         cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", entries)
 

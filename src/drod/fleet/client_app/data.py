@@ -8,6 +8,7 @@ import numpy as np
 from drod._utils.display import Display
 from drod.data import Scenario, announce, load_dataset
 from drod.data.formats import open_source
+from drod.data.mapped import are_equal
 from drod.data.scenario import list_classes, split_by_task
 from drod.fleet.wire import ClassList, Plan
 from drod.runs.array_file import read_arrays, write_arrays
@@ -55,7 +56,7 @@ class OwnDataset:
         begun = read_held_out(folder).images if has_held_out(folder) else scenario.scored_images
 
         def is_as_begun(scenario: Scenario) -> bool:
-            return np.array_equal(scenario.scored_images, begun)
+            return are_equal(scenario.scored_images, begun)
 
         if is_as_begun(scenario):
             return scenario
