@@ -68,7 +68,8 @@ def schedule(caltech):
 
 
 def disk_bytes(folder):
-    files = (path.stat() for path in folder.rglob("*") if path.is_file())
+    """Without the pieces of the last download, which are kept only if that was slow."""
+    files = (path.stat() for path in folder.rglob("*") if path.is_file() and path.parent.name != "incoming")
     return sum({status.st_ino: status.st_size for status in files}.values())
 
 
@@ -184,7 +185,8 @@ def test_a_month(learner, caltech, commands, tmp_path):
         if day == AWAY.start:
             month.kill("cart")
         if day == AWAY.stop:
-            assert month.status.devices[2].version < month.status.version - KEEP
+            versions = {device.name: device.version for device in month.status.devices}
+            assert versions["cart"] < month.status.version - KEEP
             month.start("cart")
         files = month.drop(site, photos)
         kills += [KILLED_IN_UPDATE[day]] if day in KILLED_IN_UPDATE else []
