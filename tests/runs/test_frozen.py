@@ -87,6 +87,35 @@ def test_one_task_ten_tasks_any_order_and_many_extensions_give_the_same_totals(e
     )
 
 
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("shed/gnu", "shed/yak"),
+        ("shed/gnu",),
+        ("shed/gnu", "yard/yak"),
+        ("train/shed/gnu", "train/shed/yak"),
+        ("shed/gnu", "shed/yak", "yard/gnu", "yard/yak"),
+    ],
+)
+def test_an_extension_knows_the_folders_of_its_sites_however_few(encoders, listed, tmp_path, folders):
+    toy.run(encoders, manifest(tmp_path / "first.csv", listed), tmp_path / "first", NATURAL)
+    for seed, folder in enumerate(tmp_path / "new" / name for name in folders):
+        folder.mkdir(parents=True)
+        for index, image in enumerate(toy.photos([folder.name], 10, seed)[0]):
+            Image.fromarray(image).save(folder / f"{index}.png")
+    results = drod.extend(tmp_path / "first", data=tmp_path / "new", out=tmp_path / "second")
+    assert sorted(results.classes[10:]) == sorted({name[-3:] for name in folders})
+    assert not any("data.layout" in warning for warning in results.warnings)
+    before, after = (
+        [total.images for total in read_checkpoint(tmp_path / run).totals] for run in ("first", "second")
+    )
+    assert np.subtract(after, before).tolist() == [
+        0,
+        0,
+        10 * len(folders) - sum(results.tiers[0].test_images[10:]),
+    ]
+
+
 def test_a_copy_counts_once_even_at_another_client(encoders, toy_photos, tmp_path):
     with np.load(toy_photos) as data:
         twice = [np.concatenate([data[name]] * 2) for name in ("x_train", "y_train")]

@@ -13,6 +13,7 @@ from drod.data.formats.text import read_text
 from drod.data.names import ROLES, Role, from_file_name, in_natural_order, role_in
 
 SITES = "SITE/CLASS folders"
+CLASS_FOLDERS = "class folders"
 TINY_IMAGENET_LABELS = "val_annotations.txt"
 # Loaders that insist on class folders lead people to put unlabelled images in a folder like these.
 _NOT_CLASSES = {"images", "unknown", "unlabeled", "unlabelled", *ROLES}
@@ -39,6 +40,9 @@ def read(tree: Folder, layout: str) -> FolderLabels | None:
     }
     if layout != "folders" and (parts := site_parts(tops, layout == "sites")):
         return _with_sites(parts, notes, layout == "sites")
+    if layout == "sites" and tree.path in (root.path, root.path.parent):  # a lone site looks like a wrapper
+        lone = site_parts(_split_folders(tree) or {"train": tree}, is_chosen=True)
+        return FolderLabels(lone, SITES, [], [], []) if lone else None
 
     if splits:
         parts = {role: _split_part(folder, role) for role, folder in splits.items()}
@@ -46,7 +50,7 @@ def read(tree: Folder, layout: str) -> FolderLabels | None:
         parts = _splits_inside_classes(root) or {"train": _part(root.subfolders)}
     class_folders = tops["train"].subfolders if "train" in tops else []
     empty = [from_file_name(folder.path.name) for folder in class_folders if not folder.all_images()]
-    found = FolderLabels(parts, "class folders", empty, notes, [])
+    found = FolderLabels(parts, CLASS_FOLDERS, empty, notes, [])
     labels = {label for part in parts.values() for label in part.labels}
     if layout == "folders":
         return found if labels else None

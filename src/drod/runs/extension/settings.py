@@ -1,12 +1,16 @@
 """An extension's settings: the finished run's, with new data and whatever else may change."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
+from drod.data.catalog import Catalog
 from drod.data.formats import open_source
+from drod.data.formats.folders import CLASS_FOLDERS, SITES
+from drod.data.names import folded
 from drod.results.schema import read_results
 from drod.settings import Settings, load_settings
 from drod.settings.keys import differences, flatten
@@ -41,9 +45,27 @@ def extension_settings(run: Path, source: str, overrides: Mapping[str, Any], dis
     own = {"data.source": source, "data.extends": str(run)}
     settings = load_settings(finished, NOT_INHERITED | given | own)
     check_unchanged(finished, settings)
+    data = settings.data
+    if "data.layout" not in given and data.partition == "natural" and data.layout in ("auto", "sites"):
+        settings = load_settings(settings, {"data.layout": _layout_by_roster(settings, display)})
     if "data.tasks" not in given and (named := open_source(settings.data, display).tasks):
         return load_settings(settings, {"data.tasks": len(named)})
     return settings
+
+
+def _layout_by_roster(settings: Settings, display: Display) -> str:
+    """Outer folders that are named like the clients are sites, however few classes they share."""
+
+    def read(layout: str) -> Catalog | None:
+        with suppress(DrodError):  # loading names the fault
+            return open_source(settings.data.model_copy(update={"layout": layout}), display)
+        return None
+
+    if (found := read("auto")) and found.layout not in (SITES, CLASS_FOLDERS):
+        return "auto"
+    found = read("sites")
+    sites = set(map(folded, found.train.clients or ())) if found and found.train else set()
+    return "sites" if sites and sites <= set(map(folded, settings.fleet.members())) else settings.data.layout
 
 
 def check_unchanged(finished: Settings, settings: Settings) -> None:
