@@ -72,6 +72,11 @@ def test_an_oversized_packet_is_refused_however_it_is_cut(body):
         Shelf(Packet("", body)).download(len(body) - 1).advance()
 
 
+def test_many_equal_pieces_are_refused_as_oversized_before_they_are_inflated():
+    with pytest.raises(BadPacket, match="oversized"):
+        Shelf(Packet("", bytes(20 * PIECE_BYTES))).download(2 * PIECE_BYTES).advance()
+
+
 def test_flowers_arrays_are_not_unpacked():
     shelf = Shelf(Packet("", b""))
     message = make_message(METADATA, RecordDict({"header": ArrayRecord({"a": Array(np.zeros(1))})}))

@@ -120,6 +120,8 @@ class Download:
             return None
         try:
             header, pieces = self._parts()
+        except BadPacket:
+            raise
         except Exception as error:  # whatever bytes a peer sends, they must not end this process
             raise BadPacket("cannot be read") from error
         if sum(map(len, pieces)) > self.limit:  # equal pieces travel once
@@ -135,7 +137,9 @@ class Download:
         self.contents.clear()
         records = message.content.config_records
         header = records["header"]["json"]
-        if not isinstance(header, str) or len(records) > self.limit // PIECE_BYTES + _OTHER_OBJECTS:
+        if len(records) > self.limit // PIECE_BYTES + _OTHER_OBJECTS:  # before any is inflated
+            raise self._oversized()
+        if not isinstance(header, str):
             raise ValueError("other values")
         return header, [_piece(records[str(piece)]) for piece in range(len(records) - 1)]
 
