@@ -258,6 +258,12 @@ def test_a_competitions_unlabelled_test_images_are_not_used(tmp_path, clean, nam
     assert load(tmp_path / "x").fingerprint == clean
 
 
+def test_a_test_table_may_have_another_header(tmp_path, split):
+    table(tmp_path / "x/train.csv", "file,label", animals(tmp_path / "x", "train/{n}.png"))
+    table(tmp_path / "x/test.csv", "file,animal", animals(tmp_path / "x", "test/{n}.png", seed=1))
+    assert load(tmp_path / "x").fingerprint == split
+
+
 def test_a_table_that_lists_deleted_images_leaves_class_folders_alone(tmp_path, clean):
     rows = animals(tmp_path / "x", "{label}/{n}.png")
     table(tmp_path / "x/labels.csv", "file,label", [*rows, *((f"cat/gone{n}.png", "cat") for n in range(9))])

@@ -123,8 +123,9 @@ def _without_placeholders(
         return [manifest for manifest in manifests if not (manifest.is_guess and doubts)]
     for manifest in tests:
         labels = {folded(entry.label) for entry in manifest.entries}
-        is_alike = any(m.columns == manifest.columns for m in training) if training else labels <= classes
-        if manifest.is_guess and not is_alike:
+        # Numbers in any column can match the classes by chance.
+        has_classes = labels <= classes and not (training and all(map(str.isdecimal, labels)))
+        if manifest.is_guess and not (has_classes or any(m.columns == manifest.columns for m in training)):
             continue
         if len(labels) == 1 < len(classes) and len(manifest.entries) >= 2 * len(classes):
             label = manifest.entries[0].label
