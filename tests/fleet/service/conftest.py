@@ -10,10 +10,11 @@ ROSTER = {"hall": 0, "porch": 1, "shed": 1}
 def no_export(monkeypatch):
     """PyTorch's exporter takes longer than a tiny update. The month runs the real one."""
 
-    def write_name(run, out, tier, *arguments):
-        out.write_text(f"tier {tier} of {arguments[-1]}")
+    def write_name(run, out, tiers):
+        for tier in tiers:
+            (out / f"{tier}.onnx").write_text(f"tier {tier} of version {run.name}")
 
-    monkeypatch.setattr("drod.fleet.service.versions.export_tier", write_name)
+    monkeypatch.setattr("drod.fleet.service.versions.export_in_child", write_name)
 
 
 @pytest.fixture

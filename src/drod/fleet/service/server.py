@@ -20,7 +20,7 @@ from drod.fleet.service.policy import Offer, UpdatePolicy, Work, next_work
 from drod.fleet.service.record import Batch, ServiceFolder, Version
 from drod.fleet.service.status import doubt_warnings, missed_warnings
 from drod.fleet.service.update import Abandoned, Update, UpdateClients, UpdateDispatcher
-from drod.fleet.service.versions import onnx_patch, prune
+from drod.fleet.service.versions import build_patches, prune
 from drod.runs.driver import drive
 from drod.settings import Settings
 
@@ -164,8 +164,7 @@ class Server:
             return Version(parent=update.parent, outcome="refused", reason=" ".join(str(error).split()))
         version = outcomes.decide(update, results, verdicts)
         if version.outcome == "accepted":
-            for tier in set(self._briefing.roster.values()):
-                onnx_patch(folder, update.version, tier)
+            build_patches(out, set(self._briefing.roster.values()))
         return version
 
     def _count_misses(self, update: Update) -> None:

@@ -3,15 +3,15 @@
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
-from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import remove_partial_files
-from drod.deploy.tier_export import export_tier
 from drod.fleet.folders.reading import ServerFolder
-from drod.fleet.model_patch import ONNX_FILE, make_patch
+from drod.fleet.model_patch import make_patch
 from drod.fleet.server_app.record import read_record
+from drod.fleet.service.exporter import export_here, export_in_child
 from drod.fleet.service.record import (
     CURRENT_LINK,
     RECORD_FILE,
@@ -71,16 +71,21 @@ def tier_scores(results: Results) -> list[TierScore]:
     ]
 
 
-def onnx_patch(folder: ServiceFolder, version: int, tier: int) -> Arrays:
-    """A tier's `model.onnx` for its devices. It is built, and checked against the tier, once."""
-    run = folder.version(version)
-    if not (path := run / "devices" / f"tier-{tier}.safetensors").exists():
-        with tempfile.TemporaryDirectory(dir=run) as scratch:
-            file = Path(scratch, ONNX_FILE)
-            export_tier(run, file, tier, "onnx", False, None, "", Display(), {"version": str(version)})
-            encoders = [encoder_file(run / ENCODERS_FOLDER, one) for one in kept_encoders(run)[tier:]]
-            write_arrays(path, PATCH_FORMAT, {}, make_patch(file.read_bytes(), encoders))
-    return read_arrays(path, PATCH_FORMAT, "Delete it, and it is built again.")[1]
+def build_patches(run: Path, tiers: Iterable[int]) -> None:
+    """Build the `model.onnx` of those `tiers` of a version that lack it. Each is checked against its tier."""
+    if not (missing := [tier for tier in tiers if not _patch_file(run, tier).exists()]):
+        return
+    encoders = [encoder_file(run / ENCODERS_FOLDER, one) for one in kept_encoders(run)]
+    with tempfile.TemporaryDirectory(dir=run) as scratch:
+        (export_here if encoders else export_in_child)(run, Path(scratch), missing)
+        for tier in missing:
+            patch = make_patch(Path(scratch, f"{tier}.onnx").read_bytes(), encoders[tier:])
+            write_arrays(_patch_file(run, tier), PATCH_FORMAT, {}, patch)
+
+
+def onnx_patch(run: Path, tier: int) -> Arrays:
+    build_patches(run, [tier])  # for a device that was enrolled since
+    return read_arrays(_patch_file(run, tier), PATCH_FORMAT, "Delete it, and it is built again.")[1]
 
 
 def prune(folder: ServiceFolder, record: ServiceRecord) -> None:
@@ -88,6 +93,10 @@ def prune(folder: ServiceFolder, record: ServiceRecord) -> None:
     for path in folder.version(1).parent.glob("[0-9]*"):
         if path.name.isdecimal() and int(path.name) not in record.kept:
             shutil.rmtree(path)
+
+
+def _patch_file(run: Path, tier: int) -> Path:
+    return run / "devices" / f"tier-{tier}.safetensors"
 
 
 def _check_settings(run: Path, settings: Settings) -> None:

@@ -1,0 +1,30 @@
+"""Writes some tiers of a version as ONNX files, in this process or as a program."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from drod._utils.display import Display
+from drod._utils.processes import same_import_path
+from drod.deploy.tier_export import export_tier
+from drod.fleet.services import Service
+
+
+def export_here(run: Path, out: Path, tiers: Iterable[int]) -> None:
+    """Each as `out/TIER.onnx`. The folder `run` is named for its version."""
+    for tier in tiers:
+        export_tier(
+            run, out / f"{tier}.onnx", tier, "onnx", False, None, "", Display(), {"version": run.name}
+        )
+
+
+def export_in_child(run: Path, out: Path, tiers: Iterable[int]) -> None:
+    """PyTorch's exporter keeps about a megabyte of each export, which a server would pile up for months."""
+    command = [sys.executable, "-P", "-m", __name__, str(run), str(out), *map(str, tiers)]
+    with Service("The export to ONNX", command, run / "export.log", same_import_path()) as child:
+        if child.process.wait():
+            raise child.failure()
+
+
+if __name__ == "__main__":
+    export_here(Path(sys.argv[1]), Path(sys.argv[2]), map(int, sys.argv[3:]))
