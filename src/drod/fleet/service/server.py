@@ -157,14 +157,14 @@ class Server:
             results = drive(update.settings, out, source, quiet)
             is_judged = update.parent and not update.work.leaving
             verdicts = source.judge(folder.version(update.parent), self._policy.margin) if is_judged else []
+            version = outcomes.decide(update, results, verdicts)
+            if version.outcome == "accepted":
+                build_patches(out, set(self._briefing.roster.values()))
         except DrodError as error:
             self._link.online()  # raises if it is the link that failed
             if isinstance(error.__cause__, OSError):  # a full disk is no fault of the batch
                 raise
             return Version(parent=update.parent, outcome="refused", reason=" ".join(str(error).split()))
-        version = outcomes.decide(update, results, verdicts)
-        if version.outcome == "accepted":
-            build_patches(out, set(self._briefing.roster.values()))
         return version
 
     def _count_misses(self, update: Update) -> None:
@@ -176,6 +176,9 @@ class Server:
             if name in update.late & update.needed:
                 rest = min(_SECONDS_AFTER_MISS * 2 ** min(device.missed - 1, 20), self._waiting.deadline * 6)
                 self._resting[name] = self._link.now() + rest
+        for batch in update.batches.values():
+            if not batch.photos:  # a site that only ever announces photos would keep the server spinning
+                self._resting[batch.site] = self._link.now() + _SECONDS_AFTER_MISS
         late = sorted(update.late & self._devices.known.keys())
         for warning in missed_warnings(self._briefing.record, self._devices.known, late):
             self._display.warn(warning)
