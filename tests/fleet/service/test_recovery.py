@@ -1,5 +1,11 @@
 """Faults that must neither end a service nor hold it up, on the in-memory link."""
 
+import errno
+import shutil
+from pathlib import Path
+
+import pytest
+
 import drod
 from drod import fleet
 from drod.fleet import wire
@@ -24,6 +30,17 @@ def test_a_device_that_missed_one_deadline_judges_the_next_update(frozen):
     assert (device(status, "porch").missed, status.versions[3].gate[1].images) == (0, held_out)
 
 
+def test_a_version_that_cannot_be_exported_is_refused(frozen, monkeypatch):
+    def fail(*arguments):
+        raise drod.DrodError("Its logits are off.")
+
+    monkeypatch.setattr("drod.fleet.service.versions.export_tier", fail)
+    frozen.drop("hall", CLASSES, 2)
+    status = frozen.settle()
+    assert (status.version, status.batches[4].state) == (1, "set aside")
+    assert status.batches[4].reason.endswith("Its logits are off.")
+
+
 def test_sums_that_no_images_could_have_are_set_aside(frozen):
     def spoil(name, request, reply):
         ticket, message, arrays = wire.unpack(reply)
@@ -43,6 +60,22 @@ def test_a_refusal_that_is_not_unicode_is_shown_escaped(frozen):
     frozen.tamper = lambda name, request, reply: wire.pack(request.request_id, wire.Refusal(reason="\udce9"))
     frozen.reconnect("shed")
     assert frozen.settle().warnings == ["shed cannot join. \\udce9"]
+
+
+def test_a_site_that_announces_photos_and_brings_none_does_not_make_the_server_spin(frozen):
+    def announce(name, request, reply):
+        ticket, message, arrays = wire.unpack(reply)
+        if name == "shed" and isinstance(message, wire.Report):
+            message = message.model_copy(update={"waiting": {"ant": 1}})
+        return wire.pack(ticket, message, arrays)
+
+    frozen.tamper, start = announce, frozen.now()
+    frozen.reconnect("shed")
+    frozen.traffic.clear()
+    while frozen.now() < start + 30:
+        frozen.watching.step()
+    asked = [request.message.orders.new for name, request, _ in frozen.traffic if name == "shed"]
+    assert 1 <= asked.count(4) <= 2
 
 
 def test_two_spellings_in_one_batch_are_one_class(frozen):
@@ -76,3 +109,34 @@ def test_a_restart_reads_again_what_could_not_be_read(frozen, monkeypatch):
     frozen.switch_on("shed")
     shed = device(frozen.settle(), "shed")
     assert (shed.unusable, shed.learnt) == (0, 63)
+
+
+def test_learnt_photos_that_were_deleted_while_a_device_was_away_outlast_a_rollback(frozen):
+    frozen.drop("shed", ["elk"], 10)
+    frozen.settle()
+    frozen.switch_off("shed")
+    shutil.rmtree(frozen.photos_of("shed") / "elk")
+    fleet.rollback(frozen.out)
+    fleet.retry(frozen.out, 4)
+    frozen.switch_on("shed")
+    assert device(frozen.settle(), "shed").learnt == 70
+
+
+def test_a_full_disk_in_an_update_stops_the_server_and_loses_nothing(frozen, monkeypatch):
+    frozen.drop("hall", CLASSES, 2)
+    replace, failed = Path.replace, set()
+
+    def fail_once_for_each_name(partial, path):
+        if partial.suffix == ".partial" and path.name not in failed and "activity" not in path.name:
+            failed.add(path.name)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replace(partial, path)
+
+    monkeypatch.setattr(Path, "replace", fail_once_for_each_name)
+    while "model.onnx" not in failed or "service.json" not in failed:
+        with pytest.raises(drod.DrodError, match="No space left"):
+            frozen.start().settle()
+    failed.update(path.name for path in frozen.root.rglob("*"))
+    status = frozen.start().settle()
+    assert (list(status.versions), device(status, "hall").learnt) == ([1, 2], 68)
+    assert {one.version for one in status.devices} == {2}

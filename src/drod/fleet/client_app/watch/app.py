@@ -135,6 +135,7 @@ class WatchingApp(ClientApp):
             return reply
         self._open(orders)
         self._photos.orders, batches = orders, self._photos.batches
+        self._scan()  # first, or what was deleted while it was away would count as corrected after a rollback
         try:
             batches.follow(orders)
         except DrodError as error:
@@ -143,7 +144,7 @@ class WatchingApp(ClientApp):
         for run in (self._folder / RUNS_FOLDER).glob(f"{orders.service}*"):
             if run.name not in (*orders.kept, orders.update):
                 shutil.rmtree(run)
-        self._scan()
+        batches.mark_deleted()
         batches.seal(orders, lambda path: read_photo(self._scanner.path_of(path), self._settings.data))
         self._told = self._report()
         return self._told
