@@ -50,7 +50,7 @@ Check = Callable[[str, Response], str | None]
 
 
 @dataclass
-class _Exchange:
+class Exchange:
     label: str
     instructions: Mapping[str, Instruction]
     check: Check
@@ -93,7 +93,7 @@ class Dispatcher:
         count towards the quorum, so that a tier with a single client cannot hold up the rest.
         """
         clients, wait = self.clients, _Wait(self.clients, self._policy, self._display)
-        exchange = _Exchange(label, instructions, check)
+        exchange = Exchange(label, instructions, check)
         while unanswered := self._advance(exchange):
             not_asked = clients.names_at(Stage.JOINED, Stage.READY) - instructions.keys()
             has_quorum = len(exchange.responses) + len(not_asked) >= self._quorum()
@@ -113,7 +113,7 @@ class Dispatcher:
     def deliver(self, instructions: Mapping[str, Instruction], await_absent: bool) -> set[str]:
         """Those that confirmed their instruction within the deadline. No quorum is needed."""
         clients, wait = self.clients, _Wait(self.clients, self._policy, self._display)
-        exchange = _Exchange("sending the final model", instructions, lambda name, response: None)
+        exchange = Exchange("sending the final model", instructions, lambda name, response: None)
         while unanswered := self._advance(exchange):
             reachable = clients.connected.keys() - clients.names_at(Stage.CLOSED)
             awaited = [name for name in unanswered if await_absent or name in reachable]
@@ -122,7 +122,7 @@ class Dispatcher:
             wait.pause(awaited, has_quorum=True)
         return set(exchange.responses)
 
-    def _advance(self, exchange: _Exchange) -> list[str]:
+    def _advance(self, exchange: Exchange) -> list[str]:
         """Take in what has come, and send what can be sent. Returns those that have yet to answer."""
         for received in self.clients.poll():
             self._accept_or_reject(received, exchange)
@@ -136,7 +136,7 @@ class Dispatcher:
                 )
         return unanswered
 
-    def _accept_or_reject(self, received: Received, exchange: _Exchange) -> None:
+    def _accept_or_reject(self, received: Received, exchange: Exchange) -> None:
         name, content, fault = received.name, received.content, None
         if received.request_id != exchange.request_ids.get(name):
             self._display.warn(f"Rejected a reply of client {name}, which is stale: it missed its deadline.")
@@ -151,7 +151,7 @@ class Dispatcher:
         exchange.rejected.append(name)
         self._display.warn(f"Rejected the reply of client {name} in {exchange.label}, which {fault}.")
 
-    def _is_working(self, name: str, exchange: _Exchange) -> bool:
+    def _is_working(self, name: str, exchange: Exchange) -> bool:
         """Whether it is busy with this instruction, or with joining, for which it gets one deadline."""
         if (client := self.clients.connected.get(name)) is None or client.stage is Stage.CLOSED:
             return False
@@ -162,7 +162,7 @@ class Dispatcher:
     def _quorum(self) -> int:
         return self._policy.needed(len(self.clients.expected()))
 
-    def _require_enough(self, exchange: _Exchange) -> None:
+    def _require_enough(self, exchange: Exchange) -> None:
         if exchange.rejected and len(set(self.clients.expected()) - set(exchange.rejected)) < self._quorum():
             raise DrodError(
                 f"The replies of {listing(exchange.rejected)} in {exchange.label} were rejected, "

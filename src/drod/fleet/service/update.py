@@ -18,7 +18,7 @@ from drod.data.tasks import TaskPlan
 from drod.deploy.models import chunks, open_model
 from drod.fleet import wire
 from drod.fleet.server_app.client_manager import ClientManager
-from drod.fleet.server_app.dispatcher import Check, Dispatcher, Instruction, Response, WaitPolicy, _Exchange
+from drod.fleet.server_app.dispatcher import Check, Dispatcher, Exchange, Instruction, Response, WaitPolicy
 from drod.fleet.server_app.record import FleetRecord, new_plan
 from drod.fleet.server_app.remote import has_shapes, remote_learner
 from drod.fleet.server_app.source import FleetClients
@@ -73,7 +73,7 @@ class UpdateDispatcher(Dispatcher):
         update.abandon_without(missing & update.needed, label)
         return responses
 
-    def _is_working(self, name: str, exchange: _Exchange) -> bool:
+    def _is_working(self, name: str, exchange: Exchange) -> bool:
         return name in self._update.needed or super()._is_working(name, exchange)
 
     def _quorum(self) -> int:
