@@ -34,7 +34,7 @@ def test_a_version_that_cannot_be_exported_is_refused(frozen, monkeypatch):
     def fail(*arguments):
         raise drod.DrodError("Its logits are off.")
 
-    monkeypatch.setattr("drod.fleet.service.versions.export_tier", fail)
+    monkeypatch.setattr("drod.fleet.service.exporter.export_tier", fail)
     frozen.drop("hall", CLASSES, 2)
     status = frozen.settle()
     assert (status.version, status.batches[4].state) == (1, "set aside")
@@ -133,7 +133,7 @@ def test_a_full_disk_in_an_update_stops_the_server_and_loses_nothing(frozen, mon
         return replace(partial, path)
 
     monkeypatch.setattr(Path, "replace", fail_once_for_each_name)
-    while "model.onnx" not in failed or "service.json" not in failed:
+    while not {"service.json", "results.json", "model.onnx"} <= failed:
         with pytest.raises(drod.DrodError, match="No space left"):
             frozen.start().settle()
     failed.update(path.name for path in frozen.root.rglob("*"))
