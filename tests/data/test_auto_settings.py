@@ -57,7 +57,8 @@ def test_digits_are_neither_flipped_nor_enlarged():
 
 
 def test_cifar100_gets_the_laptop_preset(cifar100):
-    assert load_settings("paper", suggest(cifar100)) == load_settings("laptop")
+    laptop = load_settings("laptop", {"continual.buffer_cap": 10_000})
+    assert load_settings("paper", suggest(cifar100)) == laptop
 
 
 def test_a_manifests_clients_and_tasks_are_used(manifest):
