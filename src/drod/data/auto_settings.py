@@ -57,7 +57,7 @@ def suggest_settings(
 ) -> dict[str, Any]:
     """Dotted settings that suit `source` on two cores. Keys in `overrides` are respected and left out.
 
-    Without `safeguards`, they are what version 0.1 chose, for resuming its runs.
+    Without `safeguards`, they are what version 0.1.0 chose, for resuming its runs.
     """
     given = flatten(overrides)
     chosen: dict[str, Any] = {"data.crop_padding": 0}

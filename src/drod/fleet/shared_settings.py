@@ -55,6 +55,6 @@ def agreed_settings(own: Settings, plugin_digests: Mapping[str, str], server: Ha
 
 
 def _shared(settings: Settings) -> dict[str, Any]:
-    # Version 0.1 has no intensity range, and its machines can join a run that sets none.
+    # Version 0.1.0 has no intensity range, and its machines can join a run that sets none.
     unshared = _LOCAL if settings.data.intensity_range else (*_LOCAL, "data.intensity_range")
     return {key: value for key, value in defining(settings).items() if key not in unshared}

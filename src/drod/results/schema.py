@@ -156,7 +156,7 @@ class OldAndNew(_Record):
     old_images: int | None = None
     """How many images `old` is of."""
     old_rescored: float | None = None
-    """The earlier run's accuracy on those same images. Version 0.1 measured neither."""
+    """The earlier run's accuracy on those same images. Version 0.1.0 measured neither."""
 
     @property
     def before(self) -> float | None:

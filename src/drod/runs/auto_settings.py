@@ -26,7 +26,7 @@ def choose_settings(
 ) -> Settings:
     """For the trained learner. The user's `overrides` win, and every other choice is told to `display`.
 
-    If version 0.1 began this very run in one of the folders `may_resume`, its choices stand.
+    If version 0.1.0 began this very run in one of the folders `may_resume`, its choices stand.
     """
     from drod.nn.pretrained.source import network_settings
     from drod.runs.pretrained_start import FINE_TUNING

@@ -1,4 +1,4 @@
-"""Version 0.1 read some data otherwise. Its runs go on with the images that they began with."""
+"""Version 0.1.0 read some data otherwise. Its runs go on with the images that they began with."""
 
 from collections.abc import Callable
 from contextlib import suppress

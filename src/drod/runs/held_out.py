@@ -19,7 +19,7 @@ PIXELS_FILE = Path("checkpoint", "held_out.npy")
 LABELS_FILE = Path("checkpoint", "held_out.safetensors")
 HELD_OUT_FORMAT = 1
 SEEN_FILE = Path("checkpoint", "seen.safetensors")
-"""The signatures of the images that were trained on and scored. Version 0.1 did not write it."""
+"""The signatures of the images that were trained on and scored. Version 0.1.0 did not write it."""
 SEEN_FORMAT = 1
 
 _HINT = "Delete the run's report.html, and repeat its command to write it again."

@@ -55,7 +55,7 @@ class SimulatedClients:
         if parent and predates_checks(as_path(data.extends) / CONFIG_FILE):
             data = without_grouping(data)
         if predates_checks(self._out / CONFIG_FILE) and (begun := _stored_fingerprint(self._out, settings)):
-            learnt = ()  # version 0.1 held out of an extension as of a first run
+            learnt = ()  # version 0.1.0 held out of an extension as of a first run
             read = partial(self._read, settings, parent, learnt)
             data = read_as_begun(data, read, lambda scenario: scenario.fingerprint == begun)
         return self._read(settings, parent, learnt, data, self._display)

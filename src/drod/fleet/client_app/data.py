@@ -60,7 +60,7 @@ class OwnDataset:
 
         if is_as_begun(scenario):
             return scenario
-        # Version 0.1 held out of an extension as of a first run.
+        # Version 0.1.0 held out of an extension as of a first run.
         released = read(read_as_begun(data, read, is_as_begun), Display())
         return released if is_as_begun(released) else scenario
 
