@@ -1,6 +1,7 @@
 """The tables of frozen encoders, and the README's comparison of the two learners."""
 
 from collections.abc import Callable
+from math import nan
 from statistics import fmean
 
 from docs.rebuild.markdown import NOT_RUN, spread, table
@@ -58,7 +59,7 @@ def frozen_probabilities() -> str:
     columns: dict[str, tuple[Callable[[Probabilities], float], str]] = {
         "Calibration error": (lambda own: own.calibration_error or 0, ".3f"),
         "Sure, %": (lambda own: 100 * own.sure().images / own.images_from[0], ".0f"),
-        "Right when sure, %": (lambda own: 100 * own.sure().hits / own.sure().images, ".1f"),
+        "Right when sure, %": (lambda own: 100 * own.sure().hits / (own.sure().images or nan), ".1f"),
     }
 
     def by_tier(runs: list[Results], figure: Callable[[Probabilities], float], style: str) -> str:
@@ -66,7 +67,7 @@ def frozen_probabilities() -> str:
         return (
             ", ".join(format(fmean(figure(one.probabilities) for one in own), style) for own in tiers)
             or NOT_RUN
-        )
+        ).replace("nan", "–")
 
     rows = (
         [title, *(by_tier(list(runs.values()), *column) for column in columns.values())]
