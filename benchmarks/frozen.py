@@ -36,17 +36,16 @@ def against_onnx_runtime(data: str) -> None:
         (cache := Path(scratch, "cache")).mkdir()
         (cache / "encoders").symlink_to(encoder_files.cache_folder())
 
-        def run(name: str, tasks: int) -> tuple[float, int]:
-            return _in_own_process(cache, _run, data, Path(scratch, name), FLEET | {"data.tasks": tasks})
+        def run(name: str) -> tuple[float, int]:
+            return _in_own_process(cache, _run, data, Path(scratch, name), FLEET | {"data.tasks": 10})
 
-        cold = run("cold", 10)
+        cold = run("cold")
         settings = drod.read_results(Path(scratch, "cold")).config
         rows = {
             "ONNX Runtime alone, on decoded images": _in_own_process(cache, _bare, settings),
             "Decoding the images alone": _in_own_process(Path(scratch, "empty"), _decode, settings),
             "Cold, ten tasks": cold,
-            "Cached, ten tasks": run("ten", 10),
-            "Cached, one task": run("one", 1),
+            "Cached, ten tasks": run("cached"),
         }
     bare = next(iter(rows.values()))[0]
     print_table(
