@@ -7,14 +7,16 @@ import numpy as np
 import torch
 
 from drod.data import Scenario
-from drod.federated.client import Client, ClientState
-from drod.federated.server import Schedule, Server, ServerState
+from drod.exchange.in_process import InProcess
+from drod.exchange.rounds import Exchange
 from drod.methods import Fjord, register
 from drod.methods.experiment import assemble
 from drod.nn.engine import Workers, choose_runtime
 from drod.nn.model import GlobalModel
-from drod.runs.local_transport import LocalTransport
 from drod.settings import Settings
+from drod.trained.local import ClientState
+from drod.trained.rounds import Schedule, ServerState, run_rounds
+from drod.trained.simulation import SimulatedClients
 
 CLASSES = 100
 _GPU_WARM_UP_ROUNDS = 6
@@ -56,11 +58,9 @@ def drod_rounds(settings: Settings, images_per_client: int) -> Iterator[object]:
     model = GlobalModel.from_tensors(ladder, {name: tensor.to(device) for name, tensor in initial.items()})
 
     with Workers(runtime) as workers:
-        client = Client(experiment, ladder, runtime, workers.stopping)
-        transport = LocalTransport(client, states, scenario, runtime, workers)
-        rounds = Server(
-            experiment, Schedule(tasks, settings.train.rounds), ServerState(model), transport
-        ).rounds()
+        clients = SimulatedClients(experiment, ladder, states, scenario, runtime, workers)
+        exchange = Exchange(InProcess(clients, settings), settings)
+        rounds = run_rounds(experiment, Schedule(tasks, settings.train.rounds), ServerState(model), exchange)
         for _ in range(_GPU_WARM_UP_ROUNDS if device.type == "cuda" else 0):
             next(rounds)
         yield

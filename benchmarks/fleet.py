@@ -14,12 +14,12 @@ import psutil
 
 from drod import Display, fleet, load_settings
 from drod.cli.terminal import print_table
+from drod.exchange.payload import to_arrays
 from drod.fleet.flower.client_end import FlowerNode
-from drod.fleet.flower.proxy import public_link
+from drod.fleet.flower.server_end import public_link
+from drod.fleet.folders.address import free_address
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
 from drod.fleet.link import Link
-from drod.fleet.services import free_address
-from drod.fleet.tensors import to_arrays
 from drod.fleet.wire import Arrays, Packet, Result, pack, unpack
 from drod.methods.experiment import assemble
 from drod.nn.model import GlobalModel
@@ -88,7 +88,13 @@ def main() -> None:
     model, rows = GlobalModel.initial(ladder, ladder.layouts[0].initial_weights(seed=0)), []
     with tempfile.TemporaryDirectory() as scratch:
         root, address = Path(scratch, "fleet"), free_address()
-        folders = fleet.init(root, "paper", address=str(address), clients={"echo": 0})
+        folders = fleet.init(
+            root,
+            "paper",
+            address=str(address),
+            clients={"echo": 0},
+            overrides={"privacy.secure_aggregation": False},
+        )
         with public_link(ServerFolder.find(root), address, Display()) as link:
             client = multiprocessing.get_context("spawn").Process(
                 target=echo, args=[folders["echo"]], daemon=True

@@ -1,99 +1,166 @@
 """How often the gate passes honest updates of frozen encoders, and stops wrong labels. No fleet is started.
 
 python -m benchmarks.gate PHOTOS [--set KEY=VALUE]
+
+If the photos are in folders of sites, as PACS's styles are, the sites join one by one.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import typer
 
-from drod import Display, load_settings
+from drod import Display, Settings, load_settings
 from drod.cli.options import SetOption, parse_set
 from drod.cli.terminal import print_table
-from drod.data import load_dataset
-from drod.fleet.service import gate
-from drod.fleet.service.policy import UpdatePolicy
+from drod.data import Split, load_dataset
+from drod.data.digests import digests
+from drod.fleet import gate
 from drod.frozen import encoders as encoder_files
-from drod.frozen.features import Extractor, digests, tier_widths
-from drod.frozen.head import Head, solve_heads
+from drod.frozen.features import Extractor, tier_widths
+from drod.frozen.head import Head
+from drod.frozen.ridge import solve_heads
 from drod.frozen.sums import Sums
 
 DROPS = 30
+DROPS_OF_SITE = 4
 
 
-def drops(labels: np.ndarray, order: str, rng: np.random.Generator) -> Iterator[np.ndarray]:
+class Outcome(NamedTuple):
+    is_held: bool
+    is_refused: bool
+    """By the gate, whether or not it was held."""
+
+
+def features_of(settings: Settings, *splits: Split) -> tuple[list[int], list[np.ndarray]]:
+    """Each tier's width, and each split's features."""
+    encoders = encoder_files.prepare_all(settings.model.encoders, settings.data.image_size, Display())
+    widths = tier_widths(encoders)
+    extractor = Extractor(encoders, encoder_files.cache_folder(), 1)
+    images = (split.images for split in splits)
+    return widths, [extractor.features(widths[0], own, np.arange(len(own)), digests(own)) for own in images]
+
+
+def drops(labels: np.ndarray, order: str, rng: np.random.Generator) -> list[np.ndarray]:
     """Each drop's rows. Classes come whole, or start at a random time and trickle in from then on."""
     start = rng.random(labels.max() + 1)[labels]
     moments = start if order == "whole classes" else 0.8 * start + (1 - 0.8 * start) * rng.random(len(labels))
-    yield from np.array_split(np.argsort(moments, kind="stable"), DROPS)
+    return np.array_split(np.argsort(moments, kind="stable"), DROPS)
+
+
+def drops_by_site(sites: np.ndarray, seed: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """The seed decides which site is the first."""
+    first = seed % (sites.max() + 1)
+    for site in [first, *rng.permutation(np.setdiff1d(sites, first))]:
+        yield from np.array_split(rng.permutation(np.flatnonzero(sites == site)), DROPS_OF_SITE)
 
 
 @dataclass
 class Fleet:
-    """One site in each tier, which take turns to bring a drop."""
-
     features: np.ndarray
     labels: np.ndarray
-    is_held: np.ndarray
+    is_held_out: np.ndarray
     penalty: float
     totals: list[Sums]
     heads: list[Head] = field(default_factory=list)
-    earlier: list[np.ndarray] = field(default_factory=list)
-    """Each drop's held-out rows."""
+    debts: dict[int, gate.Debt] = field(default_factory=lambda: defaultdict(gate.Debt))
+    earlier: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    """Each drop's tier and held-out rows."""
 
-    def update(self, rows: np.ndarray, given: np.ndarray, keep: bool) -> tuple[bool, bool]:
-        """Whether the gate refuses `rows` with the labels `given`, and whether it doubts those."""
-        tiers, old, held = len(self.totals), len(self.totals[0].counts), self.is_held[rows]
-        site, classes = len(self.earlier) % tiers, max(old, given[~held].max() + 1)
+    @property
+    def classes(self) -> list[str]:
+        return list(map(str, range(len(self.totals[0].counts))))
+
+    def judges(self, tier: int) -> np.ndarray:
+        rows = np.concatenate([np.zeros(0, int), *(rows for own, rows in self.earlier if own <= tier)])
+        return rows[self.labels[rows] < len(self.classes)]
+
+    def doubts(self, tier: int, rows: np.ndarray, given: np.ndarray) -> bool:
+        old = len(self.classes)
+        judges = self.judges(tier)
+        labels = self.labels[judges]
+        hits = labels[self.heads[tier].logits(self.features[judges]).argmax(axis=1) == labels]
+        counts = (np.bincount(some, minlength=old).tolist() for some in (hits, labels))
+        if not (expected := list(gate.expected_accuracy(self.classes, *counts).values())):
+            return False
+        logits = self.heads[tier].logits(self.features[rows[given < old]])
+        return bool(gate.doubt_labels(logits, given[given < old], np.array(expected)))
+
+    def update(self, tier: int, rows: np.ndarray, given: np.ndarray, keep: bool) -> Outcome:
+        """A site of `tier` brings `rows` with the labels `given`. With `keep`, they always go in."""
+        old = self.classes
+        trained = ~self.is_held_out[rows]
+        classes = max(len(old), given[trained].max() + 1)
         totals = [total.with_classes(classes) for total in self.totals]
-        totals[site] += Sums.of(self.features[rows[~held], : totals[site].features], given[~held], classes)
-        heads, by_tier, is_doubted = solve_heads(totals, self.penalty, np.float32), [], False
-        for tier, pair in enumerate(zip(self.heads, heads, strict=False)):
-            own = np.concatenate([one for day, one in enumerate(self.earlier) if day % tiers <= tier])
-            earlier, new = (
-                gate.paired_counts(
-                    labels[labels < old], *(head.logits(self.features[some[labels < old]]) for head in pair)
-                )
-                for some, labels in ((own, self.labels[own]), (rows[held], given[held]))
+        totals[tier] += Sums.of(
+            self.features[rows[trained], : totals[tier].features], given[trained], classes
+        )
+        heads = solve_heads(totals, self.penalty, np.float32)
+        verdicts = []
+        debts = defaultdict(gate.Debt)
+        for index, pair in enumerate(zip(self.heads, heads, strict=False)):
+            judges = self.judges(index)
+            counts = gate.paired_counts(
+                self.labels[judges], *(head.logits(self.features[judges]) for head in pair)
             )
-            by_tier.append(earlier)
-            is_doubted |= site <= tier and bool(gate.doubt_labels(earlier, new))
-        taught, margin = set(given[~held]), UpdatePolicy.margin
-        verdicts = [gate.judge(counts, taught, classes - old, margin, is_doubted) for counts in by_tier]
+            debt = self.debts[index]
+            verdicts.append(
+                gate.judge(counts, old, set(given[trained]), classes - len(old), gate.MARGIN, debt)
+            )
+            debts[index] = debt.after(counts, old)
+        outcome = Outcome(bool(self.heads) and self.doubts(tier, rows, given), gate.refuses(verdicts))
         if keep:
-            self.totals, self.heads, self.earlier = totals, heads, [*self.earlier, rows[held]]
-        return gate.refuses(verdicts), is_doubted
+            self.totals = totals
+            self.heads = heads
+            self.debts = defaultdict(gate.Debt) if outcome.is_refused else debts
+            self.earlier.append((tier, rows[~trained]))
+        return outcome
 
 
 def main(photos: str, seeds: int = 3, assignments: SetOption = None) -> None:
     settings = load_settings("frozen", {"data.source": photos} | parse_set(assignments))
-    encoders = encoder_files.prepare_all(settings.model.encoders, settings.data.image_size, Display())
-    train, widths = load_dataset(settings.data, Display()).train, tier_widths(encoders)
-    every, extractor = np.arange(len(train.labels)), Extractor(encoders, encoder_files.cache_folder(), 1)
-    features = extractor.features(widths[0], train.images, every, digests(train.images))
-    outcomes: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
-    for order, seed in product(("whole classes", "a trickle"), range(seeds)):
+    train = load_dataset(settings.data, Display()).train
+    widths, (features,) = features_of(settings, train)
+    outcomes: dict[str, list[Outcome]] = defaultdict(list)
+    orders = ("whole classes", "a trickle") if train.clients is None else ("sites one by one",)
+    for order, seed in product(orders, range(seeds)):
         rng = np.random.default_rng(seed)
-        arrivals, is_held = list(drops(train.labels, order, rng)), rng.random(len(every)) < 0.2
-        taught = np.concatenate([rows[~is_held[rows]] for rows in arrivals])
+        if train.clients is None:  # one site in each tier, which take turns
+            arrivals = drops(train.labels, order, rng)
+            tiers = np.arange(DROPS) % len(widths)
+        else:
+            arrivals = list(drops_by_site(train.clients, seed, rng))
+            tiers = np.arange(len(arrivals)) // DROPS_OF_SITE % len(widths)
+        is_held_out = rng.random(len(features)) < 0.2
+        taught = np.concatenate([rows[~is_held_out[rows]] for rows in arrivals])
         labels = np.argsort(list(dict.fromkeys(train.labels[taught])))[train.labels]
-        fleet = Fleet(features, labels, is_held, settings.model.penalty, [Sums.zeros(0, n) for n in widths])
-        fleet.update(arrivals[0], labels[arrivals[0]], keep=True)
+        fleet = Fleet(
+            features, labels, is_held_out, settings.model.penalty, [Sums.zeros(0, n) for n in widths]
+        )
+        fleet.update(tiers[0], arrivals[0], labels[arrivals[0]], keep=True)
         for day, rows in enumerate(arrivals[1:], 1):
-            if order == "a trickle" and day in (5, 10, 15, 20):
-                for size in (1, 10):
-                    wrong = np.concatenate(arrivals[day : day + size])
-                    wrong = wrong[labels[wrong] < (known := len(fleet.totals[0].counts))]
-                    outcome = fleet.update(wrong, (labels[wrong] + 1) % known, keep=False)
-                    outcomes[f"Wrong labels, {size} of {DROPS} drops at once"].append(outcome)
-            outcomes[f"Honest, {order}"].append(fleet.update(rows, labels[rows], keep=True))
+            if order != "whole classes" and day % 5 == 0:
+                own = rows[labels[rows] < (known := len(fleet.classes))]
+                wrong = {
+                    "All labels wrong": (labels[own] + 1) % known,
+                    "Labels at random": rng.integers(0, known, len(own)),
+                }
+                for name, given in wrong.items():
+                    outcomes[name].append(fleet.update(tiers[day], own, given, keep=False))
+            outcomes[f"Honest, {order}"].append(fleet.update(tiers[day], rows, labels[rows], keep=True))
     print_table(
-        ["Updates", "Tried", "Refused", "Doubted"],
-        ([name, *map(str, (len(found), *np.sum(found, axis=0)))] for name, found in sorted(outcomes.items())),
+        ["Updates", "Tried", "Held", "Refused", "Neither"],
+        (
+            [
+                name,
+                *map(str, (len(found), *np.sum(found, axis=0), sum(not any(outcome) for outcome in found))),
+            ]
+            for name, found in sorted(outcomes.items())
+        ),
     )
 
 

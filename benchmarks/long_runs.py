@@ -12,9 +12,9 @@ import drod
 from benchmarks.federation import random_images
 from benchmarks.race import own_process, peak_bytes
 from drod.cli.terminal import print_line, print_table
-from drod.federated.memory import run_bytes
 from drod.methods.experiment import assemble
 from drod.nn.engine import choose_runtime
+from drod.trained.memory import run_bytes
 
 _CLASSES, _TASK_COUNTS = 372, (20, 186)
 # Large images and a tiny network, so that the buffer is nearly all of the memory.

@@ -13,7 +13,7 @@ from pathlib import Path
 import drod
 from drod import fleet
 from drod.cli.terminal import print_table
-from drod.fleet.services import free_address
+from drod.fleet.folders.address import free_address
 from drod.settings.keys import parse_assignments
 
 # A child's peak starts from its parent's, so a small process stands between.
@@ -34,6 +34,7 @@ def main() -> None:
     own = [sys.executable, "-m", "drod"]
     overrides = {"data.tasks": 2, "fleet.roster": {f"tier{tier}": tier for tier in given.tiers}}
     overrides |= ({} if given.preset == "frozen" else {"train.rounds": 1}) | parse_assignments(given.set)
+    overrides["privacy.secure_aggregation"] = False
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch, "fleet")
         folders = fleet.init(

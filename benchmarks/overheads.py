@@ -19,7 +19,7 @@ from benchmarks.federation import random_images
 from benchmarks.race import own_process, peak_bytes
 from drod.cli.terminal import print_table
 from drod.data import load_dataset
-from drod.runs.checkpoint import read_checkpoint
+from drod.trained.checkpoint import read_checkpoint
 
 _PARTS = {
     "Data": [

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.relay import Relay
 from drod import fleet
-from drod.fleet.services import free_address
+from drod.fleet.folders.address import free_address
 
 SECONDS_TO_SETTLE, SECONDS_COUNTED = 1080, 720
 SECONDS_UP, SECONDS_DOWN = 180, (5, 30, 5, 200, *[5, 5, 30] * 9)
@@ -29,7 +29,14 @@ def behind_relay(
     with ExitStack() as stack:
         root, listener = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_address()
         relay = stack.enter_context(closing(Relay(listener, rate)))
-        folders = fleet.init(root / "fleet", *init, data=data, address=str(relay.address), clients=clients)
+        folders = fleet.init(
+            root / "fleet",
+            *init,
+            data=data,
+            address=str(relay.address),
+            clients=clients,
+            overrides={"privacy.secure_aggregation": False},
+        )
         for command in (
             ["server", root / "fleet", "--listen", str(listener), "--quorum", "1", "--deadline", "86400"],
             ["client", folders["far"], "--data", data],

@@ -1,20 +1,29 @@
-"""What privacy costs. `python -m benchmarks.privacy cost CIFAR100`, or `accuracy PHOTOS`."""
+"""What privacy costs. `python -m benchmarks.privacy cost CIFAR100`, or `accuracy` or `service PHOTOS`."""
 
 import math
 import tempfile
 import time
 from contextlib import suppress
+from itertools import product
 from statistics import fmean, median, stdev
 
 import numpy as np
 import typer
 
 import drod
+from benchmarks.gate import DROPS, drops, features_of
 from drod.cli.options import SetOption
 from drod.cli.terminal import print_table
+from drod.data import load_dataset
 from drod.data.formats import open_source
+from drod.fleet.service.policy import photos_short_of_noise
+from drod.fleet.service.record import ServiceRecord
+from drod.fleet.wire import Report
+from drod.frozen.noisy import class_sums, nearest_mean_heads, plan_noise
 from drod.privacy.noise import noise_multiplier
+from drod.privacy.thresholds import counting_step
 from drod.settings.keys import parse_assignments
+from drod.settings.privacy import PrivacySettings
 
 app = typer.Typer()
 
@@ -94,6 +103,64 @@ def accuracy(photos: str, runs: int = 3, assignments: SetOption = None) -> None:
                 )
         rows.append([name, *(f"{fmean(tier):.1f} ± {stdev(tier):.1f}" for tier in zip(*found, strict=True))])
     print_table(["", "Tier 0", "Tier 1", "Tier 2"], rows)
+
+
+def _updates(owners: np.ndarray, arrivals: list[np.ndarray], record: ServiceRecord) -> dict[int, np.ndarray]:
+    """The rows of each update that the service's own rule starts, by the drop after which it does."""
+    step = counting_step(record.privacy)
+    updates = {}
+    waiting = arrivals[0][:0]
+    for day, rows in enumerate(arrivals, 1):
+        waiting = np.concatenate([waiting, rows])
+        counts = np.bincount(owners[waiting]).tolist()
+        if photos_short_of_noise(record, (Report(steps=count // step) for count in counts)) <= 0:
+            updates[day] = waiting
+            waiting = waiting[:0]
+    return updates
+
+
+@app.command()
+def service(photos: str, runs: int = 3) -> None:
+    """Ten clients under secure aggregation and ε = 8 get the training photos in 30 drops.
+
+    No fleet is started. The noise is NumPy's, with the variance of all the clients' shares.
+    """
+    settings = drod.load_settings("frozen", {"data.source": photos})
+    dataset = load_dataset(settings.data, drod.Display())
+    labels = dataset.train.labels
+    privacy = PrivacySettings(secure_aggregation=True, epsilon=8, classes=dataset.classes)
+    record = ServiceRecord(id="0" * 8, learner="frozen", server="", privacy=privacy)
+    widths, (features, test_features) = features_of(settings, dataset.train, dataset.test)
+    tiers = np.repeat([0, 1, 2], [3, 3, 4])
+    blocks = plan_noise({str(client): tier for client, tier in enumerate(tiers.tolist())}, privacy, widths)
+    table = []
+    for order, spread in product(("at random", "a trickle", "whole classes"), ("all clients", "one client")):
+        found, days = [], []
+        for seed in range(runs):
+            rng = np.random.default_rng(seed)
+            shuffled = np.array_split(rng.permutation(len(labels)), DROPS)
+            arrivals = shuffled if order == "at random" else drops(labels, order, rng)
+            owners = rng.integers(0, len(tiers), len(labels))
+            for day, rows in enumerate(arrivals if spread == "one client" else ()):
+                owners[rows] = day % len(tiers)
+            sums = np.zeros((len(dataset.classes), widths[0]))
+            for rows in (updates := _updates(owners, arrivals, record)).values():
+                own = (rows[tiers[owners[rows]] == tier] for tier in range(len(widths)))
+                chunks = (
+                    (labels[some], features[some, :width]) for some, width in zip(own, widths, strict=True)
+                )
+                sums += class_sums(chunks, len(sums), widths)
+                for block in blocks:
+                    part = sums[:, block.columns]
+                    part += rng.normal(0, block.scale * math.sqrt(len(block.quota.names)), part.shape)
+            heads = nearest_mean_heads(sums, widths)
+            found.append(
+                [100 * np.mean(head.logits(test_features).argmax(1) == dataset.test.labels) for head in heads]
+            )
+            days.append("+".join(map(str, updates)))
+        accuracies = (f"{fmean(tier):.1f} ± {stdev(tier):.1f}" for tier in zip(*found, strict=True))
+        table.append([order, spread, ", ".join(days), *accuracies])
+    print_table(["Classes", "A drop goes to", "Updates after drops", "Tier 0", "Tier 1", "Tier 2"], table, 3)
 
 
 if __name__ == "__main__":

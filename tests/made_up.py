@@ -3,9 +3,8 @@
 from html.parser import HTMLParser
 from statistics import fmean
 
-from drod.results.derived import with_derived
 from drod.results.document import text_of
-from drod.results.schema import RESULTS_FILE, Results, Scores, Seconds, TierResult
+from drod.results.schema import RESULTS_FILE, Results, Scores, Seconds, TierResult, with_derived
 from drod.settings import load_settings, to_toml
 
 

@@ -1,13 +1,14 @@
 """`pip install ./device`: the same source, with fewer dependencies."""
 
-import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
+from hatchling.metadata.core import ProjectMetadata
+from hatchling.plugin.manager import PluginManager
 
+from drod._utils.extras import MODULES
 from drod.cli import NOT_ON_DEVICES
 
 ROOT = Path(__file__).parents[1]
@@ -15,7 +16,12 @@ ABSENT = (*NOT_ON_DEVICES, "pyarrow", "onnx", "onnxscript", "prometheus_client",
 
 
 def project(folder):
-    return tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
+    """The metadata that pip is given."""
+    return ProjectMetadata(str(folder), PluginManager())
+
+
+def by_name(requirements):
+    return {requirement.name.replace("-", "_"): requirement for requirement in requirements.values()}
 
 
 def on_a_device(program, *arguments):
@@ -29,21 +35,36 @@ def drod_on_a_device(*arguments):
 
 
 def test_the_device_has_the_projects_own_version_and_requirements_less_the_heavy_ones():
-    full, device = project(ROOT), project(ROOT / "device")
-    for key in ("name", "version", "requires-python", "license", "scripts"):
-        assert device[key] == full[key]
-    extras = full["optional-dependencies"]
-    wanted = {*full["dependencies"], *extras["flower"], *extras["onnx"]}
-    assert set(device["dependencies"]) == {one for one in wanted if re.match(r"[\w-]+", one)[0] not in ABSENT}
-    assert set(device["optional-dependencies"]["parquet"]) < wanted
+    full = project(ROOT)
+    device = project(ROOT / "device")
+    assert (device.name, device.version) == (full.name, full.version)
+    assert device.core.scripts == {"drod": "drod.cli:main"}
+    extras = full.core.optional_dependencies_complex
+    wanted = by_name(full.core.dependencies_complex | extras["flower"] | extras["onnx"])
+    assert by_name(device.core.dependencies_complex) == {
+        name: requirement for name, requirement in wanted.items() if name not in ABSENT
+    }
+    assert device.core.optional_dependencies == {
+        "parquet": [str(wanted["pyarrow"])],
+        "privacy": list(extras["privacy"]),
+    }
+
+
+def test_every_extra_that_an_error_can_name_exists():
+    assert MODULES.keys() == project(ROOT).core.optional_dependencies.keys() - {"dev"}
 
 
 def test_every_module_of_a_frozen_client_imports_without_the_heavy_packages():
     source = ROOT / "src"
     paths = [*source.glob("drod/data/**/*.py"), *source.glob("drod/fleet/client_app/**/*.py")]
     names = {".".join(path.relative_to(source).with_suffix("").parts) for path in paths}
-    names -= {"drod.fleet.client_app.trainer", "drod.fleet.client_app.store"}
-    names |= {"drod.cli", "drod.deploy.frozen", "drod.deploy.evaluation", "drod.deploy.prediction"}
+    names |= {
+        "drod.cli",
+        "drod.frozen.photos",
+        "drod.frozen.export",
+        "drod.deploy.evaluation",
+        "drod.deploy.prediction",
+    }
     imported = on_a_device(f"import {', '.join(name.removesuffix('.__init__') for name in names)}")
     assert imported.returncode == 0, imported.stderr
 

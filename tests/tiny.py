@@ -8,15 +8,15 @@ import torch
 from recorder import Recorder
 
 import drod
-from drod.federated.client import Client, ClientState, Shard
-from drod.federated.messages import Request
 from drod.methods.clock import Clock
 from drod.methods.continual import Batch, Classes
 from drod.methods.experiment import assemble
 from drod.nn.engine import choose_runtime
 from drod.nn.model import GlobalModel
 from drod.nn.tensors import prefixed
-from drod.runs.model_file import read_model
+from drod.trained.local import ClientState, Responder, Shard
+from drod.trained.messages import Request
+from drod.trained.model import read_model
 
 CLASSES = 6
 TINY = {
@@ -92,7 +92,7 @@ class Bench:
         self.empty_state = ClientState.empty(self.settings.data.image_size, CLASSES, torch.device("cpu"))
 
     def client(self):
-        return Client(self.experiment, self.ladder, self.runtime, threading.Event())
+        return Responder(self.experiment, self.ladder, self.runtime, threading.Event())
 
     def request(self, tier=0, task=0, round=0, kind="train", extra=None, threshold=0.0):
         tensors = prefixed("weights", self.model.tiers[tier].selection.extract(self.model.weights))

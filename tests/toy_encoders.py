@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import drod
-from drod.runs.frozen_files import read_checkpoint
+from drod.frozen.checkpoint import read_checkpoint
 
 WIDTHS = (6, 10, 12)
 """Of each encoder alone, largest tier first."""

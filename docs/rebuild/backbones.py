@@ -12,10 +12,10 @@ def backbones() -> str:
             runs = {
                 seed: run for seed, run in seeds_of(arm | {"model.backbone": backbone}).items() if not seed
             }
-            rows.append(
-                [f"`{backbone}`, {name_of(arm)}", *(spread(runs, one) for one in FLEET_AND_TIERS.values())]
-            )
-    return table(["Class-IL at `laptop`, seed 0", *FLEET_AND_TIERS], rows)
+            if runs:
+                scores = [spread(runs, score) for score in FLEET_AND_TIERS.values()]
+                rows.append([f"`{backbone}`, {name_of(arm)}", *scores])
+    return table(["At `laptop`, seed 0", *FLEET_AND_TIERS], rows)
 
 
 TABLES = (backbones,)

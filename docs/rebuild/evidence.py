@@ -63,7 +63,7 @@ def ranked_arms() -> list[Changes]:
 def headline() -> str:
     rows = (
         [name_of(arm), spread(seeds_of(arm)), spread(seeds_of(arm, "paper")), _published_entries(arm)[0]]
-        for arm in (PLUS2, PLUS, DROD, WIDTH, SHORTCUT)
+        for arm in (DROD, WIDTH, SHORTCUT, PLUS, PLUS2)
     )
     return table(["Class-IL", "Ours, `laptop`", "Ours, `paper`", "Published"], rows)
 

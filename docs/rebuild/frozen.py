@@ -51,11 +51,7 @@ def learners() -> str:
     return table(["Class-IL on Caltech", *TIERS], rows)
 
 
-def frozen_accuracy() -> str:
-    return table(["Class-IL", *TIERS], ([title, *_class_il(runs)] for title, runs in _experiments().items()))
-
-
-def frozen_probabilities() -> str:
+def frozen_figures() -> str:
     columns: dict[str, tuple[Callable[[Probabilities], float], str]] = {
         "Calibration error": (lambda own: own.calibration_error or 0, ".3f"),
         "Sure, %": (lambda own: 100 * own.sure().images / own.images_from[0], ".0f"),
@@ -70,10 +66,10 @@ def frozen_probabilities() -> str:
         ).replace("nan", "–")
 
     rows = (
-        [title, *(by_tier(list(runs.values()), *column) for column in columns.values())]
+        [title, *_class_il(runs), *(by_tier(list(runs.values()), *column) for column in columns.values())]
         for title, runs in _experiments().items()
     )
-    return table(["Tiers 0, 1, 2", *columns], rows)
+    return table(["Class-IL", *TIERS, *columns], rows)
 
 
-TABLES = (learners, frozen_accuracy, frozen_probabilities)
+TABLES = (learners, frozen_figures)

@@ -1,7 +1,7 @@
 """The tables of the page on the recipes."""
 
 from docs.rebuild.frozen import TRAINED
-from docs.rebuild.markdown import score_table, table
+from docs.rebuild.markdown import NOT_RUN, score_table, table
 from docs.rebuild.runs import (
     DROD,
     FLEET_AND_TIERS,
@@ -16,13 +16,19 @@ from docs.rebuild.runs import (
     seeds_of,
     task_il,
 )
-from drod.results.labels import decimal
-
-Cases = dict[str, tuple[Changes, str, int]]
-"""For each row's title, a run's changes, preset and seed."""
 
 SCORES = {**FLEET_AND_TIERS, "Task-IL": task_il, "Forgetting": forgetting}
 FASHION: Changes = {"data.source": "data/fashion-mnist", "data.tasks": 5}
+RECIPES = {"The `paper` recipe": DROD, "`plus`": PLUS, "`plus2`": PLUS2}
+CONDITIONS: dict[str, tuple[Changes, str, int]] = {
+    **{f"CIFAR-100, seed {seed}": ({}, "laptop", seed) for seed in SEEDS},
+    "CIFAR-100, Dirichlet α = 0.3": ({"data.partition": "dirichlet", "data.alpha": 0.3}, "laptop", 0),
+    "CIFAR-100 at the `paper` preset": ({}, "paper", 0),
+    "Fashion-MNIST in 5 tasks": (FASHION, "laptop", 0),
+    "Fashion-MNIST, `joint`": (FASHION | {"continual.method": "joint"}, "laptop", 0),
+    "Caltech, a ResNet from nothing": (TRAINED, "paper", 0),
+}
+"""For each row's title, a run's changes, preset and seed."""
 INGREDIENTS: dict[str, Changes] = {
     "+ `train.prior_correction`": {"train.prior_correction": True},
     "+ `train.recalibrate`": {"train.recalibrate": True},
@@ -34,44 +40,16 @@ INGREDIENTS: dict[str, Changes] = {
 
 
 def recipes() -> str:
-    return score_table("DROD with", {"The `paper` recipe": DROD, "`plus`": PLUS, "`plus2`": PLUS2}, SCORES)
-
-
-_SEEDS_AND_SKEW: Cases = {
-    **{f"CIFAR-100, seed {seed}": ({}, "laptop", seed) for seed in SEEDS},
-    "CIFAR-100, Dirichlet α = 0.3": ({"data.partition": "dirichlet", "data.alpha": 0.3}, "laptop", 0),
-}
-
-
-def _gains(heading: str, old: Changes, new: Changes, cases: Cases) -> str:
-    rows = []
-    for title, (data, preset, seed) in cases.items():
-        before, after = (seeds_of(data | recipe, preset)[seed] for recipe in (old, new))
-        changes = [f"{score(before):.1f} → {score(after):.1f}" for score in FLEET_AND_TIERS.values()]
-        rows.append([title, decimal(class_il(after) - class_il(before), "+z.1f"), *changes])
-    return table([heading, "Lead", *FLEET_AND_TIERS], rows)
+    return score_table("DROD with", RECIPES, SCORES)
 
 
 def conditions() -> str:
-    others: Cases = {
-        "Fashion-MNIST in 5 tasks": (FASHION, "laptop", 0),
-        "CIFAR-100 at the `paper` preset": ({}, "paper", 0),
-    }
-    return _gains("The `paper` recipe → `plus`", DROD, PLUS, _SEEDS_AND_SKEW | others)
-
-
-def second_conditions() -> str:
-    photos: Cases = {"Caltech, with the settings that `--data` chooses": (TRAINED, "paper", 0)}
-    return _gains("`plus` → `plus2`", PLUS, PLUS2, _SEEDS_AND_SKEW | photos)
-
-
-def fashion_bound() -> str:
-    arms = {
-        "The `paper` recipe, ER": DROD,
-        "The same, with `continual.method=joint`": {"continual.method": "joint"},
-        "`plus`, ER": PLUS,
-    }
-    return score_table("Fashion-MNIST", {title: FASHION | arm for title, arm in arms.items()})
+    """Each recipe's class-IL in single runs."""
+    rows = []
+    for title, (changes, preset, seed) in CONDITIONS.items():
+        runs = [seeds_of(changes | recipe, preset).get(seed) for recipe in RECIPES.values()]
+        rows.append([title, *(f"{class_il(run):.1f}" if run else NOT_RUN for run in runs)])
+    return table(["Class-IL", *RECIPES], rows)
 
 
 def ingredients() -> str:
@@ -96,4 +74,4 @@ def traffic() -> str:
     return table(["`plus` against the `paper` recipe", *TIERS], rows)
 
 
-TABLES = (recipes, conditions, second_conditions, fashion_bound, ingredients, traffic)
+TABLES = (recipes, conditions, ingredients, traffic)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from drod import Results, load_settings, read_results
+from drod.learners import learner_for
 from drod.results.labels import method_name
-from drod.runs.learner import learner_for
 from drod.studies.ignored_settings import shared_by_seeds
 
 ROOT = Path(__file__).parents[2]

@@ -47,8 +47,7 @@ def run(
     """
     shown = display or Display()
     data = _source(data, shown, test, clients)
-    earlier = Path("runs").glob(f"{_folder_stem(data or '')}-*") if out is None else [as_path(out)]
-    settings = resolve_settings(config, data, overrides, shown, earlier)
+    settings = resolve_settings(config, data, overrides, shown, None if out is None else as_path(out))
     folder = default_folder(config, settings) if out is None else as_path(out)
     return _train(settings, folder, on_round, display)
 
@@ -129,8 +128,8 @@ def load(run: Source, *, tier: int = 0, plugins: Plugins = ()) -> "Network":
 
     Here and in `predict`, `evaluate` and `export`, `plugins` names the plugin that has the run's backbone.
     """
-    from drod.deploy.models import load_backbones
     from drod.deploy.module import load_network
+    from drod.runs.model import load_backbones
 
     load_backbones(plugins)
     return load_network(as_path(run), tier)
@@ -145,8 +144,8 @@ def predict(
     display: Display | None = None,
 ) -> list[Prediction]:
     """The likeliest class of each of `images`, which are files or folders of them."""
-    from drod.deploy.models import load_backbones
     from drod.deploy.prediction import predict_files
+    from drod.runs.model import load_backbones
 
     load_backbones(plugins)
     paths = [images] if isinstance(images, str | os.PathLike) else images
@@ -163,7 +162,7 @@ def evaluate(
 ) -> Evaluation:
     """Score each tier on the labelled images in `data`, or else on the run's held-out images."""
     from drod.deploy.evaluation import evaluate_run
-    from drod.deploy.models import load_backbones
+    from drod.runs.model import load_backbones
 
     load_backbones(plugins)
     display = display or Display()
@@ -186,8 +185,8 @@ def export(
 
     The check, and the calibration of `int8`, use the images in `data`, or else the run's held-out images.
     """
-    from drod.deploy.models import load_backbones
     from drod.deploy.tier_export import export_tier
+    from drod.runs.model import load_backbones
 
     load_backbones(plugins)
     display = display or Display()
@@ -197,12 +196,13 @@ def export(
 
 
 def _train(settings: Settings, folder: Path, on_round: "OnRound | None", display: Display | None) -> Results:
+    from drod.learners import learner_for
     from drod.runs.simulator import simulate
 
     if not (on_round is None or callable(on_round)):
         raise DrodError(f"on_round must be a function that takes a round's record, and not {on_round!r}.")
     shown = display or Display()
-    results = simulate(settings, folder, shown, on_round)
+    results = simulate(learner_for(settings), settings, folder, shown, on_round)
     if results.forgetting_note and not display:  # the command prints it under its table
         shown.warn(results.forgetting_note)
     shown.note(f"The model, the results and report.html are in {folder}.")
@@ -214,30 +214,39 @@ def resolve_settings(
     data: Source | None,
     overrides: Mapping[str, Any] | None,
     display: Display,
-    may_resume: Iterable[Path] = (),
+    out: Path | None = None,
     has_data: bool = True,
 ) -> Settings:
-    """`has_data` is false where `data.source` does not stand for the images that will be learnt."""
-    from drod.runs.auto_settings import choose_settings, load_with_choices, own_split_settings
+    """The settings of a command. If the folder `out` holds its run already, what drod chose then stands.
+
+    `has_data` is false where `data.source` does not stand for the images that will be learnt.
+    """
+    from drod.choices import load_with_choices, own_split_settings
 
     given = flatten(overrides or {})
     if config is None and given.get(ENCODERS_KEY):
         config = "frozen"
     if data is not None:
         given |= own_split_settings(os.fspath(data), config, given, display)
-    if config is None and data is not None:
-        return choose_settings(os.fspath(data), given, display, may_resume)
-    source = {} if data is None else {"data.source": os.fspath(data)}
-    return load_with_choices("demo" if config is None else config, given | source, display, has_data)
+        given["data.source"] = os.fspath(data)
+    elif config is None:
+        config = "demo"
+    settings = load_with_choices(config, given, display, has_data, out=out)
+    if config is None and not settings.model.pretrained:
+        display.note("With few photos, pretrained encoders do far better: try drod run frozen --data.")
+    return settings
 
 
-def default_folder(config: Config | None, settings: Settings) -> Path:
+def default_folder(config: Config | None, settings: Settings, suffix: str = "") -> Path:
+    """The folder under `runs/` that holds this run, or else a new one that is named after its settings."""
+    from drod.learners import learner_for
+    from drod.runs.folder import StoredRuns
+
     named = settings.data.source if config is None or isinstance(config, Settings) else config
-    return Path("runs", f"{_folder_stem(named)}-{digest(settings)}")
-
-
-def _folder_stem(named: Source) -> str:
-    return re.sub(r"[^\w-]+", "-", Path(named).stem)[:40].strip("-") or "run"
+    stem = re.sub(r"[^\w-]+", "-", Path(named).stem)[:40].strip("-") or "run"
+    new = Path("runs", f"{stem}-{digest(settings)}{suffix}")
+    others = list(new.parent.glob(f"{stem}-{'?' * 8}{suffix}"))
+    return StoredRuns(others).find(learner_for(settings).resolve(settings)[0], new) if others else new
 
 
 def _source(data: Data | None, display: Display, test: Any = None, clients: Any = None) -> str | None:

@@ -2,13 +2,11 @@
 
 PART is surface, numerics, runs or fleets.
 
-The files there came from the first release, 0.1.0. Run this with that release to pin more of it. Recording
+The surface came from `9c9e643`, and the rest from `048dc58`. Run this with that commit to pin more. Recording
 from later code changes the promise, so do that only for numbers that a change sets out to alter,
 and never for the stored folders.
 """
 
-import dataclasses
-import inspect
 import shutil
 import sys
 import tempfile
@@ -16,20 +14,21 @@ import zipfile
 from contextlib import chdir, suppress
 from pathlib import Path
 
-import pydantic
 import tomli_w
 from compatibility import numerics, stored, surface
 from compatibility.support import RELEASED, StopAfter, released, tiny_run, write_images
 
 import drod
 
-COMMANDS = ["", "run", "plan", "extend", "evaluate", "predict", "export", "sweep", "report", "fleet"]
-COMMANDS += [f"fleet {name}" for name in ("init", "add", "revoke", "server", "client", "local")]
+COMMANDS = ["", "run", "plan", "extend", "evaluate", "predict", "export", "sweep", "report", "inspect"]
+COMMANDS += ["fleet", *(f"fleet {name}" for name in ("init", "add", "revoke", "server", "client", "local"))]
+COMMANDS += [f"fleet {name}" for name in ("status", "rollback", "retry", "remove", "discard")]
 METHODS = {
     "method.geometry": "drod width shortcut depth",
     "method.scheme": "fjord fedavg heterofl fedrolex fiarse scalefl",
+    "method.client": "plain fedprox scaffold",
     "method.server": "mean orthogonal",
-    "continual.method": "er derpp bic ewc er_ace lwf finetune joint",
+    "continual.method": "er derpp bic ewc er_ace lwf icarl feature_distill finetune joint",
 }
 
 
@@ -50,32 +49,11 @@ def write(name, table):
     (RELEASED / f"{name}.toml").write_text("\n\n".join(sections) + "\n", "utf-8")
 
 
-def python_names():
-    signatures, fields, constants = {}, {}, {}
-    for module in (drod, drod.methods, drod.fleet):
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            if not inspect.isclass(value):
-                signatures[path] = surface.signature(value)
-                continue
-            is_model = issubclass(value, pydantic.BaseModel)
-            fields[path] = surface.fields_of(value) if is_model or dataclasses.is_dataclass(value) else []
-            if module is drod.methods and not is_model:
-                signatures[path] = surface.signature(value)
-            for member, item in vars(value).items():
-                if member.startswith(("_", "model_")) or member in fields[path]:
-                    continue
-                if inspect.isfunction(item):
-                    signatures[f"{path}.{member}"] = surface.signature(item)
-                elif isinstance(item, str | int):
-                    constants[f"{path}.{member}"] = item
-    return {"signatures": signatures, "fields": fields, "class_variables": constants}
-
-
 def record_surface(folder):
-    """The keys of `reached` are written by hand, and only their values are recorded."""
+    """The Python names and the keys of `reached` are listed by hand, as the user docs show them."""
+    pinned = released("surface")
     defaults, handed = surface.settings_of("paper"), surface.run_probe(folder / "run")
-    presets = {name: surface.settings_of(name) for name in ("demo", "laptop")}
+    presets = {name: surface.settings_of(name) for name in ("demo", "laptop", "frozen")}
     presets["plus"] = surface.settings_of("paper", {"method.recipe": "plus"})
     commands = [f"drod {name}".strip() for name in COMMANDS]
     table = {
@@ -91,8 +69,10 @@ def record_surface(folder):
             for name in names.split()
         },
         "json": surface.json_outputs(folder),
-        **python_names(),
-        "reached": {key: surface.reach(key, handed) for key in released("surface")["reached"]},
+        "signatures": {name: surface.signature(surface.resolve(name)) for name in pinned["signatures"]},
+        "fields": pinned["fields"],
+        "class_variables": {name: surface.resolve(name) for name in pinned["class_variables"]},
+        "reached": {key: surface.reach(key, handed) for key in pinned["reached"]},
     }
     write("surface", table)
 
@@ -145,8 +125,7 @@ def record_runs(folder):
         drod.run(f"{name}/config.toml", out=name)
         ends[name] = rounded(numerics.sketch(Path(name)))
     cells = {"finished": finished.as_posix(), "stopped": stopped.as_posix()}
-    names = {grid: stored.cell_names(grid) for grid in stored.GRIDS}
-    write("runs", {"ends": ends, "cells": cells, "grids": names})
+    write("runs", {"ends": ends, "cells": cells})
 
 
 def record_fleets(folder):

@@ -1,6 +1,5 @@
 """The folders in `released/*.zip`: their settings, and how to carry each on."""
 
-import json
 import shutil
 import socket
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 import tomli_w
 from compatibility.numerics import GENTLE, GEOMETRY, METHOD, SCHEME
 from compatibility.support import RELEASED, TINY
+from safetensors.numpy import load_file
 
 import drod
 import drod.fleet
@@ -25,8 +25,8 @@ STOPPED = {
     "fedrolex-ewc": {SCHEME: "fedrolex", METHOD: "ewc", "options.ewc.images": 3},
     "bic-depth": {METHOD: "bic", GEOMETRY: "depth"},
 }
-GRIDS = ("table1", "params", "objectives", "buffers", "theta")
 ROSTER = {"hall": 0, "shed": 1}
+CHECKPOINT = "checkpoint/state.safetensors"
 
 
 def unpack(name):
@@ -34,10 +34,14 @@ def unpack(name):
     shutil.unpack_archive(RELEASED / f"{name}.zip")
 
 
-def cell_names(grid):
-    """The folders of a shipped grid's cells. The shard lies past the last of them, so none is run."""
-    outcome = drod.sweep(grid, preset="demo", out="names", shard=(1000, 1000))
-    return sorted(cell["folder"] for cell in json.loads(outcome.manifest.read_text("utf-8"))["cells"])
+def totals(run):
+    """The sums in a frozen run's checkpoint."""
+    arrays = load_file(Path(run, CHECKPOINT))
+    return {name: array for name, array in arrays.items() if name.startswith("totals/")}
+
+
+def photos_counted(run):
+    return sum(array.sum() for name, array in totals(run).items() if name.endswith("counts"))
 
 
 def free_address():
@@ -48,7 +52,11 @@ def free_address():
 def give_keys(fleet):
     """The samples hold no private key. Take new keys and a free port from a twin, and keep all the rest."""
     twin, address = Path("twin"), free_address()
-    drod.fleet.init(twin, fleet / "server" / "config.toml", address=address, clients=ROSTER)
+    clients = tomllib.loads((fleet / "server" / "fleet.toml").read_text("utf-8"))["clients"]
+    roster = {name: client["tier"] for name, client in clients.items()}
+    settings = drod.load_settings(fleet / "server" / "config.toml", {"fleet.roster": roster})
+    privacy = {"privacy.secure_aggregation": settings.privacy.secure_aggregation}
+    drod.fleet.init(twin, settings, address=address, clients=roster, overrides=privacy)
     for path in [*twin.rglob("*.key"), *twin.rglob("*.crt")]:
         shutil.copy(path, fleet / path.relative_to(twin))
     enrolled = tomllib.loads((twin / "server" / "fleet.toml").read_text("utf-8"))["clients"]

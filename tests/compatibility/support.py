@@ -14,7 +14,7 @@ import numpy as np
 import drod
 
 RELEASED = Path(__file__).with_name("released")
-"""What the first release gave. `record.py` wrote it."""
+"""What the releases gave. `record.py` and `record_services.py` wrote it."""
 PLUGINS = Path(__file__).with_name("plugins")
 
 TINY = {

@@ -52,7 +52,7 @@ def settings_of(preset, overrides=None):
 
 def options_of(key, name, folder):
     """A method's options as a fleet's config.toml spells them out, which takes no training."""
-    drod.fleet.init(folder, "demo", overrides={key: name, "fleet.clients": [1, 0, 0]})
+    drod.fleet.init(folder, "demo", overrides={key: name, "fleet.clients": [3, 0, 0]})
     return drod.load_settings(folder / "server" / "config.toml").options.get(name, {})
 
 
@@ -124,6 +124,7 @@ def json_outputs(folder):
     command("extend", run, "--data", more, "--out", folder / "extended", "--set", plugins)
     texts = {
         "plan": command("plan", "demo", "--set", "model.width=4", "--json"),
+        "inspect": command("inspect", more, "--json"),
         "predict": command("predict", run, folder / "black.png", "--json"),
         "evaluate": command("evaluate", run, "--data", more, "--json"),
         "export": command("export", run, "--out", folder / "tier.pt2", "--tier", 1, "--json"),
@@ -145,6 +146,7 @@ def run_probe(out):
     """Run `plugins/probe.py`, and return what its hooks were handed in the second task."""
     names = {"method.geometry": "probe_geometry", "method.scheme": "probe_scheme"}
     names |= {"method.server": "probe_server", "continual.method": "probe_continual"}
+    names |= {"method.client": "probe_client"}
     HANDED.clear()
     tiny_run(out, names | {"plugins": [PLUGINS / "probe.py"], "train.prior_correction": True})
     return dict(HANDED)

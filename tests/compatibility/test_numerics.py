@@ -6,9 +6,13 @@ from compatibility.support import released, tiny_run
 
 PINNED = released("numerics")
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 @pytest.mark.parametrize("name", PINNED["first_steps"])
-def test_the_first_steps_give_the_released_weights(name, tmp_path):
+def test_the_first_steps_give_the_released_weights(name, tmp_path, monkeypatch):
+    # The released shapes, which miss their budgets by more than is now allowed in a network this narrow.
+    monkeypatch.setattr("drod.methods.geometry.allowance._PAPERS_LEEWAY", 1)
     tiny_run(tmp_path / "run", numerics.FIRST_STEPS[name])
     assert numerics.sketch(tmp_path / "run") == numerics.close_to(PINNED["first_steps"][name])
 

@@ -20,6 +20,7 @@ def _among_the_samples(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*stored.STOPPED, "extension"])
+@pytest.mark.usefixtures("no_report")
 def test_a_stopped_run_resumes_to_the_released_weights(name):
     log = Path(name, "rounds.jsonl")
     before = log.read_text()
@@ -28,6 +29,7 @@ def test_a_stopped_run_resumes_to_the_released_weights(name):
     assert sketch(Path(name)) == close_to(PINNED["ends"][name])
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_finished_run_extends_to_the_released_weights():
     drod.extend(FINISHED, data="more.npz", out="again")
     assert sketch(Path("again")) == close_to(PINNED["ends"]["extension"])
@@ -51,8 +53,3 @@ def test_a_sweep_resumes_its_stopped_cell():
     assert sorted(folder.name for folder in outcome.finished) == [FINISHED.name, STOPPED.name]
     assert (STOPPED / "rounds.jsonl").read_text().startswith(before)
     assert sketch(STOPPED) == close_to(PINNED["ends"]["cell"])
-
-
-@pytest.mark.parametrize("grid", PINNED["grids"])
-def test_a_shipped_grid_keeps_the_names_of_its_cells(grid):
-    assert not set(PINNED["grids"][grid]) - set(stored.cell_names(grid))

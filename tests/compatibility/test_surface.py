@@ -1,10 +1,11 @@
-"""The released commands, settings, JSON fields and Python names. Any of them may be added to."""
+"""The commands, settings, JSON fields and Python names that the user docs show. Any may be added to."""
 
 import inspect
 
 import pytest
+import torch
 from compatibility import surface
-from compatibility.support import released
+from compatibility.support import PLUGINS, released, tiny_run
 
 import drod
 
@@ -73,8 +74,10 @@ def test_a_setting_keeps_its_other_values(key, values):
 
 @pytest.mark.parametrize("choice", PINNED["options"])
 def test_a_method_keeps_its_name_options_and_defaults(choice, tmp_path):
-    # A new option must default to None, which is not stored, or old runs would change their names.
-    assert surface.options_of(*choice.split("="), tmp_path) == PINNED["options"][choice]
+    assert (
+        only(PINNED["options"][choice], surface.options_of(*choice.split("="), tmp_path))
+        == PINNED["options"][choice]
+    )
 
 
 def test_the_option_that_has_no_stored_default_is_still_known():
@@ -139,8 +142,20 @@ def test_classes_keep_their_class_variables():
 
 def test_classes_keep_their_bases():
     assert issubclass(drod.methods.ER, drod.methods.Continual)
-    assert issubclass(drod.methods.Fjord, drod.methods.Scheme)
     assert issubclass(drod.DrodError, Exception)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_released_examples_of_a_backbone_and_a_client_rule_train(tmp_path):
+    """`test_numerics.py` runs the other examples."""
+    plugins = [PLUGINS / "patch_net.py", PLUGINS / "mixup.py"]
+    for rule in ("plain", "mixup"):
+        tiny_run(tmp_path / rule, {"plugins": plugins, "model.backbone": "patch_net", "method.client": rule})
+    plain, mixup = (
+        drod.load(tmp_path / rule, plugins=plugins[:1])(torch.ones(1, 3, 8, 8)) for rule in ("plain", "mixup")
+    )
+    assert plain.shape == (1, 4)
+    assert not torch.equal(plain, mixup)
 
 
 @pytest.mark.parametrize("expression", PINNED["reached"], ids=lambda expression: expression[:40])

@@ -29,7 +29,7 @@ def manifest(tmp_path):
 
 
 def test_a_few_photos(photos):
-    assert suggest(photos) == {
+    assert suggest(photos, {"model.pretrained": ""}) == {
         "continual.buffer": 24,
         "continual.buffer_cap": 10_000,
         "data.crop_padding": 8,

@@ -120,11 +120,11 @@ def test_a_damaged_file_and_several_datasets(tmp_path):
 def test_named_datasets_are_downloaded_once(tmp_path, monkeypatch, name, folder):
     downloads = {}
 
-    def download(repository, file, repo_type):
+    def download(repository, file, repo_type, revision):
         downloads[repository, file, repo_type] = str(write(tmp_path / file, img=CELLS, label=[0, 1, 0, 1]))
         return downloads[repository, file, repo_type]
 
-    def look_up(repository, file, repo_type):
+    def look_up(repository, file, repo_type, revision):
         return downloads.get((repository, file, repo_type))
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

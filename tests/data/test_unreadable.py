@@ -1,11 +1,14 @@
 """One file must not stop everything."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from data.samples import load, noise, save, write_scenes
+from PIL import Image
 
 import drod
 from drod._utils.errors import DrodError
@@ -66,3 +69,18 @@ def test_heic_is_read_upright(tmp_path, name):
     shutil.copy(Path(__file__).with_name("files") / "red_above_blue.heic", tmp_path / "test/cat" / name)
     (image,) = load(tmp_path).test.images
     np.testing.assert_allclose(image[[0, -1], 0], [[200, 30, 30], [30, 30, 200]], atol=4)
+
+
+def test_the_heic_decoder_is_loaded_only_for_a_heic_file(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "photo.png")
+    (tmp_path / "video.mp4").write_bytes(b"\0\0\0\x18ftypmp42" + bytes(32))
+    heic = Path(__file__).with_name("files") / "red_above_blue.heic"
+    program = """
+import pathlib, sys
+from drod.data.pixels import looks_like_an_image
+for name in sys.argv[1:]:
+    print(looks_like_an_image(pathlib.Path(name)), any("_heif" in module for module in sys.modules))
+"""
+    command = [sys.executable, "-c", program, tmp_path / "photo.png", tmp_path / "video.mp4", heic]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == ["True False", "False False", "True True"]

@@ -15,8 +15,8 @@ from PIL import Image
 import drod
 from drod._utils.errors import DrodError
 from drod.data.pixels import decode
-from drod.deploy import classifier
-from drod.runs.model_file import read_model, write_model
+from drod.trained import export as trained_export
+from drod.trained.model import read_model, write_model
 
 
 def inputs_and_names(colours):
@@ -107,8 +107,8 @@ def test_int8_reports_the_accuracy_of_the_file_itself(finished, colours, tmp_pat
 def test_a_file_that_answers_differently_is_not_kept(finished, tmp_path, monkeypatch):
     (tmp_path / "run").mkdir()
     shutil.copy(finished / "model.safetensors", tmp_path / "run")
-    opened = classifier.open_pt2
-    monkeypatch.setattr(classifier, "open_pt2", lambda path: lambda inputs: opened(path)(inputs) * 1.01)
+    opened = trained_export.open_pt2
+    monkeypatch.setattr(trained_export, "open_pt2", lambda path: lambda inputs: opened(path)(inputs) * 1.01)
     with pytest.raises(DrodError, match=r"logits are up to .* off"):
         drod.export(tmp_path / "run", tier=1, out=tmp_path / "out" / "wrong.pt2")
     assert list((tmp_path / "out").iterdir()) == []

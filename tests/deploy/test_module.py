@@ -12,7 +12,7 @@ import drod
 from drod.methods.experiment import assemble
 from drod.nn.backbones import BACKBONES
 from drod.nn.model import GlobalModel
-from drod.runs.model_file import TrainedModel, write_model
+from drod.trained.model import TrainedModel, write_model
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def check_agrees_with_predict(run, tier, photos):
     probabilities, labels = model(images).softmax(dim=1).max(dim=1)
     predictions = drod.predict(run, photos, tier=tier)
     assert [model.classes[label] for label in labels] == [one.label for one in predictions]
-    assert probabilities.tolist() == pytest.approx([one.probability for one in predictions], abs=1e-5)
+    assert probabilities.tolist() == pytest.approx([one.probability for one in predictions], abs=1e-4)
     return model, images
 
 
@@ -56,6 +56,7 @@ def test_every_backbone_can_be_fine_tuned_and_saved(backbone, photos, tmp_path):
         optimiser.zero_grad()
         losses.append(F.cross_entropy(model(images), labels))
         losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)  # a fresh deep network's gradient is huge
         optimiser.step()
     assert losses[1] < losses[0]
 

@@ -6,7 +6,7 @@ from recorder import Recorder
 
 import drod
 from drod._utils.errors import DrodError
-from drod.runs.auto_settings import choose_settings
+from drod.api import resolve_settings
 from drod.settings.limits import parse_limit
 
 WIDTH = {"method.geometry": "width"}
@@ -68,7 +68,7 @@ def test_a_run_has_the_planned_tiers_and_traffic(colours, tmp_path):
 
 def test_data_without_a_config_gets_choices_that_the_user_can_overrule(colours):
     display = Recorder()
-    settings = choose_settings(str(colours), {"train": {"rounds": 2}}, display)
+    settings = resolve_settings(None, str(colours), {"train": {"rounds": 2}}, display)
     assert (settings.method.recipe, settings.train.rounds, settings.data.tasks) == ("plus", 2, 3)
     assert "data.tasks = 3" in display.notes[0]
     assert "train.rounds" not in display.notes[0]
@@ -76,8 +76,8 @@ def test_data_without_a_config_gets_choices_that_the_user_can_overrule(colours):
 
 def test_choosing_for_named_data_and_weights_downloads_nothing():
     laptop = drod.load_settings("laptop", {"continual.buffer_cap": 10_000})
-    assert choose_settings("cifar100", {"method.recipe": "paper"}, Recorder()) == laptop
-    settings = choose_settings("cifar10", {"model.pretrained": "timm/resnet50.a1_in1k"}, Recorder())
+    assert resolve_settings(None, "cifar100", {"method.recipe": "paper"}, Recorder()) == laptop
+    settings = resolve_settings(None, "cifar10", {"model.pretrained": "timm/resnet50.a1_in1k"}, Recorder())
     assert (settings.model.backbone, settings.model.width, settings.model.stem) == (
         "resnet50",
         64,

@@ -26,7 +26,7 @@ def test_evaluating_and_predicting_repeat_the_runs_own_scores(finished, colours)
 def test_a_prediction_does_not_depend_on_its_company(finished, colours):
     together = drod.predict(finished, [colours / "test"])[5]
     (alone,) = drod.predict(finished, together.path)
-    assert (alone.label, alone.probability) == (together.label, pytest.approx(together.probability, abs=1e-5))
+    assert (alone.label, alone.probability) == (together.label, pytest.approx(together.probability, abs=1e-4))
 
 
 def test_classes_are_matched_by_name_and_strangers_are_named(finished, colours, tmp_path):

@@ -20,12 +20,13 @@ def answer(self, packet, answer=ClientApp.answer):
     return reply
 
 
-def exchange(self, label, instructions, check, exchange=Dispatcher.exchange):
-    responses = exchange(self, label, instructions, check)
-    die_at(one.message for one in instructions.values())
-    return responses
+def ask(self, label, outgoing, check, ask=Dispatcher.ask):
+    replies = list(ask(self, label, outgoing, check))
+    die_at(request.message for request in outgoing.values())
+    yield from replies
 
 
 if __name__ == "__main__":
-    ClientApp.answer, Dispatcher.exchange = answer, exchange
+    ClientApp.answer = answer
+    Dispatcher.ask = ask
     main()

@@ -1,21 +1,18 @@
 """A whole fleet with a list in place of Flower, and a clock that moves only when the server waits."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import tiny
-from fleet.sites import SETTINGS
+from fleet.sites import IN_CLEAR, SETTINGS
 
 from drod import fleet
-from drod.fleet.client_app.data import OwnDataset
-from drod.fleet.client_app.frozen import FrozenClient
-from drod.fleet.client_app.trainer import SliceTrainer
+from drod.exchange.messages import RoundRequest
+from drod.fleet.client_app.start import single_run_app
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
-from drod.fleet.server_app.dispatcher import WaitPolicy
 from drod.fleet.server_app.settings import server_settings
-from drod.fleet.server_app.source import run_server
-from drod.fleet.wire import RoundRequest, unpack
-from drod.methods.experiment import assemble
-from drod.nn.engine import Workers, choose_runtime
+from drod.fleet.server_app.single_run import run_server
+from drod.fleet.server_app.waiting import WaitPolicy
+from drod.fleet.wire import unpack
 
 LONGEST_RUN = 5000
 
@@ -30,7 +27,7 @@ class MemoryFleet:
     def __init__(self, folder, data, overrides=None, preset="demo"):
         """`data` has a source for each client that is switched on."""
         self.root, self.out = folder, folder / "run"
-        given = (SETTINGS if preset == "demo" else {}) | (overrides or {})
+        given = (SETTINGS if preset == "demo" else IN_CLEAR) | (overrides or {})
         self.folders = fleet.init(folder / "fleet", preset, overrides=given)
         self.server = ServerFolder.find(folder / "fleet")
         self.clients, self.notes, self.traffic = {}, {}, []
@@ -40,6 +37,7 @@ class MemoryFleet:
         self.slow_links = set()
         """The clients whose slowness is that of a transfer which makes progress."""
         self.on_pause = lambda: None
+        self._stacks = {}
         self._time, self._connections, self._replies = 0.0, {}, {}
         for name, source in data.items():
             self.switch_on(name, source)
@@ -47,26 +45,22 @@ class MemoryFleet:
     def switch_on(self, name, source, overrides=None):
         folder, self.notes[name] = ClientFolder.find(self.folders[name]), tiny.Notes()
         settings = folder.settings({"data.source": source} | (overrides or {}))
-        runtime = choose_runtime(settings)
-        data = OwnDataset(settings.data, self.notes[name], settings.privacy.classes)
-        if settings.learner == "frozen":
-            self.clients[name] = FrozenClient(folder.path, settings, data, self.notes[name]).app()
-        else:
-            self.clients[name] = SliceTrainer(
-                folder.path, assemble(settings), data, runtime, Workers(runtime), self.notes[name]
-            ).app()
+        self._stop(name)
+        app = single_run_app(folder.path, settings, self.notes[name])
+        self.clients[name] = self._stacks[name].enter_context(app)
         self._connections[name] = self._connections.get(name, 0) + 1
         self._replies.pop(name, None)
 
     def switch_off(self, name):
         del self.clients[name]
+        self._stop(name)
         self._replies.pop(name, None)
 
-    def run(self, *, out=None, data=None, extend=None, overrides=None, stop_after=None, **policy):
+    def run(self, *, out=None, data=None, extend=None, overrides=None, stop_after=None, margin=2, **policy):
         out, self.said = out or self.out, tiny.Notes(stop_after)
         self._replies.clear()
         settings = server_settings(self.server, out, data and str(data), extend, overrides or {})
-        return run_server(settings, out, WaitPolicy(**policy), lambda: nullcontext(self), self.said)
+        return run_server(settings, out, WaitPolicy(**policy), lambda: nullcontext(self), self.said, margin)
 
     def once(self, stage, act, site=None):
         """Call `act(name)` at the first reply to a message of that `stage`, before the server has it."""
@@ -120,6 +114,15 @@ class MemoryFleet:
 
     def now(self):
         return self._time
+
+    def close(self):
+        for stack in self._stacks.values():
+            stack.close()
+
+    def _stop(self, name):
+        if name in self._stacks:
+            self._stacks[name].close()
+        self._stacks[name] = ExitStack()
 
 
 def is_training(message, elapsed):

@@ -7,7 +7,9 @@ import drod
 from drod.data import load_dataset, make_scenario
 
 ROSTER = {"hall": 0, "porch": 1, "shed": 1}
+IN_CLEAR = {"privacy.secure_aggregation": False}
 SETTINGS = {key: value for key, value in tiny.TINY.items() if key != "fleet.clients"} | {
+    **IN_CLEAR,
     "data.tasks": 2,
     "fleet.budgets": [1, 0.25],
     "fleet.roster": ROSTER,

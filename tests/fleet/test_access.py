@@ -4,6 +4,7 @@ import shutil
 import ssl
 import time
 from contextlib import closing
+from datetime import datetime, timedelta
 from types import SimpleNamespace
 
 import httpx
@@ -12,6 +13,7 @@ import pytest
 import tiny
 import uvicorn
 from fleet.commands import Commands, assignments
+from fleet.sites import IN_CLEAR
 from flwr.cli.build import build_fab_from_files
 from flwr.proto.control_pb2 import ListRunsRequest, RegisterNodeRequest, StartRunRequest
 from flwr.proto.fab_pb2 import Fab
@@ -25,9 +27,8 @@ from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.flower.http import open_client
 from drod.fleet.flower.server_end import EMPTY_APP
 from drod.fleet.folders import keys
-from drod.fleet.folders.address import Address
+from drod.fleet.folders.address import Address, free_address
 from drod.fleet.folders.reading import ClientFolder
-from drod.fleet.services import free_address
 from drod.fleet.wire import ClassList, pack, unpack
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,9 @@ def running(caddy, tmp_path_factory):
     """A server that is still waiting for its clients."""
     folder, address = tmp_path_factory.mktemp("access"), free_address()
     with closing(Commands(folder)) as commands:
-        commands.start("fleet", "init", folder / "fleet", "--address", address, *assignments({})).ends_with(0)
+        commands.start(
+            "fleet", "init", folder / "fleet", "demo", "--address", address, *assignments({})
+        ).ends_with(0)
         server = commands.start("fleet", "server", folder / "fleet" / "server")
         server.until_it_says("Listening")
         authority = (folder / "fleet" / "server" / "authority.crt").read_text()
@@ -140,7 +143,7 @@ def test_a_key_that_is_revoked_while_in_use_is_refused_and_a_new_one_is_taken(
     )
     running.server.until_it_says("porch has joined")
     commands.start("fleet", "revoke", running.root / "server", "porch").ends_with(0)
-    client.ends_with(2)
+    client.ends_with(3)
     assert "revoked or unknown" in client.output
     assert "The key of client porch is revoked" in running.server.output
 
@@ -150,9 +153,19 @@ def test_a_key_that_is_revoked_while_in_use_is_refused_and_a_new_one_is_taken(
 
 
 def test_a_client_does_not_talk_to_another_fleets_server(running, sites, tmp_path):
-    others = fleet.init(tmp_path / "other", address=str(running.address), clients={"shed": 0})
+    others = fleet.init(
+        tmp_path / "other", "demo", address=str(running.address), clients={"shed": 0}, overrides=IN_CLEAR
+    )
     with pytest.raises(drod.DrodError, match="no valid certificate of this fleet"):
         join(others["shed"], sites)
+
+
+@pytest.mark.parametrize("seconds", [6, 3600, -3600])
+def test_a_client_whose_clock_is_wrong_gets_through(running, sites, monkeypatch, seconds):
+    wrong = SimpleNamespace(now=lambda zone: datetime.now(zone) + timedelta(seconds=seconds))
+    monkeypatch.setattr("drod.fleet.flower.signing.datetime", wrong)
+    with pytest.raises(drod.DrodError, match="differ in seed"):  # which only the handshake can tell it
+        fleet.client(running.root / "clients" / "hall", data=sites.files["hall"], overrides={"seed": 8})
 
 
 def test_a_client_with_other_settings_is_told_so_and_named(running, sites):
@@ -173,12 +186,12 @@ def test_an_oversized_reply_is_rejected_and_named(running):
             return pack(unpack(packet).request_id, ClassList())._replace(body=bytes(range(256)) * 2**17)
 
     FlowerNode(ClientFolder.find(running.root / "clients" / "hall"), tiny.Notes()).serve(Talkative())
-    running.server.until_it_says("Client hall cannot join: its reply is oversized")
+    running.server.until_it_says("Client hall cannot join. Its reply is oversized")
 
 
 def test_a_second_server_is_refused_the_folder_and_the_port(running, tmp_path):
     with pytest.raises(drod.DrodError, match="Another process is using"):
         fleet.server(running.root)
-    fleet.init(tmp_path / "other", address=str(running.address))
+    fleet.init(tmp_path / "other", "demo", address=str(running.address))
     with pytest.raises(drod.DrodError, match="Cannot listen on"):
         fleet.server(tmp_path / "other")

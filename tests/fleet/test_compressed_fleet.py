@@ -6,7 +6,8 @@ from fleet.in_memory import MemoryFleet, is_training
 from fleet.sites import largest_difference
 
 import drod
-from drod.fleet.wire import CURRENT_CLASSES, RoundRequest, pack, unpack
+from drod.exchange.messages import RoundRequest
+from drod.fleet.wire import pack, unpack
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -22,8 +23,7 @@ def test_a_fleet_reaches_the_simulators_weights_and_counts_the_bytes_that_crosse
         array.nbytes
         for _, request, reply in real.traffic
         if isinstance(request.message, RoundRequest)
-        for name, array in (*request.arrays.items(), *reply.arrays.items())
-        if name != CURRENT_CLASSES
+        for array in (*request.arrays.values(), *reply.arrays.values())
     )
     for tiers in (results.tiers, drod.read_results(simulated).tiers):
         assert sum(tier.bytes_sent + tier.bytes_received for tier in tiers) == crossed

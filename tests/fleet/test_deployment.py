@@ -8,7 +8,7 @@ from fleet.commands import GATED_PLUGIN, assignments, is_alive, until
 from fleet.sites import ROSTER, largest_difference
 
 import drod
-from drod.fleet.services import free_address
+from drod.fleet.folders.address import free_address
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("caddy", "no_report")]
 
@@ -25,7 +25,9 @@ class Deployment:
         self._commands, self._sites = commands, sites
         (plugin := folder / "gated.py").write_text(GATED_PLUGIN)
         settings = assignments(TWO_ROUNDS | {"plugins": [str(plugin)], "continual.method": "gated"})
-        commands.start("fleet", "init", self.root, "--address", free_address(), *settings).ends_with(0)
+        commands.start("fleet", "init", self.root, "demo", "--address", free_address(), *settings).ends_with(
+            0
+        )
 
     def server(self, *options):
         return self._commands.start("fleet", "server", self.root / "server", *options)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from fleet.in_memory import MemoryFleet, StillWaiting, is_training
@@ -9,11 +10,13 @@ from fleet.sites import largest_difference, write_classes
 
 import drod
 from drod import fleet
+from drod.exchange.messages import BadMessage, RoundRequest
+from drod.exchange.payload import to_arrays
 from drod.fleet import wire
-from drod.fleet.tensors import to_arrays, to_tensors
-from drod.fleet.wire import BadPacket, Packet, Result, RoundRequest, pack, unpack
+from drod.fleet.wire import Packet, Result, pack, unpack
 from drod.nn.tensors import all_finite
-from drod.runs.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from drod.trained.checkpoint import CHECKPOINT_FILE, read_checkpoint
+from drod.trained.messages import to_tensors
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -62,7 +65,7 @@ FAULTS = [
     ("negative variance", lambda reply, _: changed(reply, negated)),
     ("is stale", lambda reply, _: changed(reply, request_id="long ago")),
     ("repeats an earlier one", lambda _, previous: previous),
-    ("is oversized", lambda *_: BadPacket("is oversized")),
+    ("is oversized", lambda *_: BadMessage("is oversized")),
     ("cannot be read", lambda reply, _: Packet(reply.header, reply.body[:-1])),
     (
         "cannot be read",
@@ -91,11 +94,11 @@ def test_each_bad_update_is_named_and_leaves_the_weights_as_if_it_never_came(sit
         return bad
 
     real.tamper = tamper
-    results = real.run()
+    results = real.run(needs_last_task=False)
     for number, (fault, _) in enumerate(FAULTS, 1):
         assert said(real, f"client shed in task 1, round {number},", fault)
     assert any("shed missed some rounds" in warning for warning in results.warnings)
-    alone.run()
+    alone.run(needs_last_task=False)
     assert largest_difference(real.out, alone.out) == 0
 
 
@@ -105,7 +108,7 @@ def test_each_bad_update_is_named_and_leaves_the_weights_as_if_it_never_came(sit
         ({"continual.method": "bic"}, "answer"),
         ({"continual.method": "ewc", "options.ewc.images": 2}, "answer"),
         ({"train.recalibrate": True}, "recalibrate"),
-        ({}, "scoring"),
+        ({}, "score"),
     ],
 )
 def test_misshapen_replies_at_a_tasks_end_are_rejected_too(sites, tmp_path, overrides, kind):
@@ -161,15 +164,15 @@ def test_a_transfer_that_makes_progress_can_be_spared_the_deadline(sites, tmp_pa
     real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
     real.slow = lambda name, message: {"shed": 500, "porch": 10**6}.get(name, 0) * is_training(message, 0)
     real.slow_links = {"shed"}
-    real.run(data=sites.whole, deadline=100, quorum=0.3, waits_for_transfers=waits)
+    real.run(data=sites.whole, deadline=100, quorum=0.3, may_put_off=waits, needs_last_task=False)
     assert clients_by_round(real) == [clients]
 
 
-@pytest.mark.parametrize("hangs_at", ["plan", "work"])
+@pytest.mark.parametrize("hangs_at", ["plan", "round"])
 def test_a_client_that_hangs_costs_one_deadline(sites, tmp_path, hangs_at):
     real = MemoryFleet(tmp_path, sites.files)
     real.slow = lambda name, message: 10**6 * ((name, message.type) == ("shed", hangs_at))
-    real.run(deadline=100)
+    real.run(deadline=100, needs_last_task=False)
     assert clients_by_round(real) == [2, 2]
     assert sum("past the deadline" in warning for warning in real.said.warnings) == 1
     assert said(real, "lack their final tier: shed")
@@ -195,6 +198,33 @@ def test_a_round_waits_for_its_quorum_and_a_restarted_client_repeats_it_exactly(
     assert largest_difference(real.out, sites.simulated()) == 0
 
 
+def test_the_last_task_waits_for_every_client_and_one_that_missed_a_task_makes_it_up(sites, tmp_path):
+    real = MemoryFleet(tmp_path, {name: sites.files[name] for name in ("hall", "porch")})
+    with pytest.raises(StillWaiting):
+        real.run(deadline=10)
+    assert real.said.notes[-1].startswith("Waiting for shed, whose images the last task needs.")
+    real.longest_run *= 2
+    real.switch_on("shed", sites.files["shed"])
+    real.run(deadline=10)
+    (trained,) = (
+        r.message.examples for n, asked, r in real.traffic if n == "shed" and is_training(asked.message, 1)
+    )
+    assert trained == len(np.load(sites.files["shed"])["y_train"])
+
+
+def test_a_rejected_last_task_stops_the_run_and_a_revoked_client_is_not_waited_for(sites, tmp_path):
+    real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
+    real.tamper = lambda name, request, reply: (
+        changed(reply, negated) if name == "shed" and is_training(request.message, 0) else reply
+    )
+    with pytest.raises(drod.DrodError, match="The last task lacks the images of shed"):
+        real.run()
+    fleet.revoke(real.server.path, "shed")
+    real.switch_off("shed")
+    real.run()
+    assert clients_by_round(real) == [2]
+
+
 def test_nothing_is_trained_without_a_quorum(sites, tmp_path):
     real = MemoryFleet(tmp_path, {"hall": sites.files["hall"]})
     with pytest.raises(StillWaiting):
@@ -207,13 +237,13 @@ def test_a_late_client_joins_and_a_client_that_missed_the_end_gets_its_tier_late
 
     def come_and_go():
         message = real.traffic[-1][1].message
-        if message.type == "scoring" and "shed" not in real.clients:
+        if message.type == "score" and "shed" not in real.clients:
             real.switch_on("shed", write_classes(tmp_path / "late.npz", [*"012345", "unheard"]))
         if is_training(message, 1) and "porch" in real.clients:
             real.switch_off("porch")
 
     real.on_pause = come_and_go
-    results = real.run(deadline=10)
+    results = real.run(deadline=10, needs_last_task=False)
     assert said(real, "Starting without shed")
     assert ("shed", 1) in {
         (n, r.message.clock.task) for n, r, _ in real.traffic if isinstance(r.message, RoundRequest)
@@ -254,7 +284,7 @@ def test_a_client_that_is_revoked_before_the_start_has_no_say_in_the_classes(sit
             real.switch_off("shed")
 
     real.on_pause = revoke_once_it_has_joined
-    assert sorted(real.run(deadline=10).classes) == [*"012345"]
+    assert sorted(real.run(deadline=10, needs_last_task=False).classes) == [*"012345"]
 
 
 def test_a_late_client_with_none_of_the_classes_still_gets_its_tier(sites, tmp_path):
@@ -273,7 +303,7 @@ def test_a_late_client_with_none_of_the_classes_still_gets_its_tier(sites, tmp_p
 def test_a_client_with_other_settings_is_told_which(sites, tmp_path):
     real = MemoryFleet(tmp_path, sites.files, {"data.tasks": 1})
     real.switch_on("shed", sites.files["shed"], {"train.lr": 0.5, "train.rounds": 9, "runtime.workers": 2})
-    real.run(deadline=10)
+    real.run(deadline=10, needs_last_task=False)
     difference = "differ in train.lr (0.05 on the server, 0.5 on the client). "
     assert difference in str(real.clients["shed"].refusal)
     assert said(real, "shed cannot join", difference)
@@ -297,7 +327,7 @@ def test_both_sides_are_told_of_another_version(sites, tmp_path):
         return packet._replace(header=json.dumps(json.loads(packet.header) | {"drod": "99.0.0"}))
 
     real.tamper = lambda name, request, reply: from_the_future(reply) if name == "shed" else reply
-    real.run(deadline=10)
+    real.run(deadline=10, needs_last_task=False)
     assert said(real, "shed cannot join", "comes from drod 99.0.0")
     real.clients["shed"].answer(from_the_future(pack("ticket", Result())))
     assert "comes from drod 99.0.0" in str(real.clients["shed"].refusal)

@@ -6,25 +6,29 @@ from pathlib import Path
 
 import pytest
 import torch
+from fleet.sites import IN_CLEAR
 from typer.testing import CliRunner
 
 import drod
 from drod import fleet
 from drod.cli import app
-from drod.federated.client import ClientState
-from drod.fleet.client_app.store import START, StateStore, Version
 from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
 from drod.fleet.folders.reading import ClientFolder, ServerFolder
 from drod.fleet.server_app.record import read_record
+from drod.trained.local import ClientState
+from drod.trained.state_store import START, Position, StateStore
 
 SAMPLES = Path(__file__).with_name("samples")
 
 
 @pytest.fixture
 def folders(tmp_path):
-    return fleet.init(tmp_path / "fleet", address="Fleet.example.org:443", clients={"hall": 0, "shed": 2})
+    clients = {"hall": 0, "shed": 2}
+    return fleet.init(
+        tmp_path / "fleet", "demo", address="Fleet.example.org:443", clients=clients, overrides=IN_CLEAR
+    )
 
 
 def test_each_secret_is_in_one_folder_that_only_its_owner_can_read(folders, tmp_path):
@@ -39,10 +43,17 @@ def test_each_secret_is_in_one_folder_that_only_its_owner_can_read(folders, tmp_
     assert ServerFolder.find(tmp_path / "fleet").fleet_file().roster == {"hall": 0, "shed": 2}
 
 
+@pytest.mark.parametrize(("overrides", "is_secure"), [({}, True), (IN_CLEAR, False)])
+def test_secure_aggregation_is_on_unless_it_is_turned_off(tmp_path, overrides, is_secure):
+    folders = fleet.init(tmp_path / "f", "demo", clients=dict.fromkeys("abc", 1), overrides=overrides)
+    for folder in (ServerFolder.find(tmp_path / "f"), ClientFolder.find(folders["a"])):
+        assert folder.settings({}).privacy.secure_aggregation == is_secure
+
+
 def test_a_clients_name_stays_text(tmp_path):
     names = ["../../up", 'a = "b" [c]', "--help", "$(x)", "küche.1", "küche 1"]
     result = CliRunner().invoke(
-        app, ["fleet", "init", str(tmp_path / "f"), *(f"--client={n}=1" for n in names)]
+        app, ["fleet", "init", str(tmp_path / "f"), "demo", *(f"--client={n}=1" for n in names)]
     )
     assert result.exit_code == 0, result.output
     assert len(list((tmp_path / "f" / "clients").iterdir())) == len(names)
@@ -79,16 +90,22 @@ def test_files_that_were_saved_on_windows_read_the_same(folders, tmp_path):
 @pytest.mark.parametrize(
     ("mistake", "told"),
     [
-        (lambda root: fleet.init(root), "exists already"),
-        (lambda root: fleet.init(root / "new", address="https://host"), "Give HOST:PORT"),
-        (lambda root: fleet.init(root / "new", address="192.0.2.300:9443"), "Give HOST:PORT"),
-        (lambda root: fleet.init(root / "new", address="[1:::2]:9443"), "Give HOST:PORT"),
+        (lambda root: fleet.init(root, "demo"), "exists already"),
+        (lambda root: fleet.init(root / "new"), "Name the preset frozen"),
+        (lambda root: fleet.init(root / "new", "demo", clients={"a": 0}), "(?s)tier 0 has 1.*server sees"),
+        (lambda root: fleet.init(root / "new", "demo", overrides={"fleet.compression": True}), "server sees"),
+        (lambda root: fleet.init(root / "new", "demo", address="https://host"), "Give HOST:PORT"),
+        (lambda root: fleet.init(root / "new", "demo", address="192.0.2.300:9443"), "Give HOST:PORT"),
+        (lambda root: fleet.init(root / "new", "demo", address="[1:::2]:9443"), "Give HOST:PORT"),
         (lambda root: fleet.local(out=root.parent), "is not a local fleet's"),
-        (lambda root: fleet.init(root / "new", address="0.0.0.0:9443"), "No client can reach"),
-        (lambda root: fleet.init(root / "new", clients={"a": 3}), "tiers are 0 to 2"),
-        (lambda root: fleet.init(root / "new", clients={"a": 0, "A": 0}), "only in letter case"),
-        (lambda root: fleet.init(root / "new", clients={"a\x1b[2J": 0}), "cannot name a client"),
-        (lambda root: fleet.init(root / "new", overrides={"fleet.clients": [1, 0, 1000]}), "1,000 clients"),
+        (lambda root: fleet.init(root / "new", "demo", address="0.0.0.0:9443"), "No client can reach"),
+        (lambda root: fleet.init(root / "new", "demo", clients={"a": 3}), "tiers are 0 to 2"),
+        (lambda root: fleet.init(root / "new", "demo", clients={"a": 0, "A": 0}), "only in letter case"),
+        (lambda root: fleet.init(root / "new", "demo", clients={"a\x1b[2J": 0}), "cannot name a client"),
+        (
+            lambda root: fleet.init(root / "new", "demo", overrides={"fleet.clients": [1, 0, 1000]}),
+            "1,000 clients",
+        ),
         (lambda root: fleet.add(root, "hall", tier=0), "revoke it first"),
         (lambda root: fleet.add(root, "new", tier=3), "tiers are 0 to 2"),
         (lambda root: fleet.add(root, "new", tier=0, out=root / "clients" / "hall"), "exists already"),
@@ -140,10 +157,12 @@ def test_a_server_stays_on_loopback_unless_its_address_is_elsewhere(address, hos
 
 def test_a_client_keeps_just_enough_history_to_repeat_two_rounds(tmp_path):
     store, empty = StateStore(tmp_path, "run"), ClientState.empty(8, 2, torch.device("cpu"))
-    for number, version in enumerate([START, *(Version(round, 0) for round in range(1, 11)), Version(10, 3)]):
+    for number, version in enumerate(
+        [START, *(Position(round, 0) for round in range(1, 11)), Position(10, 3)]
+    ):
         store.save(version, ClientState(empty.images, empty.labels, empty.owned, offers=number))
     assert len(list(store.folder.iterdir())) == 4
-    asked = (Version(11, 0), Version(10, 3), Version(10, 0), Version(9, 0), Version(1, 0))
+    asked = (Position(11, 0), Position(10, 3), Position(10, 0), Position(9, 0), Position(1, 0))
     assert [store.before(version).offers for version in asked] == [11, 10, 9, 8, 8]
 
 

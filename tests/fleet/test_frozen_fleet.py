@@ -7,7 +7,8 @@ from fleet.in_memory import MemoryFleet
 import drod
 from drod import fleet
 from drod.data import load_dataset, make_scenario
-from drod.fleet.wire import File, SumsRequest, pack, unpack
+from drod.exchange.messages import SumsRequest
+from drod.fleet.wire import File, pack, unpack
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -74,8 +75,41 @@ def test_a_repeated_task_and_an_extension_with_old_photos_count_nothing_twice(me
     assert len(files_sent(memory)) == 6
 
 
+def relabelled(source, path, labels):
+    """A copy of a client's file, with `labels` in place of its training images' own."""
+    arrays = dict(np.load(source))
+    np.savez(path, **arrays | {"y_train": labels(arrays["y_train"].copy())})
+    return path
+
+
+def test_an_extension_corrects_moved_photos_and_a_worse_one_reaches_no_client(
+    memory, dealt, settings, tmp_path
+):
+    memory.run()
+
+    def extend(name, labels, **options):
+        files = {
+            site: relabelled(file, tmp_path / f"{name}-{site}.npz", labels) for site, file in dealt[1].items()
+        }
+        for site, file in files.items():
+            memory.switch_on(site, file)
+        memory.run(out=tmp_path / name, extend=memory.out, **options)
+        return files
+
+    files = extend("few", lambda labels: np.concatenate([labels[-2:], labels[2:]]))
+    anew = MemoryFleet(tmp_path / "anew", files, settings, preset="frozen")
+    anew.run()
+    toy.assert_same_model(tmp_path / "few", anew.out)
+    model = (memory.folders["hall"] / "model.safetensors").read_bytes()
+    with pytest.raises(drod.DrodError, match=r"(?s)No client gets this model.*--margin 100"):
+        extend("wrong", lambda labels: labels[::-1])
+    assert (memory.folders["hall"] / "model.safetensors").read_bytes() == model
+    extend("wrong", lambda labels: labels[::-1], margin=100)
+    assert (memory.folders["hall"] / "model.safetensors").read_bytes() != model
+
+
 SPOILT = {
-    "impossible sums": lambda arrays: arrays | {"fit/triangle": arrays["fit/triangle"] * np.nan},
+    "impossible sums": lambda arrays: arrays | {"fit/triangle": arrays["fit/triangle"] + 2**60},
     "impossible sums.": lambda arrays: arrays | {"aside/counts": -arrays["aside/counts"]},
     "wrong shape": lambda arrays: arrays | {"fit/counts": arrays["fit/counts"][1:]},
 }

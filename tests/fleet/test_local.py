@@ -11,7 +11,7 @@ from fleet.sites import SETTINGS, largest_difference, write_classes
 
 import drod
 from drod import fleet
-from drod.runs.checkpoint import read_checkpoint
+from drod.trained.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -47,7 +47,7 @@ def test_it_ends_at_the_simulators_weights_and_leaves_no_process(sites, tmp_path
     assert set(psutil.Process().children(recursive=True)) <= before
 
     simulated = sites.simulated(overrides)
-    assert largest_difference(tmp_path, simulated) < 1e-4
+    assert largest_difference(tmp_path, simulated) == 0
     assert tiny.measured(results) == tiny.measured(drod.read_results(simulated))
     for ours, theirs in zip(*(read_checkpoint(run).clients for run in (tmp_path, simulated)), strict=True):
         assert len(ours.labels)
@@ -60,7 +60,7 @@ def test_it_extends_a_run_as_the_simulator_does(sites, tmp_path):
     run, later = sites.simulated(TWO_CLIENTS), write_classes(tmp_path / "later.npz", ["0", "new"])
     drod.extend(run, data=later, out=tmp_path / "simulated")
     fleet.local(tmp_path / "simulated" / "config.toml", out=tmp_path / "local")
-    assert largest_difference(tmp_path / "local", tmp_path / "simulated") < 1e-4
+    assert largest_difference(tmp_path / "local", tmp_path / "simulated") == 0
 
 
 @pytest.mark.slow

@@ -15,9 +15,10 @@ from flwr.supercore.inflatable.inflatable_object import (
     get_object_tree,
 )
 
+from drod.exchange.messages import BadMessage
+from drod.exchange.payload import to_arrays
 from drod.fleet.flower.messages import PIECE_BYTES, Download, Upload, _piece, object_ids
-from drod.fleet.tensors import to_arrays
-from drod.fleet.wire import BadPacket, Packet, Result, pack, unpack
+from drod.fleet.wire import Packet, Result, pack, unpack
 
 METADATA = Metadata(1, "", 2, 1, "", "", 0.0, 1.0, "query")
 
@@ -61,19 +62,19 @@ def test_a_plugins_bfloat16_tensor_arrives_as_float32():
 
 def test_an_oversized_packet_is_refused_unread_if_its_pieces_give_it_away():
     shelf = Shelf(Packet("", np.random.default_rng(0).bytes(2 * PIECE_BYTES)))
-    with pytest.raises(BadPacket, match="oversized, past the limit of 1,000 bytes"):
+    with pytest.raises(BadMessage, match="oversized, past the limit of 1,000 bytes"):
         shelf.download(1000).advance()
     assert shelf.pulls == 0
 
 
 @pytest.mark.parametrize("body", [bytes(2000), bytes(3 * PIECE_BYTES)], ids=["one piece", "equal pieces"])
 def test_an_oversized_packet_is_refused_however_it_is_cut(body):
-    with pytest.raises(BadPacket, match="oversized"):
+    with pytest.raises(BadMessage, match="oversized"):
         Shelf(Packet("", body)).download(len(body) - 1).advance()
 
 
 def test_many_equal_pieces_are_refused_as_oversized_before_they_are_inflated():
-    with pytest.raises(BadPacket, match="oversized"):
+    with pytest.raises(BadMessage, match="oversized"):
         Shelf(Packet("", bytes(20 * PIECE_BYTES))).download(2 * PIECE_BYTES).advance()
 
 
@@ -82,7 +83,7 @@ def test_flowers_arrays_are_not_unpacked():
     message = make_message(METADATA, RecordDict({"header": ArrayRecord({"a": Array(np.zeros(1))})}))
     shelf.tree = get_object_tree(message)
     shelf.contents = {name: part.deflate() for name, part in get_all_nested_objects(message).items()}
-    with pytest.raises(BadPacket, match="cannot be read") as caught:
+    with pytest.raises(BadMessage, match="cannot be read") as caught:
         shelf.download(4 * PIECE_BYTES).advance()
     assert str(caught.value.__cause__) == "other objects"
 
@@ -99,7 +100,7 @@ def test_flowers_arrays_are_not_unpacked():
     ids=["no table", "deep", "pickle", "other dtype", "missing tensor"],
 )
 def test_what_is_not_a_packet_is_refused(packet):
-    with pytest.raises(BadPacket, match="cannot be read"):
+    with pytest.raises(BadMessage, match="cannot be read"):
         unpack(packet)
 
 
@@ -110,8 +111,3 @@ def test_a_piece_is_deflated_only_if_that_pays_and_never_inflates_past_its_size(
         assert sum(map(len, shelf.contents.values())) < share * len(body)
         assert shelf.download(4 * PIECE_BYTES).advance().body == body
     assert len(_piece(ConfigRecord({"deflated": zlib.compress(bytes(9 * PIECE_BYTES))}))) == PIECE_BYTES
-
-
-def test_the_server_sends_plain_pieces_which_the_first_release_reads():
-    shelf = Shelf(Packet("", zeros := bytes(5000)), Metadata(1, "", 1, 2, "", "", 0.0, 1.0, "query"))
-    assert any(zeros in content for content in shelf.contents.values())

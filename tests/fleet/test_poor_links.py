@@ -9,15 +9,16 @@ import pytest
 import tiny
 from fleet.commands import GIVE_UP_SECONDS
 from fleet.echo import echo
+from fleet.sites import IN_CLEAR
 from flwr.proto.message_pb2 import PullObjectRequest
 from flwr.proto.node_pb2 import Node
 
 from benchmarks.relay import Relay
 from drod import fleet
 from drod.fleet.flower.messages import PIECE_BYTES
-from drod.fleet.flower.proxy import public_link
+from drod.fleet.flower.server_end import public_link
+from drod.fleet.folders.address import free_address
 from drod.fleet.folders.reading import ServerFolder
-from drod.fleet.services import free_address
 from drod.fleet.wire import Packet
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("caddy")]
@@ -64,7 +65,9 @@ class Pair:
 def pair(tmp_path):
     listener = free_address()
     with closing(Relay(listener)) as relay:
-        folders = fleet.init(tmp_path / "fleet", address=str(relay.address), clients={"far": 0})
+        folders = fleet.init(
+            tmp_path / "fleet", "demo", address=str(relay.address), clients={"far": 0}, overrides=IN_CLEAR
+        )
         with public_link(ServerFolder.find(tmp_path / "fleet"), listener, tiny.Notes()) as link:
             pair = Pair(link, relay, folders["far"])
             yield pair

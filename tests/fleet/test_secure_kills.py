@@ -9,7 +9,7 @@ import toy_encoders as toy
 from fleet.in_memory import MemoryFleet
 
 from drod import fleet
-from drod.fleet.services import free_address
+from drod.fleet.folders.address import free_address
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("caddy", "no_report")]
 

@@ -13,12 +13,14 @@ from PIL import Image
 
 import drod
 from drod import fleet
-from drod.fleet.client_app.store import RUNS_FOLDER, StateStore
-from drod.fleet.wire import ClassList, RoundRequest
+from drod.exchange.messages import RoundRequest
+from drod.fleet.wire import ClassList
 from drod.methods.continual import CONTINUAL_METHODS
 from drod.methods.schemes import SCHEMES
 from drod.nn.tensors import under
-from drod.runs.model_file import read_model
+from drod.runs.client_folder import RUNS_FOLDER
+from drod.trained.model import read_model
+from drod.trained.state_store import StateStore
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -49,7 +51,7 @@ def test_the_pairs_cover_every_scheme():
 def test_clients_with_their_own_files_reach_the_simulators_weights_and_scores(sites, tmp_path, overrides):
     real = MemoryFleet(tmp_path, sites.files, overrides)
     results, simulated = real.run(), sites.simulated(overrides)
-    assert largest_difference(real.out, simulated) < 1e-4
+    assert largest_difference(real.out, simulated) == 0
     assert not [warning for warning in real.said.warnings if "lient" in warning]
     # Every client can run the smallest tier, so its counts add up to the whole test set.
     ours, theirs = results.tiers[-1], drod.read_results(simulated).tiers[-1]
@@ -68,7 +70,7 @@ def test_a_client_meets_only_its_slice_and_keeps_its_final_tier(sites, tmp_path)
     real = MemoryFleet(tmp_path, sites.files)
     results = real.run(data=sites.whole)
     assert results.fleet == drod.read_results(sites.simulated()).fleet
-    assert not [request for _, request, _ in real.traffic if request.message.type == "scoring"]
+    assert not [request for _, request, _ in real.traffic if request.message.type == "score"]
     for name, request, reply in real.traffic:
         if isinstance(request.message, RoundRequest):
             for tensors in (request.arrays, reply.arrays):
@@ -162,7 +164,7 @@ def test_limits_are_met_once_the_classes_are_known(sites, tmp_path):
 def test_a_tier_that_no_client_can_run_is_reported_as_unscored(sites, tmp_path, monkeypatch):
     monkeypatch.undo()  # the report must cope too
     real = MemoryFleet(tmp_path, {name: sites.files[name] for name in ("porch", "shed")})
-    results = real.run()
+    results = real.run(needs_last_task=False)
     assert results.fleet.class_il == results.tiers[1].class_il
     assert json.loads((real.out / "results.json").read_text())["tiers"][0]["class_il"] is None
     assert math.isnan(drod.read_results(real.out).tiers[0].class_il)
@@ -175,7 +177,7 @@ def test_a_client_tells_only_its_classes_and_a_hash(sites, tmp_path):
     real.run()
     assert set(ClassList.model_fields) == {"type", "classes", "tasks", "fingerprint"}
     sent = {name.partition("/")[0] for _, _, reply in real.traffic for name in reply.arrays}
-    assert sent == {"weights", "statistics", "by_task", "by_class", "confusions"}
+    assert sent == {"weights", "statistics", "by_task", "by_class", "confusions", "by_probability"}
 
 
 def test_the_results_count_the_rosters_clients_and_a_client_knows_its_tier(sites, tmp_path):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from drod.frozen.calibration import calibrate, count_aside, shortfall
-from drod.frozen.client import Batch
+from drod.frozen.calibration import calibrate, count_answers_by_temperature, shortfall
 from drod.frozen.features import STEPS
 from drod.frozen.head import Head
+from drod.frozen.photos import BatchRecord
 from drod.results.schema import Calibration
 from drod.results.scoring import Score, probability_bins
 
@@ -16,11 +16,11 @@ def batch(count, temperature=0.2, width=3, seed=0):
     rng = np.random.default_rng(seed)
     features = rng.integers(0, STEPS, (count, width)).astype(np.int16)
     labels = (features[:, :3] / STEPS / temperature + rng.gumbel(size=(count, 3))).argmax(axis=1)
-    return Batch(np.arange(count), features, labels)
+    return BatchRecord(np.arange(count), features, labels)
 
 
 def fitted(one, accuracy=0.9):
-    return calibrate(count_aside({0: IDENTITY}, 1, [one])[0], 1, accuracy)
+    return calibrate(count_answers_by_temperature({0: IDENTITY}, 1, [one])[0], 1, accuracy)
 
 
 @pytest.mark.parametrize("temperature", [0.08, 0.2])
@@ -62,7 +62,7 @@ def test_a_shortfall_is_one_that_chance_does_not_explain(sure, right, expected):
 
 def test_forty_right_answers_do_not_make_it_certain():
     labels = np.arange(40) % 3
-    found = fitted(Batch(labels, (np.eye(3)[labels] * STEPS).astype(np.int16), labels))
+    found = fitted(BatchRecord(labels, (np.eye(3)[labels] * STEPS).astype(np.int16), labels))
     assert 1 / (1 + 2 * np.exp(-1 / found.temperature)) == pytest.approx(41 / 42, abs=0.01)
     assert found.threshold == 0
 
@@ -71,7 +71,7 @@ def test_a_larger_head_borrows_answers_only_if_it_has_few_or_sites_differ():
     heads = {0: Head(np.eye(4, 3, dtype=np.float32), IDENTITY.bias), 1: IDENTITY}
 
     def largest(own, trust):
-        counts = count_aside(heads, 2, [batch(own, 0.05, width=4), batch(2000, 0.5, seed=1)])
+        counts = count_answers_by_temperature(heads, 2, [batch(own, 0.05, width=4), batch(2000, 0.5, seed=1)])
         assert counts[:, :, 0, :, 0].sum(axis=2).tolist() == [[own, 2000], [own + 2000, 0]]
         return calibrate(counts[0], trust, 0.9)
 

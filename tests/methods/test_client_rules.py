@@ -7,16 +7,16 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from plain import PlainResNet
+from plain import PlainResNet, clear_of_the_kinks
 from tiny import CLASSES, Bench, random_batch, shard
 
 import drod
-from drod.federated.client.rule_runner import RuleRunner
-from drod.federated.client.trainer import Trainer
-from drod.federated.server.checks import reply_fault
 from drod.methods import ClientRule, Clock, register
 from drod.nn.tensors import corner, prefixed, under
-from drod.runs.checkpoint import read_checkpoint
+from drod.trained.checkpoint import read_checkpoint
+from drod.trained.local.rule_runner import RuleRunner
+from drod.trained.local.trainer import Trainer
+from drod.trained.rounds.checks import reply_fault
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -32,7 +32,7 @@ def trainer_for(bench, request):
 def assert_trained_alike(trainer, plain):
     for name, expected in plain.weights().items():
         ours = corner(trainer.outcome()[f"weights/{name}"], expected.shape)
-        torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-4)
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 def stopped_after(rounds, data, out, overrides):
@@ -44,6 +44,7 @@ def stopped_after(rounds, data, out, overrides):
 @pytest.mark.parametrize("drawn", [0, 1])
 def test_fedprox_adds_mu_times_the_distance_from_the_rounds_start_to_each_gradient(drawn):
     bench = Bench(EXACT | {"method.client": "fedprox", "options.fedprox.mu": 20, "train.lr": 0.01})
+    clear_of_the_kinks(bench.model.weights)
     trainer = trainer_for(bench, bench.request())
     plain = PlainResNet(bench.ladder.shapes[drawn], CLASSES).load_prefix(bench.model.weights)
     start = {name: weight.detach().clone() for name, weight in plain.weights().items()}

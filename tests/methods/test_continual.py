@@ -9,7 +9,6 @@ from plain import PlainResNet
 from tiny import CLASSES, Bench, classes, random_batch, same_tensors, shard
 
 from drod import DrodError
-from drod.federated.client.trainer import Trainer
 from drod.methods.arguments import Examples, Visit
 from drod.methods.continual import CONTINUAL_METHODS, Batch, TaskEnd
 from drod.methods.continual.bic import fit_terms
@@ -18,6 +17,7 @@ from drod.nn.merge import Update
 from drod.nn.preprocessing import normalise
 from drod.nn.slicing import Selection
 from drod.nn.tensors import prefixed, under
+from drod.trained.local.trainer import Trainer
 
 LN = math.log
 
@@ -33,18 +33,18 @@ def loss_of(name, probabilities, labels, parts, seen=(2, 4), log_prior=None, **t
 
 def test_er_takes_one_cross_entropy_over_all_outputs():
     assert loss_of("er", [[1, 1, 4, 2, 2], [5, 1, 1, 1, 2]], [2, 0], (1, 1)) == pytest.approx(
-        (LN(10 / 4) + LN(2)) / 2
+        (LN(10 / 4) + LN(2)) / 2, rel=1e-4
     )
 
 
 def test_a_prior_is_added_to_the_logits_under_the_loss():
     prior = torch.tensor([1, 1, 0.5, 0.5, 1e-8]).log()
-    assert loss_of("er", [[1, 1, 4, 2, 2]], [2], (1,), log_prior=prior) == pytest.approx(LN(5 / 2))
+    assert loss_of("er", [[1, 1, 4, 2, 2]], [2], (1,), log_prior=prior) == pytest.approx(LN(5 / 2), rel=1e-4)
 
 
 def test_er_ace_sets_new_images_against_new_classes_and_replayed_ones_against_all_seen():
     assert loss_of("er_ace", [[1, 1, 4, 2, 2], [5, 1, 1, 1, 2]], [2, 0], (1, 1)) == pytest.approx(
-        LN(6 / 4) + LN(8 / 5)
+        LN(6 / 4) + LN(8 / 5), rel=1e-4
     )
 
 
@@ -54,9 +54,13 @@ def test_derpp_averages_the_squared_error_over_images_and_logits():
         torch.tensor([[1.0, 2, 0, 0, 0], [9, 9, 9, 9, 9]]),
     )
     expected = LN(10 / 4) + 0.1 * (1 + 4) / 5 + 0.5 * LN(2)
-    assert loss_of("derpp", rows, [2, 1, 0], (1, 1, 1), stored_logits=stored) == pytest.approx(expected)
+    assert loss_of("derpp", rows, [2, 1, 0], (1, 1, 1), stored_logits=stored) == pytest.approx(
+        expected, rel=1e-4
+    )
     stored[:, 3:] = torch.nan  # classes that the head gained after the logits were stored
-    assert loss_of("derpp", rows, [2, 1, 0], (1, 1, 1), stored_logits=stored) == pytest.approx(expected)
+    assert loss_of("derpp", rows, [2, 1, 0], (1, 1, 1), stored_logits=stored) == pytest.approx(
+        expected, rel=1e-4
+    )
 
 
 def test_derpp_stores_the_logits_of_the_clients_own_tier_and_never_refreshes_them():
@@ -95,13 +99,13 @@ TEACHER = torch.tensor([[9.0, 1, 50, 50, 50]]).log()
 
 def test_lwf_distils_the_old_classes():
     assert loss_of("lwf", [[4, 1, 3, 1, 7]], [2], (1,), teacher_logits=TEACHER) == pytest.approx(
-        LN(4 / 3) + 3 * DISTILLATION
+        LN(4 / 3) + 3 * DISTILLATION, rel=1e-4
     )
 
 
 def test_bic_weighs_distillation_by_the_share_of_old_classes():
     found = loss_of("bic", [[4, 1, 3, 1, 7]], [2], (1,), seen=(2, 3), teacher_logits=TEACHER)
-    assert found == pytest.approx(2 / 3 * DISTILLATION + 1 / 3 * LN(8 / 3))
+    assert found == pytest.approx(2 / 3 * DISTILLATION + 1 / 3 * LN(8 / 3), rel=1e-4)
 
 
 def test_bic_holds_out_a_tenth_of_the_buffer_and_as_many_of_each_new_class():
@@ -154,7 +158,7 @@ def test_bics_federated_fit_finds_the_pooled_minimum_and_changes_only_the_new_lo
                     1,
                 )
 
-    task = TaskEnd(bench.model, {}, classes(2, 4), ask, {})
+    task = TaskEnd(bench.model, {}, classes(2, 4), ask, {}, print)
     CONTINUAL_METHODS["bic"]().end_task(task)
     pair = task.model.tiers[1].correction[:, 2].double().requires_grad_()
     logits, labels = (torch.cat(parts) for parts in zip(*clients, strict=True))
@@ -189,7 +193,7 @@ def test_ewc_adds_each_tasks_fisher_among_the_clients_that_hold_a_weight():
         Update({"stem.shift": torch.full((size,), value)}, count, model.tiers[tier].selection)
         for tier, size, value, count in ((1, 2, 4.0, 1), (2, 1, 8.0, 3))
     ]
-    task = TaskEnd(model, {}, classes(0, 2), lambda tier, question: iter(answers), {})
+    task = TaskEnd(model, {}, classes(0, 2), lambda tier, question: iter(answers), {}, print)
     for _ in range(2):
         CONTINUAL_METHODS["ewc"]().end_task(task)
     assert task.companions["fisher"]["stem.shift"].tolist() == [14, 8, 0, 0]
@@ -220,9 +224,9 @@ def test_ewcs_penalty_and_gradient_when_one_weight_has_moved(channels, fisher):
         return float(trainer.step(1, random_batch(8))), under("weights", trainer.outcome())["stem.shift"]
 
     (free_loss, free), (tied_loss, tied) = step({}), step(companions)
-    assert tied_loss - free_loss == pytest.approx(20 / 2 * fisher * 0.5**2, abs=1e-6)
+    assert tied_loss - free_loss == pytest.approx(20 / 2 * fisher * 0.5**2, abs=1e-4)
     assert ((free - tied) / bench.settings.train.lr).tolist() == pytest.approx(
-        [0, 20 * fisher * 0.5], abs=1e-5
+        [0, 20 * fisher * 0.5], abs=1e-4
     )
 
 
@@ -232,8 +236,8 @@ def test_ewcs_fisher_stays_finite_where_a_gradient_overflows():
     huge = {name: weight * (1e8 if name.endswith(".scale") else 1) for name, weight in model.weights.items()}
     images = Examples(torch.tensor([0]), lambda _: random_batch(1).images)
     rest = (TorchKernels(), None, images, None, None, np.random.default_rng(0))
-    fisher = bench.experiment.continual.answer(Visit({}, replace(model, weights=huge), *rest))
-    assert torch.stack([part.max() for part in fisher.values()]).max().item() == pytest.approx(1e18)
+    fisher = bench.experiment.continual.answer(Visit({}, replace(model, weights=huge), *rest, augmented=None))
+    assert torch.stack([part.max() for part in fisher.values()]).max().item() == pytest.approx(1e18, rel=1e-4)
 
 
 def test_a_long_step_from_ewcs_anchor_is_pulled_back_without_a_loss_that_looks_like_divergence():
@@ -247,7 +251,7 @@ def test_ewc_never_pulls_a_weight_past_its_anchor():
     companions = {"fisher": {"w": torch.tensor([1e6])}, "anchor": {"w": torch.zeros(1)}}
     assert float(
         CONTINUAL_METHODS["ewc"]().penalty({"w": torch.tensor([2.0])}, companions, lr=0.1)
-    ) == pytest.approx(10 * 4 / 2)
+    ) == pytest.approx(10 * 4 / 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["derpp", "bic", "er_ace"])

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from itertools import cycle
+from itertools import combinations, cycle
 from pathlib import Path
 
 import pytest
@@ -53,6 +53,11 @@ for folder, overrides, stop_after in ast.literal_eval(sys.argv[2]):
 """
 
 
+def alike_pairs(models):
+    """The pairs of names whose tensors are equal. A file's bytes would also differ by its header."""
+    return [pair for pair in combinations(models, 2) if tiny.same_tensors(*map(models.get, pair))]
+
+
 def test_every_example_is_tried():
     assert {path.name for path in EXAMPLES.glob("*.py")} == set(PLUGINS)
 
@@ -72,7 +77,7 @@ def test_every_method_differs_from_the_others_and_resumes_bit_for_bit(patterns, 
             [sys.executable, "-c", RESUME, patterns, repr(jobs)], cwd=Path(tiny.__file__).parent, check=True
         )
 
-    models = set()
+    models = {}
     for index, variant in enumerate(VARIANTS):
         whole, broken = (tmp_path / f"{name}{index}" for name in ("whole", "broken"))
         assert (whole / "model.safetensors").read_bytes() == (broken / "model.safetensors").read_bytes(), (
@@ -81,21 +86,23 @@ def test_every_method_differs_from_the_others_and_resumes_bit_for_bit(patterns, 
         assert tiny.measured(tiny.drod.read_results(whole)) == tiny.measured(
             tiny.drod.read_results(broken)
         ), variant
-        models.add((whole / "model.safetensors").read_bytes())
-    assert len(models) == len(VARIANTS)
+        models[str(variant)] = tiny.final_tensors(whole)
+    assert not alike_pairs(models)
 
 
 @pytest.mark.usefixtures("no_report")
-@pytest.mark.parametrize("scheme", sorted(SCHEMES.shipped))
-def test_any_scheme_runs_with_any_continual_method(scheme, patterns, tmp_path):
-    short = {"method.scheme": scheme, "data.tasks": 2, "train.rounds": 1, "train.batch": 16}
-    models = set()
-    for method, geometry in zip(sorted(CONTINUAL_METHODS.shipped), cycle(["depth", "shortcut", "drod"])):
-        tiny.run(
-            patterns, tmp_path / method, short | {"continual.method": method, "method.geometry": geometry}
-        )
-        tensors = tiny.final_tensors(tmp_path / method)
-        assert all(tensor.isfinite().all() for tensor in tensors.values())
-        assert (tensors["weights/stem.scale"] != 1).any()  # where it starts
-        models.add((tmp_path / method / "model.safetensors").read_bytes())
-    assert len(models) == len(CONTINUAL_METHODS.shipped)
+@pytest.mark.parametrize(
+    ("scheme", "geometry"), list(zip(sorted(SCHEMES.shipped), cycle(["depth", "shortcut", "drod"])))
+)
+def test_any_scheme_runs_with_any_continual_method_and_each_gives_its_own_model(
+    scheme, geometry, patterns, tmp_path
+):
+    short = {"data.tasks": 2, "train.rounds": 1, "train.batch": 16}
+    short |= {"method.scheme": scheme, "method.geometry": geometry}
+    models = {}
+    for method in sorted(CONTINUAL_METHODS.shipped):
+        tiny.run(patterns, tmp_path / method, short | {"continual.method": method})
+        models[method] = tiny.final_tensors(tmp_path / method)
+        assert all(tensor.isfinite().all() for tensor in models[method].values())
+        assert (models[method]["weights/stem.scale"] != 1).any()  # where it starts
+    assert not alike_pairs(models)

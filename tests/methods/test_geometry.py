@@ -121,3 +121,19 @@ def test_tiers_always_nest(budgets, method, theta, width, match):
     for larger, smaller in pairwise(solved.layouts):
         for name, size in smaller.sizes.items():
             assert all(1 <= ours <= theirs for ours, theirs in zip(size, larger.sizes[name], strict=True))
+
+
+@pytest.mark.parametrize("geometry", ["drod", "width"])
+@pytest.mark.parametrize("backbone", ["mobilenetv2", "vit_tiny", "resnet18", "resnet50"])
+def test_a_budget_is_a_share_of_the_full_networks_cost(backbone, geometry):
+    network = {"model.backbone": backbone, "model.stem": "imagenet", "data.image_size": 128}
+    tiers = plan(network | {"method.geometry": geometry})
+    assert [tier.macs / tiers[0].macs for tier in tiers] == pytest.approx(LADDERS[0], rel=0.005)
+
+
+def test_a_block_without_a_shortcut_narrows_as_the_stream_does():
+    solved = ladder({"model.backbone": "mobilenetv2"})
+    small, full = solved.shapes[2], solved.shapes[0]
+    stream = small.stream[5] / full.stream[5]
+    assert small.hidden[12] / full.hidden[12] == pytest.approx(stream, rel=0.15)
+    assert small.hidden[13] / full.hidden[13] < stream / 3

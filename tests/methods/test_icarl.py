@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 import drod
-from drod.federated.client.buffers import checked_choice
 from drod.methods.continual import Examples
 from drod.methods.continual.icarl import ICaRL, herd, nearest_mean
 from drod.nn.engine.kernels import TorchKernels
 from drod.nn.preprocessing import normalise
 from drod.runs.array_file import read_header
-from drod.runs.checkpoint import read_checkpoint
+from drod.trained.checkpoint import read_checkpoint
+from drod.trained.local.buffers import checked_choice
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -38,7 +38,7 @@ def test_old_classes_take_the_teachers_sigmoids_and_new_ones_the_labels():
     taught = one / 4 + 3 * zero / 4
     new_class, new_image_of_old_class, replayed = taught + one, one + zero, taught + zero
     assert float(ICaRL().loss(logits, batch)) == pytest.approx(
-        (new_class + new_image_of_old_class + replayed) / 3
+        (new_class + new_image_of_old_class + replayed) / 3, rel=1e-4
     )
 
 
@@ -91,7 +91,7 @@ def test_scores_and_exports_use_the_class_means(patterns, tmp_path):
     loaded = drod.load(tmp_path / "run", tier=2)(torch.from_numpy(images)).detach().numpy()
     assert (exported.argmax(axis=1) == nearest).all()
     assert (loaded.argmax(axis=1) == nearest).all()
-    assert read_header(tmp_path / "run" / "model.safetensors")["format"] == 3
+    assert read_header(tmp_path / "run" / "model.safetensors")["format"] >= 3
     assert tiny.same_tensors(state.server.previous.tier_model(2).weights, trained.weights)
 
 

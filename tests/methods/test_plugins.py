@@ -77,6 +77,7 @@ def test_mistakes_in_names_and_options_are_told(overrides, message):
         ("1 / 0", r"ZeroDivisionError.*faulty\.py, line 2"),
         ("def (", "SyntaxError"),
         ("register('er')(Continual)", "already a value of continual.method"),
+        ("register('fedprox')(Continual)", "already a value of method.client"),
         ("register('plain')(dict)", "must derive from"),
         (
             "@register('faulty')\nclass G(Geometry):\n"

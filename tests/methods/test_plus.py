@@ -12,8 +12,6 @@ from plain import PlainResNet
 from tiny import CLASSES, Bench, shard
 
 import drod
-from drod.federated.client.batches import plan_batches
-from drod.federated.client.buffers import Reservoir
 from drod.methods.clock import Clock
 from drod.methods.experiment import assemble
 from drod.methods.favour_own_tier import own_tier_share
@@ -24,10 +22,12 @@ from drod.methods.server_rules.orthogonal import orthogonalise
 from drod.nn.backbones.base import Layout, Parameter
 from drod.nn.merge import Update
 from drod.nn.preprocessing import normalise
-from drod.runs.model_file import read_model
 from drod.settings import to_toml
 from drod.settings.keys import as_flat, differences
 from drod.settings.recipes import OPTION_DEFAULTS, RECIPES
+from drod.trained.local.batches import plan_batches
+from drod.trained.local.buffers import Reservoir
+from drod.trained.model import read_model
 
 
 def orthogonal(outputs=1, **options):
@@ -58,10 +58,10 @@ def server_step(weight, change, round=0, rounds=11, memory=None, task=0, **optio
 def test_the_server_turns_a_convolution_by_a_falling_share_of_its_length(round, rounds, change, slope):
     [[along, across]] = server_step(torch.tensor([[2.0, 0]]), torch.tensor([[0.0, change]]), round, rounds)
     assert (across / along).item() == pytest.approx(slope, rel=1e-4)
-    assert torch.hypot(along, across).item() == pytest.approx(2)
+    assert torch.hypot(along, across).item() == pytest.approx(2, rel=1e-4)
 
 
-@pytest.mark.parametrize(("task", "decay", "slope"), [(0, 0.5, 0.5), (6, 0.5, 0.25), (6, None, 0.5)])
+@pytest.mark.parametrize(("task", "decay", "slope"), [(0, 0.5, 0.5), (6, 0.5, 0.25), (6, 0, 0.5)])
 def test_the_servers_step_can_shrink_from_task_to_task(task, decay, slope):
     weight, change = torch.tensor([[2.0, 0]]), torch.tensor([[0.0, 1]])
     [[along, across]] = server_step(weight, change, task=task, task_decay=decay)
@@ -71,14 +71,17 @@ def test_the_servers_step_can_shrink_from_task_to_task(task, decay, slope):
 def test_a_plugin_may_rebuild_the_rule_or_give_it_some_of_the_weights():
     bench = Bench({"method.server": "orthogonal"})
     layout, old = bench.ladder.layouts[0], bench.model.weights
-    chosen, new = bench.experiment.rule_for(layout), layout.initial_weights(1)
+    chosen, new = bench.experiment.rule_for([layout]), layout.initial_weights(1)
 
     def step(rule, names):
         update = Update({name: new[name] for name in names}, 1)
         return rule.aggregate({name: old[name] for name in names}, [update], Clock(0, 0, 2, 0), {})
 
     whole = step(chosen, old)
-    assert tiny.same_tensors(step(type(chosen)(**chosen.model_dump()), old), whole)
+    rebuilt = type(chosen)(**chosen.model_dump())
+    with pytest.raises(drod.DrodError, match="for_layout"):
+        step(rebuilt, old)
+    assert tiny.same_tensors(step(rebuilt.for_layout(layout), old), whole)
     assert torch.equal(step(chosen, ["stem.weight"])["stem.weight"], whole["stem.weight"])
 
 
@@ -87,7 +90,7 @@ def test_momentum_looks_ahead():
     server_step(weight, torch.tensor([[0.0, 4, 0]]), memory=memory)
     [[_, second, third]] = server_step(weight, torch.tensor([[0.0, 1, 2]]), memory=memory)
     assert memory["w"].flatten().tolist() == [0, 3, 2]
-    assert (second / third).item() == pytest.approx((1 + 1.5) / (2 + 1))
+    assert (second / third).item() == pytest.approx((1 + 1.5) / (2 + 1), rel=1e-4)
 
 
 @pytest.mark.parametrize("size", [(3, 5), (5, 3)])
@@ -105,7 +108,7 @@ def test_weights_that_nobody_holds_keep_their_values_and_the_others_their_length
     new = orthogonal().aggregate({"w": old}, [update], Clock(0, 0, 9, 0), {})["w"].flatten()
     assert new[2] == 7
     assert new[0] > 3
-    assert new[:2].norm().item() == pytest.approx(5)
+    assert new[:2].norm().item() == pytest.approx(5, rel=1e-4)
 
 
 @pytest.mark.parametrize(("small", "slope"), [(2, 0.1), (3, 0.01)])
@@ -116,7 +119,7 @@ def test_the_weights_that_all_clients_hold_take_a_step_of_their_own_if_they_are_
     rule = orthogonal(stretch=1, shared_stretch=10)
     new = rule.aggregate({"w": old}, updates, Clock(0, 0, 9, 0), {})["w"].flatten()
     assert (new[1::2] / new[::2]).tolist() == pytest.approx([slope, 0.01], rel=1e-4)
-    assert new.norm().item() == pytest.approx(2**0.5)
+    assert new.norm().item() == pytest.approx(2**0.5, rel=1e-4)
 
 
 def test_weights_that_nobody_moved_get_no_step_and_other_tensors_take_the_plain_mean():
@@ -225,7 +228,7 @@ def test_shuffled_replay_repeats_no_image_before_it_has_used_them_all(slots, ima
 def test_the_prior_weighs_the_buffer_as_the_steps_do():
     train = drod.load_settings("laptop", {"method.recipe": "plus2"}).train
     prior = log_prior(np.array([1, 2]), np.array([0, 0, 0, 1]), 3, train)
-    assert np.exp(prior) == pytest.approx([0.375, 0.625, 0.5])
+    assert np.exp(prior) == pytest.approx([0.375, 0.625, 0.5], rel=1e-4)
 
 
 def test_a_value_chosen_by_hand_wins_over_the_recipe(tmp_path):

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from tiny import CLASSES, Bench, random_batch
 
 from drod import DrodError
-from drod.federated.client.trainer import Trainer
 from drod.methods.clock import Clock
 from drod.methods.schemes import SCHEMES, Assignment, Step
 from drod.methods.schemes.fiarse import Fiarse
@@ -18,6 +17,7 @@ from drod.nn.layers import NORM_EPS
 from drod.nn.model import training_pass
 from drod.nn.slicing import Selection
 from drod.nn.tensors import under
+from drod.trained.local.trainer import Trainer
 
 TEACHER, STUDENT = torch.tensor([[2.0, 0, 0]]), torch.tensor([[1.0, 1, 0]])
 WEIGHT_LEVEL = {"method.scheme": "fiarse", "options.fiarse.level": "weight", "method.geometry": "width"}

@@ -12,7 +12,6 @@ from pydantic import TypeAdapter
 from torch.utils.flop_counter import FlopCounterMode
 
 import drod
-from drod.deploy.classifier import Classifier
 from drod.methods.clock import Clock
 from drod.nn.backbones import BACKBONES
 from drod.nn.backbones.base import CLASSES, Backbone, Exit, Layout, Parameter, Wiring
@@ -21,7 +20,8 @@ from drod.nn.ladder import Ladder
 from drod.nn.merge import Update, merge
 from drod.nn.shape import Cost, Shape
 from drod.nn.slicing import Selection
-from drod.runs.model_file import read_model
+from drod.trained.export import Classifier
+from drod.trained.model import read_model
 
 MLP = {"model.backbone": "mlp", "model.width": 32}
 HEAD = 2
@@ -121,7 +121,7 @@ def test_the_orthogonal_rule_steps_the_hidden_layers_alone():
     bench, memory = tiny.Bench(MLP | {"method.server": "orthogonal"}), {}
     layout = bench.ladder.layouts[0]
     updates = [Update(layout.initial_weights(1), 1)]
-    bench.experiment.rule_for(layout).aggregate(bench.model.weights, updates, Clock(0, 0, 2, 0), memory)
+    bench.experiment.rule_for([layout]).aggregate(bench.model.weights, updates, Clock(0, 0, 2, 0), memory)
     assert list(memory) == [f"{layer}.weight" for layer in ("stem", "up0", "down0", "up1", "down1")]
 
 
@@ -156,7 +156,7 @@ def test_messages_shapes_and_costs_need_no_pytorch():
     program = """
 import sys
 sys.modules["torch"] = None
-import drod.federated.messages, drod.nn.ladder
+import drod.exchange.rounds, drod.nn.ladder
 network = drod.nn.backbones.find_backbone("resnet18")("resnet18", 64, "imagenet", 224, 1000)
 print(network.cost(network.full).params)
 """

@@ -52,6 +52,14 @@ def run_unit(kernels, unit, tensors, with_residual, dtype):
     return [out, running, as_images(inferred), *torch.autograd.grad(out, leaves, seed.to(out.dtype))]
 
 
+def without_gradient_at_the_kinks(unit, tensors, with_residual):
+    """Rounding may tip an output that is almost at a kink of the ReLU, so none flows back through those."""
+    linear = replace(unit, relu=False, ceiling=math.inf)
+    out = run_unit(TorchKernels(torch.float64), linear, tensors, with_residual, torch.float64)[0]
+    is_near = (out.abs() < 1e-3) | ((out - unit.ceiling).abs() < 1e-3)
+    return [*tensors[:-1], tensors[-1].masked_fill(is_near, 0)]
+
+
 @settings(max_examples=60)
 @given(
     images=st.integers(3, 40),
@@ -71,6 +79,7 @@ def test_a_compiled_unit_equals_the_reference(
     images, inputs, outputs, side, kernel_and_stride, relu, with_residual
 ):
     unit, tensors = random_unit(images, inputs, outputs, side, *kernel_and_stride, relu)
+    tensors = without_gradient_at_the_kinks(unit, tensors, with_residual)
     found = run_unit(SimdKernels(), unit, tensors, with_residual, torch.float32)
     expected = run_unit(TorchKernels(torch.float64), unit, tensors, with_residual, torch.float64)
     for ours, theirs in zip(found, expected, strict=True):
@@ -89,6 +98,7 @@ def test_a_depthwise_unit_with_a_capped_relu_equals_the_reference(
 ):
     unit, tensors = random_unit(images, channels, channels, side, 3, stride, relu=True)
     unit, tensors[2] = replace(unit, depthwise=True, ceiling=0.7), tensors[2][:, :1]
+    tensors = without_gradient_at_the_kinks(unit, tensors, with_residual)
     expected = run_unit(TorchKernels(torch.float64), unit, tensors, with_residual, torch.float64)
     for kernels in (SimdKernels(), TorchKernels(torch.float32, torch.channels_last)):
         found = run_unit(kernels, unit, tensors, with_residual, torch.float32)

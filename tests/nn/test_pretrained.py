@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 import drod
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod.nn.backbones.resnet import resnet_wiring
+from drod.api import resolve_settings
+from drod.nn.backbones.convolutional import conv_wiring
 from drod.nn.engine import TorchKernels
 from drod.nn.model import TierModel
 from drod.nn.preprocessing import normalise
 from drod.nn.pretrained.source import fetch
-from drod.runs.auto_settings import choose_settings
-from drod.runs.model_file import read_model
-from drod.runs.pretrained_start import read_pretrained
+from drod.trained.model import read_model
+from drod.trained.pretrained import read_pretrained
 
 DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3)}
 WIDTH = 4
@@ -127,6 +127,7 @@ def test_channels_that_fire_most_often_go_first_and_constant_ones_last(tmp_path)
 def test_a_run_starts_from_the_weights_with_statistics_of_its_own_images(tmp_path):
     save_file(timm_state("resnet18"), tmp_path / "weights.safetensors")
     settings = overrides(tmp_path / "weights.safetensors") | {"train.lr": 1e-12, "data.tasks": 1}
+    settings["model.reorder"] = False
     data = write_colours(tmp_path / "data", FIRST)
     for name, measured_again in (("running", False), ("measured", True)):
         train(
@@ -148,7 +149,9 @@ def test_a_run_starts_from_the_weights_with_statistics_of_its_own_images(tmp_pat
 
 def test_the_presets_rate_gets_a_warning_and_the_chosen_one_none(tmp_path):
     save_file(timm_state("resnet18"), path := tmp_path / "weights.safetensors")
-    read_pretrained(choose_settings("cifar10", {"model.pretrained": path}, Display()), display := Recorder())
+    read_pretrained(
+        resolve_settings(None, "cifar10", {"model.pretrained": path}, Display()), display := Recorder()
+    )
     assert display.warnings == []
     read_pretrained(drod.load_settings("paper", overrides(path)), display)
     assert display.warnings == ["train.lr=0.1 may undo the pretrained weights. Try 0.025."]
@@ -191,7 +194,7 @@ def test_the_stem_gives_what_it_gave_under_the_mean_and_deviation_of_its_config(
     norm = (state[f"bn1.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
     expected = F.batch_norm(F.conv2d(theirs, state["conv1.weight"]), *norm)
     ours = read(overrides(tmp_path) | {"model.reorder": False})
-    name = resnet_wiring(ours.layout).stem.name
+    name = conv_wiring(ours.layout).stem.name
     norm = (*ours.statistics[name], ours.weights[f"{name}.scale"], ours.weights[f"{name}.shift"])
     found = F.batch_norm(F.conv2d(normalise(pixels), ours.weights[f"{name}.weight"]), *norm)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

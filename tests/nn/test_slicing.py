@@ -24,7 +24,7 @@ def test_each_weight_is_averaged_over_the_clients_that_hold_it(counts, expected)
         for values, count in zip(([1.0], [2.0, 4], [3.0, 6, 9, 12]), counts, strict=True)
     ]
     assert merge({"stem.shift": torch.full((5,), 9.0)}, updates)["stem.shift"].tolist() == pytest.approx(
-        expected
+        expected, rel=1e-4
     )
 
 

@@ -1,10 +1,14 @@
 """A check of everything that a server has received under secure aggregation."""
 
+import base64
 from collections import defaultdict
 
 import numpy as np
 
+from drod.exchange import messages
 from drod.fleet import wire
+
+SEALED_SIZES = [16 + 2**power for power in range(12, 22)]
 
 
 def assert_nothing_shows(traffic, classes):
@@ -32,11 +36,14 @@ def assert_nothing_shows(traffic, classes):
 
 def _assert_has_no_count(message, classes):
     said = message.model_dump(exclude_defaults=True)
-    if isinstance(message, wire.ClassList):
+    if isinstance(message, messages.ClassList):
         assert set(said.pop("classes", ())) <= classes
     elif isinstance(message, wire.Report):
-        assert said.pop("training", {}).items() <= dict.fromkeys(classes, 0).items()
-    assert said.keys() <= {"abstains", "name", "version", "run", "sealed", "offers"}
+        batch = said.pop("sealed", {})
+        assert batch.get("classes", {}).items() <= dict.fromkeys(classes, 0).items()
+        assert not batch.keys() & {"held_out", "corrected", "taken_out"}
+        assert all(len(base64.b64decode(copy)) in SEALED_SIZES for copy in said.pop("copies", {}).values())
+    assert said.keys() <= {"abstains", "name", "version", "run", "ready", "waits", "steps", "retries"}
 
 
 def _assert_uniform(arrays):

@@ -12,11 +12,12 @@ from fleet.watched import Killed, kill
 from privacy.recording import assert_nothing_shows
 
 import drod
+from drod.exchange import messages
 from drod.fleet import wire
-from drod.fleet.client_app.frozen import batch_file
+from drod.frozen.checkpoint import read_checkpoint
 from drod.frozen.features import STEPS
+from drod.frozen.records import batch_records
 from drod.privacy.noise import noise_multiplier
-from drod.runs.frozen_files import read_batch, read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -82,12 +83,16 @@ def test_a_trained_fleet_equals_the_simulator_and_its_server_sees_only_masks(pat
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_client_that_drops_out_leaves_the_total_of_the_others_or_of_all(make, stage):
-    memory, plain = make("secure", SECURE), make("plain", {}, without="" if stage is wire.Unmask else "d")
+def test_a_client_that_drops_out_leaves_the_total_of_the_others_or_of_none(make, stage):
+    memory, plain = make("secure", SECURE), make("plain", {}, without="d")
     memory.once(stage, lambda _: memory.switch_off("d"), site="d")
-    assert any("Client d missed" in warning for warning in memory.run(deadline=5).warnings)
-    plain.run(deadline=5)
-    toy.assert_same_model(memory.out, plain.out)
+    results = memory.run(deadline=5, needs_last_task=False)
+    assert any("Client d missed" in warning for warning in results.warnings)
+    if stage is wire.Unmask:  # it was counted, and without it a row could be of one photo
+        assert not read_checkpoint(memory.out).totals[0].images
+    else:
+        plain.run(deadline=5, needs_last_task=False)
+        toy.assert_same_model(memory.out, plain.out)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -142,7 +147,12 @@ def standardised_noise(memory, variance):
 
 @pytest.mark.parametrize(
     ("overrides", "drops", "variance"),
-    [(SECURE, False, 1), (SECURE, True, 1), (SECURE | {"privacy.dropouts": 1}, True, 1), ({}, False, 4)],
+    [
+        (SECURE, False, 4 / 3),
+        (SECURE, True, 3 / 2),
+        (SECURE | {"privacy.dropouts": 1}, True, 3 / 2),
+        ({}, False, 4),
+    ],
 )
 def test_the_noise_that_real_clients_add_is_all_there(make, encoders, toy_photos, overrides, drops, variance):
     """Nothing can seed it, so the bounds are six deviations wide. Three shares of four would be 0.87."""
@@ -151,7 +161,7 @@ def test_the_noise_that_real_clients_add_is_all_there(make, encoders, toy_photos
     memory = make("noisy", NOISY | overrides | one_tier | listed, without="efg")
     if drops:
         memory.once(wire.SendMasked, lambda _: memory.switch_off("d"), site="d")
-    memory.run(data=toy_photos, deadline=5)
+    memory.run(data=toy_photos, deadline=5, needs_last_task=False)
     noise = standardised_noise(memory, variance)
     assert noise.std() == pytest.approx(1, abs=6 / math.sqrt(2 * noise.size))
     tries = sum(
@@ -166,12 +176,12 @@ def test_noisy_sums_in_the_clear_get_their_noise_once(make, files, toy_photos, m
     memory = make("noisy", NOISY | {"data.tasks": 2})
     with pytest.raises(drod.DrodError, match="with --data"):
         memory.run()
-    memory.once(wire.SumsRequest, kill, site="a")
+    memory.once(messages.NoisySumsRequest, kill, site="a")
     with pytest.raises(Killed):
         memory.run(data=toy_photos)
     memory.switch_on("a", files["a"])
     monkeypatch.setattr("drod.frozen.noisy.with_noise", lambda values, scale: values)
-    memory.once(wire.SumsRequest, lambda _: memory.switch_off("a"), site="a")
+    memory.once(messages.NoisySumsRequest, lambda _: memory.switch_off("a"), site="a")
     with pytest.raises(KeyboardInterrupt):
         memory.run(data=toy_photos, deadline=5, stop_after=1)
     memory.switch_on("a", files["a"])
@@ -192,7 +202,42 @@ def test_a_client_that_returns_in_mid_task_brings_the_task_that_it_missed(make, 
     memory = make("noisy", NOISY | secure | {"data.tasks": 3}, without="d")
     with pytest.raises(KeyboardInterrupt):
         memory.run(data=toy_photos, deadline=5, stop_after=1)
-    memory.once((wire.Contribute, wire.SumsRequest), lambda _: memory.switch_on("d", files["d"]), site="a")
+    memory.once(
+        (wire.Contribute, messages.NoisySumsRequest), lambda _: memory.switch_on("d", files["d"]), site="a"
+    )
     memory.run(data=toy_photos, deadline=5)
-    batches = (batch_file(memory.folders["d"], one) for one in read_checkpoint(memory.out).accepted["d"])
-    assert sum(len(read_batch(path).keys) for path in batches) == 48
+    records = batch_records(memory.folders["d"])
+    assert sum(len(records[batch].keys) for batch in read_checkpoint(memory.out).accepted["d"]) == 48
+
+
+def test_no_row_of_a_single_runs_total_is_of_one_or_two_photos(make, tmp_path):
+    memory = make("secure", SECURE)
+    memory.switch_on(
+        "e",
+        toy.write_npz(tmp_path / "e.npz", toy.photos([*NAMES * 3, "elk"], 2, 50), toy.photos(NAMES, 2, 51)),
+    )
+    for name in "fg":
+        images, labels = toy.photos([*NAMES, "fox"], 2, ord(name))
+        memory.switch_on(
+            name, toy.write_npz(tmp_path / f"{name}.npz", (images, labels), toy.photos(NAMES, 2, 52))
+        )
+    assert any("under 3 new photos of elk" in warning for warning in memory.run().warnings)
+    total = read_checkpoint(memory.out).totals[1]
+    assert total.images == 24 + 2 * 10
+    assert not {*total.fit.counts, *total.calibration.counts} & {1, 2}
+
+
+@pytest.mark.parametrize("secure", [SECURE, {}], ids=["secure", "clear"])
+def test_a_second_run_gives_no_photo_fresh_noise(make, files, toy_photos, tmp_path, secure):
+    memory = make("noisy", NOISY | secure)
+    memory.run(data=toy_photos)
+    for name, file in files.items():
+        memory.switch_on(name, file)
+    if secure:
+        with pytest.raises(drod.DrodError, match="with --extend on the server"):
+            memory.run(out=tmp_path / "again", data=toy_photos)
+        return
+    with pytest.MonkeyPatch.context() as patch:  # whatever is new in the second run then shows
+        patch.setattr("drod.frozen.noisy.with_noise", lambda values, scale: values)
+        memory.run(out=tmp_path / "again", data=toy_photos)
+    np.testing.assert_equal(*(read_checkpoint(out).noisy for out in (memory.out, tmp_path / "again")))

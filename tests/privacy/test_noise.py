@@ -3,16 +3,18 @@ import math
 import numpy as np
 import pytest
 import toy_encoders as toy
+from fleet.watched import whole_totals
 from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import arrays
+from onnx import helper, numpy_helper
 from PIL import Image
 
 import drod
 from drod.data.per_photo import load_per_photo
 from drod.frozen import noisy
+from drod.frozen.checkpoint import read_checkpoint
 from drod.frozen.features import STEPS
 from drod.privacy.noise import noise_multiplier
-from drod.runs.frozen_files import read_checkpoint
 from drod.settings.privacy import PrivacySettings
 
 NAMES = ["ant", "bee", "cat", "dog", "elk", "fox"]
@@ -37,11 +39,16 @@ def test_the_noise_is_enough_by_the_exact_curve_and_not_much_more(epsilon):
     assert gaussian_delta(epsilon, multiplier) < 1e-5 < gaussian_delta(epsilon, multiplier / 1.15)
 
 
+@pytest.mark.parametrize("delta", [1e-12, 0.01])
+def test_every_allowed_guarantee_has_its_noise(delta):
+    assert 0.02 < noise_multiplier(1000, delta) < noise_multiplier(0.01, delta) < 1e4
+
+
 @given(st.lists(st.integers(0, 2), min_size=3, max_size=12), st.integers(0, 4))
-def test_the_fewest_contributors_that_may_be_opened_have_all_the_noise(tiers, dropouts):
+def test_the_fewest_contributors_that_may_be_opened_have_all_the_noise_without_any_one_share(tiers, dropouts):
     privacy = PrivacySettings(secure_aggregation=True, epsilon=8, dropouts=dropouts)
     blocks = noisy.plan_noise({str(name): tier for name, tier in enumerate(tiers)}, privacy, WIDTHS)
-    spent = sum(STEPS**2 / (block.quota.fewest * block.scale**2) for block in blocks)
+    spent = sum(STEPS**2 / ((block.quota.fewest - 1) * block.scale**2) for block in blocks)
     assert spent == pytest.approx(noise_multiplier(8, 1e-5) ** -2)
     assert all(3 <= block.quota.fewest <= len(block.quota.names) for block in blocks)
 
@@ -67,12 +74,12 @@ def sums_of(folder):
 
 @pytest.fixture
 def no_noise(monkeypatch):
-    monkeypatch.setattr("drod.runs.frozen_simulator.with_noise", lambda values, scale: values)
+    monkeypatch.setattr("drod.frozen.noisy.with_noise", lambda values, scale: values)
 
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize(
-    ("secure", "variance"), [(SECURE, 1), (SECURE | {"privacy.dropouts": 5}, 2), ({}, 10)]
+    ("secure", "variance"), [(SECURE, 10 / 9), (SECURE | {"privacy.dropouts": 5}, 10 / 4), ({}, 10)]
 )
 def test_the_simulator_adds_the_noise_that_the_clients_would(
     encoders, toy_photos, tmp_path, secure, variance
@@ -94,9 +101,12 @@ def test_the_seed_does_not_decide_the_noise_and_tasks_add_none(encoders, toy_pho
     for name in "ab":
         toy.run(encoders, toy_photos, tmp_path / name, NOISY | SECURE)
     assert (sums_of(tmp_path / "a") != sums_of(tmp_path / "b")).mean() > 0.9
-    monkeypatch.setattr("drod.runs.frozen_simulator.with_noise", lambda values, scale: np.ones_like(values))
+    monkeypatch.setattr("drod.frozen.noisy.with_noise", lambda values, scale: values)
+    toy.run(encoders, toy_photos, tmp_path / "exact", NOISY | SECURE)
+    exact = sums_of(tmp_path / "exact")
+    monkeypatch.setattr("drod.frozen.noisy.with_noise", lambda values, scale: values + 1)
     toy.run(encoders, toy_photos, tmp_path / "tasks", NOISY | SECURE | {"data.tasks": 3})
-    assert (sums_of(tmp_path / "tasks") == 1).all()
+    assert (sums_of(tmp_path / "tasks") == exact + 1).all()
 
 
 def write_folder(folder, images, labels):
@@ -153,7 +163,7 @@ def test_a_private_model_learns_exports_and_says_what_it_protects(encoders, toy_
 def test_secure_frozen_totals_are_those_of_a_plain_run_to_the_last_bit(encoders, toy_photos, tmp_path):
     toy.run(encoders, toy_photos, tmp_path / "plain", {"data.tasks": 2, "fleet.clients": [3, 3, 3]})
     toy.run(encoders, toy_photos, tmp_path / "secure", {"data.tasks": 2} | SECURE)
-    toy.assert_same_model(tmp_path / "plain", tmp_path / "secure")
+    np.testing.assert_equal(whole_totals(tmp_path / "plain"), whole_totals(tmp_path / "secure"))
 
 
 @pytest.mark.parametrize(
@@ -188,3 +198,26 @@ def test_arrays_whose_scale_would_be_guessed_are_refused(encoders, tmp_path):
     images, labels = toy.photos(NAMES, 5)
     with pytest.raises(drod.DrodError, match="would be guessed from their values"):
         toy.run(encoders, (images / 255, labels), tmp_path, NOISY)
+
+
+@pytest.mark.usefixtures("no_report", "no_noise")
+def test_an_encoder_that_mixes_its_batch_cannot_let_one_photo_move_others(tmp_path):
+    model = toy.encoder(8, 12)
+    model.graph.node[-1].output[0] = "own"
+    model.graph.initializer.append(numpy_helper.from_array(np.array(0.02, np.float32), "share"))
+    model.graph.node.extend(
+        [
+            helper.make_node("ReduceMean", ["own"], ["mean"], axes=[0]),
+            helper.make_node("Mul", ["mean", "share"], ["some"]),
+            helper.make_node("Add", ["own", "some"], ["y"]),
+        ]
+    )
+    encoders = [toy.save(model, tmp_path / "mixing.onnx")]
+    images, labels = toy.photos(NAMES, 15)
+    for name, start in (("all", 0), ("fewer", 1)):
+        folder = write_folder(tmp_path / f"{name}-photos/train", images[start:], labels[start:]).parent
+        write_folder(folder / "test", *toy.photos(NAMES, 1, seed=1))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("DROD_CACHE", str(tmp_path / f"{name}-cache"))
+            toy.run(encoders, folder, tmp_path / name, NOISY | SECURE)
+    assert (sums_of(tmp_path / "all") != sums_of(tmp_path / "fewer")).any(axis=1).sum() == 1

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from drod.privacy.fixed_point import COUNTS, INTEGERS, REALS, FixedPoint, OutOfRange, Slot, decode, encode
-from drod.privacy.in_process import secure_sum
 from drod.privacy.primitives import KeyPair, apply_mask, combine, derive_key
-from drod.privacy.protocol import Group, MaskedTotal, Member, ProtocolError, route
+from drod.privacy.protocol import Group, MaskedTotal, Member, ProtocolError, route, secure_sum
 
 FORM = {"counts": Slot((2, 3), COUNTS), "loss": Slot((), REALS)}
 
@@ -118,13 +117,13 @@ def test_masks_are_new_each_time_and_cover_every_bit():
 def test_a_total_is_within_half_a_step_for_each_client(numbers):
     code, named = FixedPoint(32, 13), dict(zip("abcde", numbers, strict=False))
     summed = secure_sum(list(named), lambda name: {"x": np.array([named[name]])}, {"x": Slot((1,), code)}, 3)
-    assert abs(summed.total["x"][0] - sum(numbers)) <= len(numbers) * code.step / 2 + 1e-9
+    assert abs(summed["x"][0] - sum(numbers)) <= len(numbers) * code.step / 2 + 1e-9
 
 
 @pytest.mark.parametrize(("code", "sign"), list(itertools.product([COUNTS, INTEGERS], [1, -1])))
 def test_the_largest_values_do_not_wrap_and_one_more_is_refused(code, sign):
     largest, form = sign * ((2 ** (code.bits - 1) - 1) // 3), {"x": Slot((), code)}
-    assert secure_sum("abc", lambda _: {"x": np.array(largest)}, form, 3).total["x"] == 3 * largest
+    assert secure_sum("abc", lambda _: {"x": np.array(largest)}, form, 3)["x"] == 3 * largest
     with pytest.raises(OutOfRange, match="x is outside"):
         secure_sum("abc", lambda _: {"x": np.array(largest + sign)}, form, 3)
 

@@ -8,9 +8,9 @@ import toy_encoders as toy
 
 import drod
 from drod.fleet import wire
-from drod.fleet.client_app.noisy_replies import read_reply, reply_file
-from drod.fleet.client_app.secure import Party
-from drod.fleet.server_app.totals import TotalStore
+from drod.fleet.client_app.secure import SecureSteps
+from drod.fleet.server_app.totals import TotalFiles
+from drod.frozen.records import noisy_replies
 from drod.privacy.protocol import MaskedTotal
 
 SUM = "0123abcd-1"
@@ -23,18 +23,19 @@ def samples(tmp_path):
 
 def test_a_stored_total_opens_with_stored_shares(samples):
     """Its three clients sent [1, -10], [2, -20] and [3, -30]."""
-    total, revealed = TotalStore(samples).read(SUM), {}
+    total, masking = TotalFiles(samples).read(SUM)
+    revealed = {}
     for name in "ab":
-        shares = Party(samples / name, drod.Display()).step(wire.Unmask(sum=SUM, contributors=tuple("abc")))[
-            1
-        ]
+        shares = SecureSteps(samples / name, drod.Display()).step(
+            wire.Unmask(sum=SUM, contributors=tuple("abc"))
+        )[1]
         revealed[name] = {key.removeprefix("shares/"): one.tobytes().hex() for key, one in shares.items()}
-    masked = MaskedTotal(total.masking.group, total.masking.sharers, total.contributors, total.arrays)
-    assert total.masking.codes["sums"].decode(masked.open(revealed)["sums"]).tolist() == [6, -60]
+    masked = MaskedTotal(masking.group, masking.sharers, total.contributors, total.arrays)
+    assert masking.codes["sums"].decode(masked.open(revealed)["sums"]).tolist() == [6, -60]
 
 
 def test_a_stored_noisy_reply_opens(samples):
-    reply = read_reply(reply_file(samples / "a", SUM))
+    reply = noisy_replies(samples / "a")[SUM]
     assert (reply.classes, reply.sums.tolist(), reply.keys.tolist()) == (
         ("ant", "bee"),
         [[1, -2], [3, 4]],

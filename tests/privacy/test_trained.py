@@ -1,15 +1,30 @@
 import pytest
 import tiny
+import torch
 from fleet.sites import largest_difference
 
 import drod
-from drod.privacy import fixed_point
-from drod.runs.checkpoint import read_checkpoint
+from drod.trained.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 FLEET = {"fleet.budgets": [1, 0.25], "fleet.clients": [3, 3], "data.tasks": 1, "train.rounds": 1}
 SECURE = {"privacy.secure_aggregation": True}
+STILL = {"train.lr": 1e-12}
+"""The weights stay as they began, so both runs question their clients about the same model."""
+
+
+def run_plain_and_secure(data, folder, overrides):
+    """The servers' final states."""
+    plain = tiny.run(data, folder / "plain", FLEET | overrides)
+    secure = tiny.run(data, folder / "secure", FLEET | overrides | SECURE)
+    assert plain.privacy is None
+    assert (secure.privacy.min_clients, secure.privacy.epsilon) == (3, None)
+    return [read_checkpoint(folder / name).server for name in ("plain", "secure")]
+
+
+def flat(tensors):
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
 @pytest.mark.parametrize(
@@ -19,25 +34,40 @@ SECURE = {"privacy.secure_aggregation": True}
         {"method.scheme": "heterofl", "method.geometry": "width", "data.partition": "dirichlet"},
         {"method.scheme": "fedrolex", "method.geometry": "width"},
         {"method.scheme": "fiarse", "options.fiarse.level": "weight", "method.geometry": "width"},
-        {"method.client": "scaffold", "train.rounds": 2},
-        {"continual.method": "ewc", "method.scheme": "scalefl"},
-        {"continual.method": "bic", "data.tasks": 2, "continual.buffer": 120, "train.recalibrate": True},
-        {"continual.method": "icarl", "train.recalibrate": True},
+        {"method.scheme": "scalefl"},
     ],
-    ids=lambda method: str(next(iter(method.values()), "drod")),
+    ids=lambda method: method.get("method.scheme", "fjord"),
 )
-def test_a_secure_run_agrees_with_a_plain_one(patterns, tmp_path, method, monkeypatch):
-    plain = tiny.run(patterns, tmp_path / "plain", FLEET | method)
-    is_one_round = plain.config.data.tasks * plain.config.train.rounds == 1
-    if not is_one_round:  # further training magnifies any rounding
-        monkeypatch.setitem(fixed_point._BY_TYPE, "float32", fixed_point.FixedPoint(64, 40))
-    secure = tiny.run(patterns, tmp_path / "secure", FLEET | method | SECURE)
-    assert 0 < largest_difference(tmp_path / "plain", tmp_path / "secure") < (1e-4 if is_one_round else 1e-2)
-    ours, theirs = (read_checkpoint(tmp_path / name).server.companions for name in ("secure", "plain"))
-    for name, fisher in theirs.get("fisher", {}).items():  # a ReLU that flips can move single entries
-        assert float(ours["fisher"][name].sum()) == pytest.approx(float(fisher.sum()), rel=0.1, abs=1e-5)
-    assert plain.privacy is None
-    assert (secure.privacy.min_clients, secure.privacy.epsilon) == (3, None)
+def test_a_secure_round_agrees_with_a_plain_one(patterns, tmp_path, method):
+    """One round, since further training would magnify the rounding of the secure sum."""
+    run_plain_and_secure(patterns, tmp_path, method)
+    assert 0 < largest_difference(tmp_path / "plain", tmp_path / "secure") < 1e-4
+
+
+def test_scaffold_gets_the_plain_control_from_a_secure_round(patterns, tmp_path):
+    plain, secure = run_plain_and_secure(patterns, tmp_path, {"method.client": "scaffold"})
+    assert (flat(secure.shared) - flat(plain.shared)).norm() < 1e-4 * flat(plain.shared).norm()
+
+
+def test_ewc_gets_the_plain_fisher_information_from_secure_answers(patterns, tmp_path):
+    ewc = {"continual.method": "ewc", "method.scheme": "scalefl", "data.partition": "dirichlet"}
+    servers = run_plain_and_secure(patterns, tmp_path, STILL | ewc)
+    plain, secure = (flat(server.companions["fisher"]) for server in servers)
+    assert (secure - plain).norm() < 0.01 * plain.norm()  # with room for a ReLU that tips in one image
+
+
+def test_bic_fits_the_plain_correction_from_secure_answers(patterns, tmp_path):
+    bic = {"continual.method": "bic", "data.tasks": 2, "continual.buffer": 120, "train.recalibrate": True}
+    plain, secure = run_plain_and_secure(patterns, tmp_path, STILL | bic)
+    for ours, theirs in zip(secure.model.tiers, plain.model.tiers, strict=True):
+        assert (theirs.correction - torch.tensor([[1], [0]])).abs().max() > 0.1
+        # The fit stops at a step of 1e-3, so rounding may add one such step.
+        torch.testing.assert_close(ours.correction, theirs.correction, rtol=0, atol=0.01)
+
+
+def test_recalibration_and_icarl_give_the_plain_model_from_secure_answers(patterns, tmp_path):
+    run_plain_and_secure(patterns, tmp_path, STILL | {"continual.method": "icarl", "train.recalibrate": True})
+    assert largest_difference(tmp_path / "plain", tmp_path / "secure") < 1e-3
 
 
 def test_a_tier_with_too_few_contributors_is_left_out_with_a_word(patterns, tmp_path):

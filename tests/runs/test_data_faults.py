@@ -145,6 +145,18 @@ def test_a_run_of_version_one_keeps_its_held_out_images_and_its_cropping(tmp_pat
 
 
 @pytest.mark.usefixtures("no_report")
+def test_a_run_of_version_one_keeps_class_folders_that_now_look_like_sites(tmp_path):
+    write_scenes(tmp_path / "data/north", range(20))
+    write_scenes(tmp_path / "data/south", range(20, 40))
+    run = tmp_path / "run"
+    first = train(tmp_path / "data", run, ONE_TASK | {"data.layout": "folders"})
+    (as_version_one(run) / "results.json").unlink()
+    assert set(drod.inspect(tmp_path / "data").classes) == {"cat", "dog"}
+    again = drod.run(run / "config.toml", out=run)
+    assert (again.data_fingerprint, set(again.classes)) == (first.data_fingerprint, {"north", "south"})
+
+
+@pytest.mark.usefixtures("no_report")
 def test_a_device_checks_its_own_images_and_scores_nothing_that_it_trained_on(own_split, tmp_path):
     real = MemoryFleet(tmp_path, dict.fromkeys(ROSTER, own_split / "data"), ONE_TASK)
     real.run()

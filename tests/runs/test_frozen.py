@@ -13,7 +13,8 @@ import toy_encoders as toy
 from PIL import Image
 
 import drod
-from drod.runs.frozen_files import read_batch, read_checkpoint
+from drod.frozen.checkpoint import read_checkpoint
+from drod.frozen.records import batch_records
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -169,7 +170,9 @@ def test_the_stored_sample_of_this_format_opens_scores_and_extends(tmp_path, mon
         ((7, 7, 8), 0.43),
     ]
     assert [tier.hits for tier in drod.evaluate("finished").tiers] == [(7, 8, 8), (7, 7, 8)]
-    np.testing.assert_equal(read_batch(Path("batch.safetensors")), state.batches[0])
+    Path("batches").mkdir()
+    Path("batch.safetensors").rename("batches/first.safetensors")
+    np.testing.assert_equal(batch_records(Path())["first"], state.inherited[0])
     more = toy.write_npz(tmp_path / "more.npz", toy.photos(["gnu"], 20), toy.photos(["gnu"], 5, seed=1))
     drod.extend("finished", data=more, out="more")
     assert sum(total.images for total in read_checkpoint(Path("more")).totals) == 180 + 20

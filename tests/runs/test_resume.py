@@ -11,6 +11,7 @@ import tiny
 import torch
 
 import drod
+from drod import trained
 from drod.runs.folder import claim_folder
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -121,7 +122,7 @@ def test_other_data_under_the_same_name_is_refused(stop_after, tmp_path):
 
 def test_a_folder_in_use_is_refused(stopped, patterns):
     with (
-        claim_folder(stopped, drod.load_settings(stopped / "config.toml")),
+        claim_folder(stopped, drod.load_settings(stopped / "config.toml"), trained.resolve),
         pytest.raises(drod.DrodError, match="Another process"),
     ):
         tiny.run(patterns, stopped)

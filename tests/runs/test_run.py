@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -7,11 +8,12 @@ import torch
 
 import drod
 from drod.data import load_dataset
+from drod.methods import ClientRule, register
 from drod.nn.engine import TorchKernels
 from drod.nn.preprocessing import normalise
 from drod.nn.tensors import all_finite
-from drod.runs.checkpoint import read_checkpoint
-from drod.runs.model_file import read_model
+from drod.trained.checkpoint import read_checkpoint
+from drod.trained.model import read_model
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -45,24 +47,39 @@ def test_the_fleet_holds_no_more_than_its_buffer(buffer, held, patterns, tmp_pat
     assert sum(len(client.images) for client in read_checkpoint(tmp_path).clients) == held
 
 
-def test_a_huge_rate_stops_with_the_place_named_and_a_finite_checkpoint(patterns, tmp_path):
-    with pytest.raises(drod.DrodError, match=r"diverged on client \d in task 1, round \d"):
+def test_a_huge_rate_stops_with_the_place_named_and_saves_nothing_of_that_round(patterns, tmp_path):
+    with pytest.raises(drod.DrodError, match=r"diverged on client 0 in task 1, round 1"):
         tiny.run(patterns, tmp_path, {"train.lr": 1e6})
-    state = read_checkpoint(tmp_path)
-    assert state is None or all_finite(state.server.model.weights)
+    assert read_checkpoint(tmp_path) is None
+
+
+def test_a_later_divergence_leaves_the_checkpoint_of_the_round_before(patterns, tmp_path):
+    @register("diverging")
+    class Diverging(ClientRule):
+        def adjust_gradients(self, gradients, step):
+            if (step.clock.task, step.clock.round) == (1, 1):
+                gradients["stem.weight"].fill_(torch.inf)
+
+    with pytest.raises(drod.DrodError, match=r"diverged on client 0 in task 2, round 2"):
+        tiny.run(patterns, tmp_path / "diverged", {"method.client": "diverging"})
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(patterns, tmp_path / "stopped", display=tiny.Notes(stop_after=3))
+    diverged, stopped = (read_checkpoint(tmp_path / name).server.model for name in ("diverged", "stopped"))
+    assert tiny.same_tensors(diverged.to_tensors(), stopped.to_tensors())
 
 
 def test_empty_clients_are_reported_and_skipped(patterns, tmp_path):
-    sparse = {
-        "fleet.clients": [1, 9, 90],
-        "data.partition": "dirichlet",
-        "data.alpha": 0.01,
-        "fleet.participation": 0.2,
-    }
+    """A task has 48 images, so at least 52 of the 100 clients get none."""
+    sparse = {"fleet.clients": [1, 9, 90], "data.partition": "dirichlet", "data.alpha": 0.01}
     notes = tiny.Notes()
-    results = tiny.run(patterns, tmp_path, sparse, notes)
+    results = tiny.run(patterns, tmp_path, sparse | {"continual.buffer": 10**6}, notes)
     assert list(results.warnings) == notes.warnings
-    assert any("client" in warning for warning in notes.warnings)
+    # The buffers are large enough to show which clients ever had an image.
+    never = sum(not len(client.images) for client in read_checkpoint(tmp_path).clients)
+    report = rf"\d+ of 100 clients get no new images in some task, {never} of them in every task: "
+    assert any(re.match(report, warning) for warning in notes.warnings)
+    rounds = [json.loads(line) for line in (tmp_path / "rounds.jsonl").read_text().splitlines()]
+    assert all(0 < line["clients"] <= 100 - never and line["examples"] == 48 for line in rounds)
     assert all_finite(tiny.final_tensors(tmp_path))
 
 

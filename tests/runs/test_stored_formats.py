@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 import drod
-from drod.runs.checkpoint import read_checkpoint
-from drod.runs.tensor_file import read_tensors
+from drod.trained.checkpoint import read_checkpoint
+from drod.trained.tensor_file import read_tensors
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -38,7 +38,11 @@ def test_the_paper_preset_is_frozen():
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize(
     "overrides",
-    [{}, {"fleet.roster": {"cam.1": 0, "é b": 2}, "data.class_order": ["a", "b"]}, {"method.recipe": "plus"}],
+    [
+        {},
+        {"fleet.roster": {"cam.1": 0, "é b": 2}, "data.class_order": ["a", "b"]},
+        {"method.recipe": "plus", "options.orthogonal.task_decay": 0.5},
+    ],
 )
 def test_written_settings_read_back_equal(preset, overrides, tmp_path):
     if preset == "frozen":  # it has no use for a recipe

@@ -232,6 +232,6 @@ def test_a_cell_asks_a_cluster_for_what_one_node_can_give():
     ],
 )
 def test_cells_keep_the_names_that_stored_sweeps_have(key, digests):
-    """A new option fails here unless it defaults to None."""
+    """A new option fails here until `migrations.ADDED` has it."""
     for value, digest in digests.items():
         assert folder_name(assemble(load_settings("paper", {key: value})).settings).endswith(digest)

@@ -18,15 +18,15 @@ from typer.testing import CliRunner
 import drod
 from drod._utils.machine import usable_cores
 from drod.cli import app
-from drod.runs.limits import meet_limits
 from drod.studies.manifest import failure_file, read_manifest
 from drod.studies.report import describe_study
 from drod.studies.sweep import runner
 from drod.studies.sweep.cells import expand
-from drod.studies.sweep.checks import finished_results
 from drod.studies.sweep.grid import read_grid
 from drod.studies.sweep.node import pack_cell, write_folder
+from drod.studies.sweep.runner import finished_results
 from drod.studies.sweep.worker import Failure
+from drod.trained.limits import meet_limits
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 

@@ -14,6 +14,8 @@ _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 class DrodError(Exception):
     """An error that the user can fix. The message gives the cause and the fix in a line or two."""
 
+    exit_status = 2
+
 
 def suggestion(typed: str, valid: Iterable[str]) -> str:
     """Offer the valid name nearest to a mistyped one, or list the valid names if none is near."""

@@ -1,5 +1,6 @@
-"""Reading TOML and versioned JSON files, file locks, and atomic writes."""
+"""Reading TOML and versioned JSON files, file locks, and writes that survive a crash or a power cut."""
 
+import errno
 import json
 import os
 import re
@@ -7,7 +8,7 @@ import tomllib
 import unicodedata
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -62,11 +63,13 @@ def require_format(path: Path, found: object, known: int) -> None:
         raise DrodError(f"{path} has format {found}, and this drod reads {known}. Upgrade drod.")
 
 
-def read_json(path: Path, version: int, record: type[Record], hint: str) -> Record:
+def read_json(path: Path, version: int | tuple[int, ...], record: type[Record], hint: str) -> Record:
     """Parse a JSON file of this format `version` into `record`. `hint` says what to do if it is damaged."""
     try:
         stored = json.loads(path.read_bytes())
-        require_format(path, stored["format"], version)
+        known = version if isinstance(version, tuple) else (version,)
+        if stored["format"] not in known:
+            require_format(path, stored["format"], known[-1])
         return record.model_validate(stored)
     except OSError as error:
         raise DrodError(f"Cannot read {path}: {error.strerror}.") from error
@@ -87,7 +90,7 @@ def locked(lock_file: Path, hint: str, seconds: float = 0, **options: Any) -> It
 
     lock = FileLock(lock_file, timeout=seconds, **options)
     try:
-        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(lock_file.parent)
         lock.acquire()
     except Timeout as error:
         raise DrodError(f"Another process is using {lock_file.parent}. {hint}") from error
@@ -101,19 +104,63 @@ def locked(lock_file: Path, hint: str, seconds: float = 0, **options: Any) -> It
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path to write to, which atomically replaces `path` on success."""
+    """Yield a temporary path to write to, which on success replaces `path` atomically and durably."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         try:
             yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
+            move_into_place(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise cannot_write(path, error) from error
+
+
+def move_into_place(source: Path, target: Path) -> None:
+    """Rename a file, a link or a folder. After a power cut, `target` is as before or else whole.
+
+    The content reaches the disk before the new name does, and the name does before this returns.
+    """
+    if not source.is_symlink():  # a link's content is part of its folder
+        sync_tree(source)
+    source.replace(target)
+    sync(target.parent)
+
+
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    """Make `folder` and its missing parents durably, since a lost folder takes its files along."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(mode, parents=True, exist_ok=True)
+    for path in reversed(missing):
+        sync(path.parent)
+
+
+def sync_tree(root: Path) -> None:
+    """Wait until a file, or a folder with all that is in it, is on the disk."""
+    if root.is_dir() and os.name != "nt":
+        os.sync()  # an archive may hold a million files, and syncing each would wait for the disk each time
+    else:
+        for path in (*root.rglob("*"), root):
+            sync(path)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    if not path.is_dir():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+    elif os.name != "nt":  # Windows cannot open a folder, and NTFS journals changes of names
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            # Some network file systems sync no folder, and a folder may be writable yet unreadable.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF, errno.EACCES):
+                raise
 
 
 def remove_partial_files(folder: Path) -> None:
@@ -127,9 +174,28 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
+def write_private(path: Path, text: str) -> None:
+    """Write a file that only its owner can read."""
+    with replacing(path) as partial:
+        partial.touch(mode=0o600)
+        partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def make_private_folder(folder: Path) -> None:
+    try:
+        make_folder(folder, mode=0o700)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+
+
+def private_lock(lock_file: Path, seconds: float = 0) -> AbstractContextManager[None]:
+    return locked(lock_file, "Stop it, or wait for it.", seconds, mode=0o600)
+
+
 def is_system_fault(error: BaseException) -> bool:
     """Whether the machine failed, as with a full disk, and not the work that it was given."""
-    return any(isinstance(one, OSError | MemoryError) for one in (error, error.__cause__))
+    return any(isinstance(fault, OSError | MemoryError) for fault in (error, error.__cause__))
 
 
 def cannot_write(path: Path, error: OSError) -> DrodError:

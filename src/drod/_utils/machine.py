@@ -1,8 +1,11 @@
-"""This machine's cores, memory and cache folder. Container limits are respected."""
+"""This machine's cores, memory, speed and cache folder. Container limits are respected."""
 
 import os
+import timeit
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import platformdirs
 import psutil
@@ -11,6 +14,8 @@ from rich.filesize import decimal
 from drod._utils.errors import DrodError
 
 _CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_WARM_UP = 3
+_REPEATS = 21
 
 
 def usable_cores() -> int:
@@ -25,6 +30,8 @@ def memory_bytes() -> int:
     for path in _CGROUP_MEMORY_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
+    if hasattr(psutil, "RLIMIT_AS") and (own := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append(own)
     return min(limits)
 
 
@@ -39,3 +46,9 @@ def require_memory(needed: int, what: str, hint: str, available: int | None = No
 
 def cache_folder() -> Path:
     return Path(os.environ.get("DROD_CACHE") or platformdirs.user_cache_dir("drod"))
+
+
+def median_milliseconds(work: Callable[[], object]) -> float:
+    """The time that one call of `work` takes, after a few to warm up."""
+    seconds = timeit.repeat(work, repeat=_WARM_UP + _REPEATS, number=1)
+    return 1000 * median(seconds[_WARM_UP:])

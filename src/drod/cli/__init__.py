@@ -8,11 +8,11 @@ import click
 import typer
 
 from drod._utils.errors import DrodError, printable
-from drod.cli import data, fleet, models, studies, training
+from drod.cli import data, edits, fleet, models, studies, training
 from drod.cli.options import PlainCommand
 
-USER_ERROR = 2
-NOT_ON_DEVICES = ("huggingface_hub", "matplotlib", "numba", "torch")
+USER_ERROR = DrodError.exit_status
+NOT_ON_DEVICES = ("huggingface_hub", "matplotlib", "numba", "scipy", "torch")
 """The dependencies that `device/pyproject.toml` leaves out."""
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ for command in (
     training.run,
     training.plan,
     training.extend,
+    edits.classes,
+    edits.forget,
     models.evaluate,
     models.predict,
     models.export,
@@ -72,13 +74,13 @@ def main() -> None:
         else:
             message = str(error)
         print(printable(f"Error: {message}"), file=sys.stderr)
-        status = USER_ERROR
+        status = error.exit_status if isinstance(error, DrodError) else USER_ERROR
     except ModuleNotFoundError as error:
         if (package := str(error.name).partition(".")[0]) not in NOT_ON_DEVICES:
             raise
         print(
             f"Error: This needs {package}, which drod's install for devices leaves out. That install has "
-            "inspect, and for frozen encoders fleet client, predict and evaluate.\n"
+            "inspect, and for frozen encoders fleet client, forget, predict and evaluate.\n"
             "For all else, run pip install '.[flower,onnx]' in drod's folder.",
             file=sys.stderr,
         )

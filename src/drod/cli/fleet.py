@@ -56,10 +56,12 @@ def add(
         Path | None, typer.Option(metavar="DIR", help="Its folder. The default is beside the other clients'.")
     ] = None,
 ) -> None:
-    """Give a new client a key and a folder."""
+    """Give a new client a key and a folder, or move a client to another tier."""
     from drod import fleet
 
-    folder = fleet.add(server, name, tier=tier, out=out)
+    if not (folder := fleet.add(server, name, tier=tier, out=out)):
+        print_line(f"{name} is now in tier {tier}, and keeps its folder and its photos.")
+        return
     print_line(
         f"Move {folder} to the client's machine. A server with --watch takes it at once, and a single run "
         "that began without this name goes on without it."
@@ -113,7 +115,10 @@ def server(
         typer.Option(metavar="SECONDS", help="So does one that has waited so long. [default: 3600]"),
     ] = None,
     margin: Annotated[
-        float | None, typer.Option(metavar="POINTS", help="The accuracy that a tier may lose. [default: 2]")
+        float | None,
+        typer.Option(
+            metavar="POINTS", help="The accuracy that a tier may lose, also with --extend alone. [default: 2]"
+        ),
     ] = None,
     keep: Annotated[
         int | None, typer.Option(metavar="N", help="How many versions stay on disk. [default: 5]")
@@ -135,8 +140,11 @@ def server(
     if watch:
         with resumable("the version in service") as terminal:
             fleet.watch_server(folder, **shared | given, display=terminal)
+    if extend and margin is not None:
+        shared["margin"] = given.pop("margin")
     if given:
-        raise DrodError(f"--{next(iter(given)).replace('_', '-')} needs --watch.")
+        name = next(iter(given)).replace("_", "-")
+        raise DrodError(f"--{name} needs --watch{' or --extend' * (name == 'margin')}.")
     with resumable() as terminal:
         results = fleet.server(folder, **shared, display=terminal)
     print_results(results)

@@ -30,6 +30,8 @@ def status(folder: FolderArgument, as_json: JsonOption = False) -> None:
     print_line(f"{headline(found)}. {summary(found)}")
     for warning in found.warnings:
         print_line(f"Warning: {warning}")
+    for step in found.next_steps:
+        print_line(f"{step.reason}:\n  {step.command}")
     for table in status_tables(found):
         print_line(f"\n{table.title}")
         print_table(table.headers, table.rows, table.text_columns)
@@ -55,7 +57,7 @@ def retry(
     batches: BatchesArgument = None,
     force: Annotated[bool, typer.Option("--force", help="Put it in service whatever the gate says.")] = False,
 ) -> None:
-    """Try batches that were set aside again, without the photos that were moved or deleted since."""
+    """Try batches that are held or set aside again, without the photos that were moved or deleted since."""
     from drod import fleet
 
     fleet.retry(folder, *batches or [], force=force)
@@ -63,7 +65,7 @@ def retry(
 
 
 def discard(folder: FolderArgument, batches: BatchesArgument = None) -> None:
-    """Give up on batches that were set aside. No file is deleted."""
+    """Give up on batches that are held or set aside. No file is deleted."""
     from drod import fleet
     from drod._utils.files import as_path
     from drod.fleet.service.record import ServiceFolder
@@ -71,7 +73,7 @@ def discard(folder: FolderArgument, batches: BatchesArgument = None) -> None:
     fleet.discard(folder, *batches or [])
     record = ServiceFolder.find(as_path(folder)).read()
     numbers = sorted({other for number in batches or [] for other in record.summed_with(number)})
-    then = "" if record.privacy.is_on else " A photo of it is learnt only if it changes class."
+    then = "" if record.privacy.adds_noise else " A photo of it is learnt only if it changes class."
     print_line(f"Batch {listing(numbers)} is discarded.{then}")
 
 

@@ -94,11 +94,12 @@ def _print_shapes(tiers: Sequence[TierPlan]) -> None:
     )
     print_line("")
     print_table(
-        ["Tier", "Stream by stage", "Hidden by block", "Exits after", "Matched"],
+        ["Tier", "Stream by stage", "Hidden by block", "Exits after", "Image side", "Matched"],
         (
             [
                 str(index),
                 *map(_spaced, (tier.stream, tier.hidden, tier.exits)),
+                str(tier.side or "whole"),
                 "yes" if tier.matched else "no",
             ]
             for index, tier in enumerate(tiers)

@@ -20,6 +20,7 @@ from drod.data.formats import open_source
 from drod.data.load import TEST_SHARE, class_count, training_part
 from drod.data.names import in_natural_order
 from drod.data.partition import positions_of
+from drod.data.photo_settings import most_tasks, photo_settings, starts_from_mobilenet
 from drod.settings import Settings, load_settings
 from drod.settings.data import DataSettings
 from drod.settings.keys import flatten
@@ -53,11 +54,11 @@ class _Statistics(NamedTuple):
 
 
 def suggest_settings(
-    source: str, overrides: Mapping[str, Any], display: Display, safeguards: bool = True
+    source: str, overrides: Mapping[str, Any], display: Display, trains: bool = True
 ) -> dict[str, Any]:
     """Dotted settings that suit `source` on two cores. Keys in `overrides` are respected and left out.
 
-    Without `safeguards`, they are what version 0.1.0 chose, for resuming its runs.
+    `trains` is false for the frozen learner, which needs no network.
     """
     given = flatten(overrides)
     chosen: dict[str, Any] = {"data.crop_padding": 0}
@@ -69,8 +70,11 @@ def suggest_settings(
 
     stats = _statistics(so_far().data, display)
     images, classes = stats.images, stats.classes
+    fine_tunes = trains and starts_from_mobilenet(stats.side, given)
 
-    chosen["data.tasks"] = stats.tasks or max(1, min(10, classes // 2))
+    chosen["data.tasks"] = stats.tasks or max(
+        1, min(10, classes // 2, most_tasks(images) if fine_tunes else 10)
+    )
     tasks = so_far().data.tasks
     per_task = images / (stats.tasks or (tasks if isinstance(tasks, int) else len(tasks)))
     chosen |= _fleet(stats.clients, per_task, so_far(), given)
@@ -85,13 +89,16 @@ def suggest_settings(
     slots = min(_SLOTS_PER_CLASS * classes, images // 2)
     chosen["continual.buffer"] = clients * max(1, slots // clients)
 
-    chosen |= _network(stats.side, images * so_far().train.rounds * epochs, so_far(), given)
-    chosen["data.crop_padding"] = so_far().data.image_size // 8 if so_far().data.image_size >= 16 else 0
+    if fine_tunes:
+        chosen |= photo_settings(images, clients)
+    else:
+        chosen |= _network(stats.side, images * so_far().train.rounds * epochs, so_far(), given)
+    size = so_far().data.image_size
+    chosen["data.crop_padding"] = size // (5 if fine_tunes else 8) if size >= 16 else 0
     if "continual.buffer" not in given:
-        chosen["continual.buffer_cap"] = min(_CAP_IMAGES, _CAP_BYTES // (3 * so_far().data.image_size ** 2))
+        chosen["continual.buffer_cap"] = min(_CAP_IMAGES, _CAP_BYTES // (3 * size**2))
     chosen["data.flip"] = not stats.is_writing
-    if safeguards:
-        chosen |= stats.safeguards
+    chosen |= stats.safeguards
     if "fleet.roster" in chosen:
         chosen.pop("fleet.clients", None)
     return {key: value for key, value in sorted(chosen.items()) if key not in given}

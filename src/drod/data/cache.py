@@ -18,8 +18,9 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import PARTIAL_SUFFIX, replacing, write_text
 from drod.data.catalog import Part
-from drod.data.dataset import RECORD, Images, Integers, Records
+from drod.data.dataset import RECORD, Images, Integers, Keys, Records
 from drod.data.decode import Batch, decode_all
+from drod.data.digests import as_keys, digests
 from drod.data.mapped import CHUNK_BYTES, in_chunks
 from drod.data.names import key_of
 from drod.settings.data import DataSettings
@@ -30,6 +31,7 @@ _VERSION = 3
 _LARGEST_TEMPORARY = 256 * 2**20
 # The coarsest clock of a common file system. A younger file could change again and keep its time stamps.
 _SETTLED_SECONDS = 2.0
+_LARGEST_SIDE = 4096
 
 
 def decoded(part: Part, settings: DataSettings, display: Display, *, to_divide: bool = False) -> Batch:
@@ -87,6 +89,28 @@ def remembered(
     with suppress(DrodError), replacing(path) as partial:  # it only saves time
         partial.write_bytes(records.tobytes())
     return records
+
+
+def forget_decoded(images: Images, keys: Keys) -> None:
+    """Delete each entry that has one of `images` [N, S, S, 3], at any size. `keys` are their records' own."""
+    for path in _folder().glob("*.pixels"):
+        with suppress(OSError, ValueError):  # another process has deleted it, or it is empty
+            if _holds_any(path, images, keys):
+                path.unlink()
+
+
+def _holds_any(path: Path, images: Images, keys: Keys) -> bool:
+    """An entry has no header, so each size of image that its length allows is tried."""
+    size = path.stat().st_size
+    for side in range(1, _LARGEST_SIDE + 1):
+        count, rest = divmod(size, 3 * side**2 + RECORD.itemsize)
+        if not rest and np.isin(np.memmap(path, RECORD, "r", 3 * side**2 * count, count)["key"], keys).any():
+            return True
+    count, rest = divmod(size, images[0].size + 1)  # `gather` keeps no records
+    if rest:
+        return False
+    gathered = np.asarray(np.memmap(path, np.uint8, "r", shape=(count, *images.shape[1:])))
+    return not set(as_keys(digests(images))).isdisjoint(as_keys(digests(gathered)))
 
 
 def require_room(folder: Path, needed: int, what: str, hint: str) -> None:

@@ -17,6 +17,7 @@ from drod.data.names import Role, distinct_spellings, in_natural_order, known_sp
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
 MAX_PIXELS = 128_000_000
+MAX_SIDE = 1_000_000
 
 
 class TooManySkippedError(DrodError):

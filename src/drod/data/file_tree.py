@@ -74,8 +74,8 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
     return found
 
 
-def scan(root: Path) -> Folder:
-    """List everything under `root`, following links."""
+def scan(root: Path, skips_thumbnails: bool = True) -> Folder:
+    """List everything under `root`, following links. What is a thumbnail depends on the files beside it."""
     entries_seen = count(1)
 
     def visit(path: Path, ancestors: tuple[Path, ...]) -> Folder:
@@ -101,7 +101,8 @@ def scan(root: Path) -> Folder:
         outputs = [child for child in folder.subfolders if child.holds_outputs and not child.all_images()]
         folder.subfolders = [child for child in folder.subfolders if child not in outputs]
         folder.holds_outputs = bool(outputs)
-        _separate_thumbnails(folder)
+        if skips_thumbnails:
+            _separate_thumbnails(folder)
         return folder
 
     try:
@@ -125,15 +126,23 @@ def _is_image(path: Path) -> bool:
     return looks_like_an_image(path)
 
 
+def without_marked_thumbnails(images: Sequence[Path]) -> list[Path]:
+    """Those of one folder's `images` that are not named as another's thumbnail."""
+    stems = {image.stem for image in images}
+    originals = ((image, _THUMBNAIL_MARK.sub("", image.stem)) for image in images)
+    return [image for image, original in originals if original == image.stem or original not in stems]
+
+
+def is_for_thumbnails(folder: Folder, may_be_class: bool) -> bool:
+    return bool((_NEVER_A_CLASS if may_be_class else _THUMBNAIL_FOLDER).fullmatch(folder.path.name))
+
+
 def _separate_thumbnails(folder: Folder) -> None:
     """Move thumbnails out of `folder.images`. A `thumbs` folder with no images beside it may be a class."""
-    stems = {image.stem for image in folder.images}
-    images, folder.images = folder.images, []
-    for image in images:
-        original = _THUMBNAIL_MARK.sub("", image.stem)
-        (folder.thumbnails if original != image.stem and original in stems else folder.images).append(image)
-    pattern = _THUMBNAIL_FOLDER if folder.images else _NEVER_A_CLASS
-    small = [child for child in folder.subfolders if pattern.fullmatch(child.path.name)]
+    images = folder.images
+    folder.images = without_marked_thumbnails(images)
+    folder.thumbnails += sorted(set(images) - set(folder.images))
+    small = [child for child in folder.subfolders if is_for_thumbnails(child, not folder.images)]
     if small and (folder.images or any(child not in small for child in folder.with_images())):
         for child in small:
             folder.thumbnails += child.all_images()

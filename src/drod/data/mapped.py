@@ -23,10 +23,6 @@ def in_chunks(images: Images, rows: Integers | None = None) -> Iterator[Images]:
         yield chunk
 
 
-def are_equal(first: Images, second: Images) -> bool:
-    return first.shape == second.shape and all(map(np.array_equal, in_chunks(first), in_chunks(second)))
-
-
 def release(images: Images) -> None:
     """Hand back the pages that have been read, if `images` are mapped. They come again on demand."""
     base: Any = images

@@ -5,7 +5,6 @@ The ordinary rules balance splits and clients, and keep near-copies together, so
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -17,9 +16,10 @@ from drod.data.catalog import Catalog, image_files, make_catalog, shown
 from drod.data.dataset import Dataset, Integers, Keys, Mask, Split
 from drod.data.file_tree import scan
 from drod.data.formats import archive, builtin, open_source, stored
+from drod.data.formats.folder_paths import by_listed_classes
 from drod.data.holdout import fractions, hold_out_by_hash
 from drod.data.load import TEST_SHARE, load_catalog
-from drod.data.names import ROLES, from_file_name, key_of, known_spellings, tidy
+from drod.data.names import key_of, known_spellings, tidy
 from drod.data.tasks import TaskPlan, plan_tasks
 from drod.settings import Settings
 from drod.settings.data import DataSettings
@@ -64,33 +64,30 @@ def _by_paths(source: str, classes: Sequence[str]) -> Catalog | None:
         return None
     if (root := as_path(source)).is_file() and root.suffix.casefold() == ".zip":
         root = archive.unpacked(root)
-    tree = scan(root).walk() if root.is_dir() else ()
-    if not (files := [file for folder in tree for file in (*folder.images, *folder.thumbnails)]):
+    if not root.is_dir():
         return None
-    places = {folder: _place(folder.relative_to(root), classes) for folder in {file.parent for file in files}}
-    if not (listed := [file for file in files if places[file.parent]]):
+    places = {
+        file: place
+        for folder, place in by_listed_classes(scan(root, skips_thumbnails=False), classes).items()
+        for file in folder.images
+    }
+    if not places:
+        return None
+    if not (listed := {file: place for file, place in places.items() if place}):
         raise DrodError(
             f"No image in {source} is under a folder that privacy.classes names: {listing(classes)}. "
             "List the class folders there, or name a table of labels as the data."
         )
-    labels, splits, sites = zip(*filter(None, (places[file.parent] for file in listed)), strict=True)
-    part = replace(image_files(listed, labels), tasks=splits, clients=sites if any(sites) else None)
-    others = sorted(shown(folder, root) for folder, place in places.items() if not place)
+    labels, splits, sites = zip(*listed.values(), strict=True)
+    part = replace(
+        image_files(list(listed), labels),
+        tasks=[split or "drawn" for split in splits],
+        clients=sites if any(sites) else None,
+    )
+    others = sorted(shown(folder, root) for folder in {file.parent for file in places.keys() - listed.keys()})
     warning = f"These folders are of no class in privacy.classes, and are left out: {listing(others)}."
     catalog = make_catalog(source, {"train": part}, warnings=[warning] * bool(others), layout="class folders")
     return replace(catalog, tasks=_SPLITS, root=root)
-
-
-def _place(folder: Path, classes: Sequence[str]) -> tuple[str, str, str] | None:
-    """The class, split and site of the images in `folder`. The first class on its path counts."""
-    names = [from_file_name(name) for name in folder.parts]
-    spelled = known_spellings(names, classes)
-    if (depth := next((at for at, name in enumerate(names) if spelled[name] in classes), None)) is None:
-        return None
-    roles = [ROLES.get(name.casefold()) for at, name in enumerate(names) if at != depth]
-    split = "test" if {"test", "val"}.intersection(roles) else "train" if "train" in roles else "drawn"
-    sites = [name for name, role in zip(names[:depth], roles, strict=False) if not role]
-    return spelled[names[depth]], split, sites[-1] if sites else ""
 
 
 def listed_tasks(settings: Settings, known: Sequence[str]) -> TaskPlan:

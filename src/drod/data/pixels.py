@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import io
+import re
 import struct
 from contextlib import suppress
 from functools import cache
@@ -13,15 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from drod._utils import machine
 from drod.data import thumbnails
-from drod.data.catalog import MAX_PIXELS, Encoded, Picture
+from drod.data.catalog import MAX_PIXELS, MAX_SIDE, Encoded, Picture
 from drod.data.dataset import RECORD, Fault, Range
 from drod.data.names import key_of
 
 # Pillow can open more, among them EPS, which it reads by handing the file to a PostScript interpreter.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "HEIF")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+_HEIF_HEADER = re.compile(rb".{4}ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.S)
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _MOST_LOST = 0.1
+_BYTES_PER_PIXEL = 20  # of the copies that decoding makes, with room for the rest of the process
 _STRAY_PIXELS = 0.0005
 _BLANK = np.zeros(RECORD["thumbnail"].shape, np.uint8)
 
@@ -96,14 +100,14 @@ def picture_size(picture: Picture) -> tuple[int, int]:
     with suppress(Exception):  # on damaged files, Pillow raises errors of many kinds
         if isinstance(picture, Encoded) or picture.is_file():
             file = io.BytesIO(picture.content) if isinstance(picture, Encoded) else picture
-            with Image.open(file, formats=_formats()) as image:
+            with _open(file) as image:
                 return image.size
     return 0, 0
 
 
 def looks_like_an_image(path: Path) -> bool:
     try:
-        with Image.open(path, formats=_formats()):
+        with _open(path):
             return True
     except (UnidentifiedImageError, ValueError):
         return False
@@ -111,17 +115,42 @@ def looks_like_an_image(path: Path) -> bool:
         return True
 
 
+def _open(file: Path | io.BytesIO) -> Image.Image:
+    """Read an image's header. The native decoder of HEIC is loaded only for a file that needs it."""
+    try:
+        return Image.open(file, formats=_formats())
+    except UnidentifiedImageError:
+        if not _is_heif(file):
+            raise
+    _load_heif_decoder()
+    return Image.open(file, formats=["HEIF"])
+
+
 @cache
 def _formats() -> tuple[str, ...]:
     Image.init()
-    heif = "pillow_heif" if importlib.util.find_spec("pillow_heif") else "pi_heif"
-    importlib.import_module(heif).register_heif_opener()
     return tuple(known for known in _FORMATS if known in Image.OPEN)
 
 
+def _is_heif(file: Path | io.BytesIO) -> bool:
+    with file.open("rb") if isinstance(file, Path) else io.BytesIO(file.getvalue()) as stream:
+        return bool(_HEIF_HEADER.match(stream.read(12)))
+
+
+@cache
+def _load_heif_decoder() -> None:
+    package = "pillow_heif" if importlib.util.find_spec("pillow_heif") else "pi_heif"
+    importlib.import_module(package).register_heif_opener()
+
+
+@cache
+def _most_pixels() -> int:
+    return min(MAX_PIXELS, machine.memory_bytes() // _BYTES_PER_PIXEL)
+
+
 def _read(file: Path | io.BytesIO, intensity_range: Range) -> Upright:
-    with Image.open(file, formats=_formats()) as image:
-        if image.width * image.height > MAX_PIXELS:
+    with _open(file) as image:
+        if image.width * image.height > _most_pixels() or max(image.size) > MAX_SIDE:
             raise Image.DecompressionBombError
         image.load()
         # Cameras write malformed EXIF often. Like a viewer, turn the picture if we can, and go on.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -35,6 +36,15 @@ class HeldOut(NamedTuple):
     labels: Integers
     by_task: tuple[Integers, ...]
     clients: tuple[str, ...] = ()
+
+    def part(self, which: Mask) -> "HeldOut":
+        row_of = np.cumsum(which) - 1
+        return HeldOut(
+            cache.gather([(self.images, np.flatnonzero(which))]),
+            self.labels[which],
+            tuple(row_of[rows[which[rows]]] for rows in self.by_task),
+            tuple(compress(self.clients, which)),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +84,16 @@ class Scenario:
     @property
     def largest_shard(self) -> int:
         return max(len(shard) for task in self.shards for shard in task)
+
+    @property
+    def held_out(self) -> HeldOut:
+        return HeldOut(self.scored_images, self.scored_labels, self.scored_by_task, self.scored_clients)
+
+    def with_held_out(self, held_out: HeldOut) -> "Scenario":
+        images, labels, by_task, clients = held_out
+        return replace(
+            self, scored_images=images, scored_labels=labels, scored_by_task=by_task, scored_clients=clients
+        )
 
     def seen(self) -> Seen | None:
         """None if this machine has no training images of its own."""

@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from drod._utils.display import Display
-from drod.deploy.models import chunks, open_model
 from drod.deploy.return_types import Evaluation, TierEvaluation
 from drod.deploy.samples import labelled_sample
+from drod.learners import open_model
+from drod.runs.model import chunks
 
 
 def evaluate_run(run: Path, source: str | None, label_column: str, display: Display) -> Evaluation:
@@ -18,7 +19,8 @@ def evaluate_run(run: Path, source: str | None, label_column: str, display: Disp
     tiers = []
     with display.progress("Scoring tier", trained.tiers) as advance:
         for tier in range(trained.tiers):
-            model, batches = trained.tier(tier), chunks(sample.images, sample.rows)
+            model = trained.tier(tier)
+            batches = chunks(sample.images, sample.rows)
             answers = np.concatenate([model.logits(some).argmax(axis=1) for some in batches])
             hits = np.bincount(sample.labels[answers == sample.labels], minlength=len(images))
             tiers.append(

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path
 from drod.data.pixels import UnreadableError, decode, from_pillow
-from drod.deploy.classifier import TrainedTiers
-from drod.deploy.models import open_model, tier_index
+from drod.learners import open_model
 from drod.nn.engine import TorchKernels
 from drod.nn.model import TierModel, training_pass
 from drod.nn.preprocessing import MEAN, STD
+from drod.runs.model import tier_index
+from drod.trained.export import TrainedTiers
 
 
 class Network(nn.Module):
@@ -28,9 +29,12 @@ class Network(nn.Module):
 
     def __init__(self, model: TierModel, trained: TrainedTiers) -> None:
         super().__init__()
-        self.classes, self.image_size = trained.classes, trained.image_size
-        self._layout, self._reading = model.layout, (trained.resize, trained.intensity_range)
-        self._weights, self._statistics = tuple(model.weights), tuple(model.statistics)
+        self.classes = trained.classes
+        self.image_size = trained.image_size
+        self._layout = model.layout
+        self._reading = (trained.resize, trained.intensity_range)
+        self._weights = tuple(model.weights)
+        self._statistics = tuple(model.statistics)
         self.register_buffer("mean", torch.tensor(MEAN)[:, None, None])
         self.register_buffer("std", torch.tensor(STD)[:, None, None])
         self.layers = nn.Module()
@@ -39,7 +43,8 @@ class Network(nn.Module):
         running = {f"{name}.running": tensor for name, tensor in model.statistics.items()}
         for name, view in (model.weights | running).items():
             # Copied, because a view would take the whole global tensor into a saved file.
-            (layer, leaf), tensor = self._place(name), view.clone(memory_format=torch.contiguous_format)
+            layer, leaf = self._place(name)
+            tensor = view.clone(memory_format=torch.contiguous_format)
             if name in running or name.startswith(unused):
                 layer.register_buffer(leaf, tensor)
             else:

@@ -13,9 +13,10 @@ from drod.data.checks.signal import intensity_warnings
 from drod.data.checks.source import cannot_read, fault_warnings
 from drod.data.dataset import Fault
 from drod.data.decode import decode_all, is_readable
-from drod.deploy.models import chunks, open_model, tier_of
 from drod.deploy.return_types import Prediction
+from drod.learners import open_model
 from drod.results.scoring import top_probability
+from drod.runs.model import chunks, tier_of
 
 
 def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display) -> list[Prediction]:
@@ -24,14 +25,18 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
     An unreadable file that `paths` itself names is an error, so that callers can pair the two lists.
     """
     trained = open_model(run)
-    model, files = tier_of(trained, tier), find_images(paths)
+    model = tier_of(trained, tier)
+    files = find_images(paths)
     predictions: list[Prediction] = []
     faults: list[tuple[str, Fault]] = []
-    ranges, done, named = [], 0, set(map(str, paths))
+    ranges = []
+    done = 0
+    named = set(map(str, paths))
     for batch in decode_all(
         files, len(files), trained.image_size, trained.resize, display, trained.intensity_range
     ):
-        own, done = files[done : done + len(batch.images)], done + len(batch.images)
+        own = files[done : done + len(batch.images)]
+        done = done + len(batch.images)
         faults += [
             (str(file), Fault(code)) for file, code in zip(own, batch.records["fault"], strict=True) if code
         ]

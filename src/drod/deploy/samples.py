@@ -13,9 +13,9 @@ from drod.data import Labelled, load_labelled
 from drod.data.checks.copies import is_among
 from drod.data.dataset import Images, Integers
 from drod.data.names import known_spellings
-from drod.deploy.models import Model
 from drod.runs import CONFIG_FILE
 from drod.runs.held_out import has_held_out, read_held_out, read_seen
+from drod.runs.model import Model
 from drod.settings import load_settings
 from drod.settings.data import DataSettings
 
@@ -135,5 +135,6 @@ def noise_sample(image_size: int) -> Sample:
 
 def _head_indices(names: tuple[str, ...], head: tuple[str, ...]) -> Integers:
     """The index of each of `names` among the model's classes, or −1."""
-    index_of, spelled = {name: index for index, name in enumerate(head)}, known_spellings(names, head)
+    index_of = {name: index for index, name in enumerate(head)}
+    spelled = known_spellings(names, head)
     return np.array([index_of.get(spelled[name], -1) for name in names], np.int64)

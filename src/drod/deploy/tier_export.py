@@ -11,11 +11,12 @@ import numpy as np
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import replacing
-from drod.deploy.models import Floats, Tier, chunks, input_batches, open_model, tier_of
 from drod.deploy.return_types import Export
 from drod.deploy.samples import Sample, labelled_sample, noise_sample
+from drod.learners import open_model
 from drod.results.metrics import percent
 from drod.runs.held_out import has_held_out
+from drod.runs.model import Floats, Tier, chunks, input_batches, tier_of
 
 FORMATS = ("onnx", "pt2")
 EXPORT_FORMAT = 1
@@ -67,10 +68,14 @@ def compare(
     model: Tier, written: Callable[[Floats], Floats], sample: Sample, out: Path, size: int, exact: bool
 ) -> Export:
     """Compare `model` and `written` on `sample`. The first image runs alone, to check a second batch size."""
-    ours, theirs, difference, scale = [], [], 0.0, 1.0
+    ours = []
+    theirs = []
+    difference = 0.0
+    scale = 1.0
     for rows in (sample.rows[:1], sample.rows[1:]):
         for images in chunks(sample.images, rows):
-            expected, found = model.logits(images), np.concatenate(list(map(written, input_batches(images))))
+            expected = model.logits(images)
+            found = np.concatenate(list(map(written, input_batches(images))))
             difference = max(difference, float(np.nan_to_num(np.abs(found - expected), nan=np.inf).max()))
             scale = max(scale, float(np.abs(expected).max()))
             ours.append(expected.argmax(axis=1))
@@ -80,7 +85,8 @@ def compare(
             f"The exported model's logits are up to {difference:.3g} off the original's, so {out} was not "
             "written. Try the other --format, without --int8."
         )
-    original, exported = np.concatenate(ours), np.concatenate(theirs)
+    original = np.concatenate(ours)
+    exported = np.concatenate(theirs)
 
     def accuracy(answers: np.ndarray) -> float | None:
         return None if sample.labels is None else percent(int((answers == sample.labels).sum()), len(answers))

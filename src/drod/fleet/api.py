@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod._utils.extras import require_extra
 from drod._utils.files import Source, as_path
 from drod.api import default_folder, resolve_settings
 from drod.fleet.folders.address import LOOPBACK, Address
-from drod.fleet.server_app.dispatcher import WaitPolicy
+from drod.fleet.server_app.waiting import WaitPolicy
 from drod.fleet.service import commands
 from drod.fleet.service.policy import UpdatePolicy
 from drod.fleet.service.record import ServiceFolder
 from drod.results.schema import Results
 from drod.settings import Config
-from drod.settings.learners import data_as_used
+from drod.settings.keys import flatten
+from drod.settings.learners import ENCODERS_KEY
+from drod.settings.privacy_checks import check_groups
 from drod.settings.scenarios import check_real_fleet
 
 if TYPE_CHECKING:
@@ -44,26 +47,46 @@ def init(
 
     `address` is where the clients reach the server. `clients` gives each name a tier; without it, the
     settings say who the clients are. Without `config`, settings are chosen to suit the sample in `data`.
+    Secure aggregation is on, unless `overrides` or the file `config` turns it off.
     """
     _require_flower()
-    where, roster = Address.parse(address), {"fleet.roster": dict(clients)} if clients else {}
-    given = {**(overrides or {}), **roster}
-    settings = resolve_settings(config, data, given, display or Display(), has_data=data is not None)
-    check_real_fleet(settings)
+    where = Address.parse(address)
+    given = flatten(overrides or {}) | ({"fleet.roster": dict(clients)} if clients else {})
+    if config is None and data is None and not given.get(ENCODERS_KEY):
+        raise DrodError(
+            "A fleet's settings must suit its photos. Name the preset frozen, or another preset or a TOML "
+            "file, or give a sample of the photos with --data."
+        )
+    from drod.fleet.folders.writing import check_new_fleet, create_fleet, secure_by_default
+    from drod.learners import learner_for
+    from drod.nn.pretrained.source import fetch
 
-    from drod.fleet.folders.writing import create_fleet
-    from drod.runs.learner import learner_for
+    with secure_by_default(config, given) as chosen:
+        settings = resolve_settings(config, data, chosen, display or Display(), has_data=data is not None)
+        check_real_fleet(settings)
+        check_new_fleet(as_path(folder), settings, where)
+        settings = learner_for(settings).resolve(settings)[0]
+        if chosen != given:  # whoever asks for it may yet add the clients that it needs
+            check_groups(settings)
+    if settings.model.pretrained:  # so that missing weights are reported before any folder is written
+        fetch(settings.model, display or Display())
+    return create_fleet(as_path(folder), settings, where)
 
-    return create_fleet(as_path(folder), learner_for(settings).resolve(settings)[0], where)
 
+def add(server: Source, name: str, *, tier: int, out: Source | None = None) -> Path | None:
+    """Give a new client a key and a folder, and return that. By default it lies beside the other clients'.
 
-def add(server: Source, name: str, *, tier: int, out: Source | None = None) -> Path:
-    """Give a new client a key and a folder, and return that. By default it lies beside the other clients'."""
+    A client that is in another tier moves to `tier`. It keeps its folder, and None is returned.
+    """
     _require_flower()
     from drod.fleet.folders.reading import ServerFolder
-    from drod.fleet.folders.writing import add_client
+    from drod.fleet.folders.writing import add_client, move_client
 
-    return add_client(ServerFolder.find(as_path(server)), name, tier, None if out is None else as_path(out))
+    home = ServerFolder.find(as_path(server))
+    if out is None and home.fleet_file().roster.get(name, tier) != tier:
+        move_client(home, name, tier)
+        return None
+    return add_client(home, name, tier, None if out is None else as_path(out))
 
 
 def revoke(server: Source, name: str) -> None:
@@ -84,29 +107,35 @@ def server(
     deadline: float = WaitPolicy.deadline,
     quorum: float = WaitPolicy.quorum,
     listen: str | None = None,
+    margin: float = UpdatePolicy.margin,
     overrides: Mapping[str, Any] | None = None,
     display: Display | None = None,
 ) -> Results:
     """Run the rounds with the clients of the server's `folder`, or resume the run in `out`.
 
     `data` is a test set; without one, the clients score. `extend` is a finished run to go on from.
-    `deadline` is in seconds, and `quorum` a share of the clients.
+    `deadline` is in seconds, and `quorum` a share of the clients. No client gets an extension in which a tier
+    has clearly lost more than `margin` points.
     """
     _require_flower()
-    policy, listener = WaitPolicy(deadline, quorum), None if listen is None else Address.parse(listen)
+    policy = WaitPolicy(deadline, quorum)
+    margin = UpdatePolicy(margin=margin).margin
+    listener = None if listen is None else Address.parse(listen)
     if extend is not None and out is None:
         raise DrodError("An extension is a new run, so --extend needs --out.")
 
     from drod.fleet.folders.reading import ServerFolder
     from drod.fleet.server_app.settings import server_settings
-    from drod.fleet.server_app.source import run_server
+    from drod.fleet.server_app.single_run import run_server
 
-    home, shown = ServerFolder.find(as_path(folder)), display or Display()
+    home = ServerFolder.find(as_path(folder))
+    shown = display or Display()
     run = home.path / "run" if out is None else as_path(out)
-    source, earlier = None if data is None else os.fspath(data), None if extend is None else as_path(extend)
+    source = None if data is None else os.fspath(data)
+    earlier = None if extend is None else as_path(extend)
     settings = server_settings(home, run, source, earlier, overrides or {})
     with _serving(home, listener, shown) as link:
-        return run_server(settings, run, policy, link, shown)
+        return run_server(settings, run, policy, link, shown, margin)
 
 
 def client(
@@ -118,15 +147,13 @@ def client(
 ) -> None:
     """Take part with the images in `data` until the run ends. `folder` then holds the client's final tier."""
     _require_flower()
-    from drod.fleet.client_app.data import OwnDataset
-    from drod.fleet.client_app.start import run_client
+    from drod.fleet.client_app.start import serve, single_run_app
     from drod.fleet.folders.reading import ClientFolder
 
-    home, shown = ClientFolder.find(as_path(folder)), display or Display()
+    home = ClientFolder.find(as_path(folder))
+    shown = display or Display()
     settings = home.settings({**(overrides or {}), "data.source": data})
-    run_client(
-        home, settings, lambda: OwnDataset(data_as_used(settings), shown, settings.privacy.classes), shown
-    )
+    serve(home, single_run_app(home.path, settings, shown), shown)
 
 
 def watch_server(
@@ -153,14 +180,17 @@ def watch_server(
     """
     _require_flower()
     policies = WaitPolicy(deadline, quorum), UpdatePolicy(min_photos, max_wait, margin, keep)
-    listener, page = None if listen is None else Address.parse(listen), _status_address(status)
+    listener = None if listen is None else Address.parse(listen)
+    page = _status_address(status)
 
     from drod.fleet.folders.reading import ServerFolder
     from drod.fleet.service.start import watching_server
 
-    home, shown = ServerFolder.find(as_path(folder)), display or Display()
+    home = ServerFolder.find(as_path(folder))
+    shown = display or Display()
     service = home.path / "service" if out is None else as_path(out)
-    source, earlier = None if data is None else os.fspath(data), None if extend is None else as_path(extend)
+    source = None if data is None else os.fspath(data)
+    earlier = None if extend is None else as_path(extend)
     with (
         _serving(home, listener, shown) as link,
         watching_server(
@@ -179,13 +209,13 @@ def watch_client(
 ) -> None:
     """Until it is stopped, bring the photos that appear in `data`, and keep `folder/model.onnx` current."""
     _require_flower()
-    from drod.fleet.client_app.start import serve
-    from drod.fleet.client_app.watch.app import watching_app
+    from drod.fleet.client_app.start import serve, watching_app
     from drod.fleet.folders.reading import ClientFolder
 
-    home, shown = ClientFolder.find(as_path(folder)), display or Display()
+    home = ClientFolder.find(as_path(folder))
+    shown = display or Display()
     settings = home.settings({**(overrides or {}), "data.source": data})
-    serve(home, partial(watching_app, home.path, settings, shown), shown)
+    serve(home, watching_app(home.path, settings, shown), shown)
 
 
 def status(folder: Source) -> "Status":
@@ -202,12 +232,12 @@ def rollback(folder: Source, version: int | None = None) -> int:
 
 
 def retry(folder: Source, *batches: int, force: bool = False) -> None:
-    """Try again what is uncorrected in batches that were set aside. With `force`, whatever the gate says."""
+    """Try again what is uncorrected in held or set-aside batches. With `force`, whatever the gate says."""
     commands.retry(ServiceFolder.find(as_path(folder)), batches, force)
 
 
 def discard(folder: Source, *batches: int) -> None:
-    """Give up on batches that were set aside. Their photos are learnt only if they move to another class."""
+    """Give up on held or set-aside batches. Their photos are learnt only if they move to another class."""
     commands.discard(ServiceFolder.find(as_path(folder)), batches)
 
 
@@ -227,10 +257,9 @@ def local(
     """`drod.run`, with a process for each client and Flower between them, all on loopback."""
     _require_flower()
     display = display or Display()
-    settings = resolve_settings(config, data, overrides, display)
-    folder = default_folder(config, settings) if out is None else as_path(out)
-    if out is None:  # or a finished simulation of the same settings would be taken for this run
-        folder = folder.with_name(f"{folder.name}-fleet")
+    settings = resolve_settings(config, data, overrides, display, None if out is None else as_path(out))
+    # Without the suffix, a finished simulation of the same settings would be taken for this run.
+    folder = default_folder(config, settings, "-fleet") if out is None else as_path(out)
 
     from drod.fleet.loopback.run import run_local
 
@@ -244,7 +273,8 @@ def _serving(
     home: "ServerFolder", listener: Address | None, display: Display
 ) -> Iterator[Callable[[], AbstractContextManager["Link"]]]:
     """Hold the server's folder, and yield what opens its link to the clients."""
-    from drod.fleet.flower.proxy import find_proxy, public_link
+    from drod.fleet.flower.programs import find_proxy
+    from drod.fleet.flower.server_end import public_link
 
     bound = listener or home.address().listener()
     find_proxy()
@@ -261,12 +291,8 @@ def _status_address(text: str | None) -> Address | None:
 
 
 def _require_flower() -> None:
-    try:
-        found = importlib.metadata.version("flwr")
-    except importlib.metadata.PackageNotFoundError:
-        found = ""
-    if not found.startswith(f"{_FLOWER}."):
+    require_extra("flower", "A fleet")
+    if not (found := importlib.metadata.version("flwr")).startswith(f"{_FLOWER}."):
         raise DrodError(
-            f"A fleet needs Flower {_FLOWER}, and {found or 'none'} is installed. "
-            "Install drod's extra flower: pip install '.[flower]' in drod's folder."
+            f"A fleet needs Flower {_FLOWER}, and {found} is installed. Run pip install 'flwr=={_FLOWER}.*'."
         )

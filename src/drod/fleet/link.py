@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
-from drod.fleet.wire import BadPacket, Packet
+from drod.exchange.messages import BadMessage
+from drod.fleet.wire import Packet
 
 
 class Link(Protocol):
@@ -18,7 +19,7 @@ class Link(Protocol):
     def send(self, name: str, packet: Packet, reply_limit: int) -> None:
         """`reply_limit` is in bytes."""
 
-    def receive(self) -> Iterator[tuple[str, Packet | BadPacket | None]]:
+    def receive(self) -> Iterator[tuple[str, Packet | BadMessage | None]]:
         """The replies that have come, without waiting. None stands for one that never will."""
 
     def transferring(self) -> Collection[str]:

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from drod._utils.files import replacing
-from drod.fleet.wire import Arrays, BadPacket
+from drod._utils.protobuf import parts
+from drod.exchange.messages import BadMessage
+from drod.privacy.fixed_point import Arrays
 
 ONNX_FILE = "model.onnx"
 
@@ -22,19 +24,23 @@ def make_patch(model: bytes, encoders: Sequence[Path]) -> Arrays:
     """`pieces` [N, 3] has a source, an offset and a length. A source is one of `files`, or the `literal`."""
     import onnx
 
-    from drod.frozen.graphs import parts
-
     copies = []
     for source, path in enumerate(encoders):
-        content, here, there = path.read_bytes(), 0, 0
+        content = path.read_bytes()
+        here = 0
+        there = 0
         for tensor in parts(onnx.load_model_from_string(content)):
             if isinstance(tensor, onnx.TensorProto) and len(raw := tensor.raw_data) >= _SHORTEST_COPY:
                 # Both files mostly keep the tensors in one order, so each search goes on from the last.
-                here, there = _find(model, raw, here), _find(content, raw, there)
+                here = _find(model, raw, here)
+                there = _find(content, raw, there)
                 if here >= 0:
                     copies.append((here, source, there, len(raw)))
-                    here, there = here + len(raw), there + len(raw)
-    pieces, literal, done = [], bytearray(), 0
+                    here = here + len(raw)
+                    there = there + len(raw)
+    pieces = []
+    literal = bytearray()
+    done = 0
     for start, source, offset, length in [*sorted(copies), (len(model), _LITERAL, 0, 0)]:
         if start >= done:
             pieces += [(_LITERAL, len(literal), start - done), (source, offset, length)]
@@ -56,7 +62,8 @@ def apply_patch(patch: Arrays, encoders: Path, out: Path) -> None:
             digest.update(chunk)
             file.write(chunk)
         if digest.digest() != patch["sha256"].tobytes():
-            raise BadPacket("holds a model that does not have its own hash")
+            raise BadMessage("holds a model that does not have its own hash")
+        partial.chmod(0o644)  # for the device's own programs, once the folder is opened to them
 
 
 def _find(content: bytes, part: bytes, start: int) -> int:

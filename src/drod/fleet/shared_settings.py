@@ -1,13 +1,15 @@
 """Which settings a client must share with its server, which it takes from there, and which are its own."""
 
 from collections.abc import Mapping
-from typing import Any
+
+from pydantic import JsonValue
 
 from drod._utils.errors import DrodError, listing
+from drod.exchange.orders import Orders
 from drod.fleet.wire import Handshake
 from drod.settings import Settings, load_settings
 from drod.settings.data import READING_KEYS
-from drod.settings.keys import BUFFER_CAP_KEY, as_flat, defining, derived
+from drod.settings.keys import BUFFER_CAP_KEY, defining, derived
 from drod.settings.scenarios import SCENARIO_KEYS
 
 _SET_BY_SERVER = (
@@ -31,29 +33,22 @@ _LOCAL = (
     *READING_KEYS,
     *SCENARIO_KEYS,
 )
-# Left out while they have their defaults, so that machines of a release that lacks them can join the run.
-_ADDED_LATER = (
-    "data.intensity_range",
-    *(
-        "method.client",
-        "train.optimiser",
-        "train.schedule",
-        "train.warmup",
-        "train.replay",
-        "train.shuffle_replay",
-    ),
-)
 
 
-def handshake(settings: Settings, plugin_digests: Mapping[str, str], name: str) -> Handshake:
+def handshake(
+    settings: Settings, plugin_digests: Mapping[str, str], name: str, orders: Orders | None = None
+) -> Handshake:
     digests = tuple(sorted(plugin_digests.values()))
-    return Handshake(name=name, settings=_shared(settings), plugin_digests=digests)
+    return Handshake(name=name, settings=_shared(settings), plugin_digests=digests, orders=orders)
 
 
 def agreed_settings(own: Settings, plugin_digests: Mapping[str, str], server: Handshake) -> Settings:
     """The client's `own` settings with the server's part filled in. Raises if the rest differs."""
-    ours, theirs = _shared(own), server.settings
-    taken = (*_SET_BY_SERVER, *derived(own))
+    ours = _shared(own)
+    theirs = server.settings
+    taken = {*_SET_BY_SERVER, *derived(own)}
+    if server.orders:  # each update has a seed of its own, or all would draw the same numbers
+        taken.add("seed")
     differing = [
         f"{key} ({theirs.get(key)} on the server, {ours.get(key)} on the client)"
         for key in ours | theirs
@@ -66,10 +61,8 @@ def agreed_settings(own: Settings, plugin_digests: Mapping[str, str], server: Ha
             f"Server and client differ in {listing(differing)}. "
             "Give both the same config.toml, --set and plugins."
         )
-    return load_settings(own, {BUFFER_CAP_KEY: 0} | {key: theirs[key] for key in taken if key in theirs})
+    return load_settings(own, {BUFFER_CAP_KEY: 0} | {key: theirs[key] for key in theirs if key in taken})
 
 
-def _shared(settings: Settings) -> dict[str, Any]:
-    flat, defaults = defining(settings), as_flat(Settings())
-    unshared = (*_LOCAL, *(key for key in _ADDED_LATER if flat.get(key) == defaults[key]))
-    return {key: value for key, value in flat.items() if key not in unshared}
+def _shared(settings: Settings) -> dict[str, JsonValue]:
+    return {key: value for key, value in defining(settings).items() if key not in _LOCAL}

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from drod.data.dataset import Integers
-from drod.frozen.client import Batch
 from drod.frozen.head import Head
+from drod.frozen.photos import BatchRecord
 from drod.results.schema import Calibration
-from drod.results.scoring import BINS, Score, at_least, probability_bins, top_probability
+from drod.results.scoring import BINS, Score, at_least, bin_of, top_probability
 
 TEMPERATURES = np.geomspace(1e-4, 1, 121)
 FEWEST_IMAGES = 30
@@ -20,15 +20,17 @@ _AMPLE_IMAGES = 100
 _FEWEST_SURE = 10
 _DEFAULT_TEMPERATURE = 0.1
 _NOTABLE_SHORTFALL = 0.02
-_IMAGES_AT_ONCE = 1024
+_SCORES_AT_ONCE = 2**22
 
 
 def counts_shape(tiers: int) -> tuple[int, ...]:
     return tiers, 2, len(TEMPERATURES), BINS, 2
 
 
-def count_aside(heads: Mapping[int, Head], tiers: int, batches: Iterable[Batch]) -> Integers:
-    """A client's reply: how the `heads` of some tiers answer the images that `batches` set aside.
+def count_answers_by_temperature(
+    heads: Mapping[int, Head], tiers: int, batches: Iterable[BatchRecord]
+) -> Integers:
+    """A client's reply: how the `heads` of some tiers answer the calibration images of `batches`.
 
     For each tier, it has the answers of that tier's head, and then those of the largest head that could be
     run in its place. Each is, for every temperature and bin of probability, the answers and the right ones.
@@ -44,7 +46,7 @@ def count_aside(heads: Mapping[int, Head], tiers: int, batches: Iterable[Batch])
 
 
 def calibrate(counts: Integers, trust: float, accuracy: float) -> Calibration:
-    """From one tier's part of the total of `count_aside`, and the `head.trust` in its largest encoder.
+    """From one tier's part of the clients' counts, and the `head.trust` in its largest encoder.
 
     Where sites differ, a tier's own clients say little about the others' images, so the smaller heads'
     answers on those count too. All heads score on the same scale.
@@ -57,7 +59,8 @@ def calibrate(counts: Integers, trust: float, accuracy: float) -> Calibration:
     bins = counts[0] + weight * counts[1]
 
     # The Brier score of the answers. Doubting each a little keeps a faultless sample from giving certainty.
-    images, hits = bins[..., 0], bins[..., 1] * (used + 1) / (used + 2)
+    images = bins[..., 0]
+    hits = bins[..., 1] * (used + 1) / (used + 2)
     probability = (np.arange(BINS) + 0.5) / BINS
     best = int((hits @ (1 - probability) ** 2 + (images - hits) @ probability**2).argmin())
 
@@ -79,14 +82,20 @@ def shortfall(fitted: Calibration, score: Score, accuracy: float) -> float | Non
     return right / sure if right / sure < accuracy - max(3 * error, _NOTABLE_SHORTFALL) else None
 
 
-def _answers(head: Head, batch: Batch) -> Integers:
-    """[temperatures, BINS, 2]. A class whose images were all set aside is left out: the head never met it."""
+def _answers(head: Head, batch: BatchRecord) -> Integers:
+    """[temperatures, BINS, 2]. A class with only calibration images is left out: the head never met it."""
     kept = np.flatnonzero(np.isin(batch.labels, np.flatnonzero(head.weights.any(axis=0))))
-    counts = np.zeros((len(TEMPERATURES), BINS, 2), np.int64)
-    for start in range(0, len(kept), _IMAGES_AT_ONCE):
-        rows = kept[start : start + _IMAGES_AT_ONCE]
+    classes = len(head.bias)
+    temperatures = TEMPERATURES.astype(np.float32)[:, None, None]
+    first_bins = BINS * np.arange(len(TEMPERATURES))[:, None]
+    counts = np.zeros((len(TEMPERATURES) * BINS, 2), np.int64)
+    images_at_once = max(1, _SCORES_AT_ONCE // (len(TEMPERATURES) * classes))
+    for start in range(0, len(kept), images_at_once):
+        rows = kept[start : start + images_at_once]
         scores = head.logits(batch.features[rows])
-        right = scores.argmax(axis=1) == batch.labels[rows]
-        for own, temperature in zip(counts, TEMPERATURES.astype(np.float32), strict=True):
-            own += probability_bins(top_probability(scores / temperature), right)[:, :2].astype(np.int64)
-    return counts
+        is_right = scores.argmax(axis=1) == batch.labels[rows]
+        probabilities = top_probability((scores / temperatures).reshape(-1, classes))
+        bins = first_bins + bin_of(probabilities).reshape(-1, len(rows))
+        counts[:, 0] += np.bincount(bins.ravel(), minlength=len(counts))
+        counts[:, 1] += np.bincount(bins[:, is_right].ravel(), minlength=len(counts))
+    return counts.reshape(-1, BINS, 2)

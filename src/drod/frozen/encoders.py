@@ -13,6 +13,7 @@ import numpy as np
 from drod._utils import machine
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
+from drod._utils.extras import require_extra
 from drod._utils.files import as_path, replacing, write_text
 from drod.frozen import from_timm
 from drod.frozen.features import (
@@ -23,9 +24,8 @@ from drod.frozen.features import (
     encoder_file,
     open_session,
     read_encoder,
-    require_onnx,
 )
-from drod.settings.encoders import LARGEST_SIZE, SMALLEST_SIZE, parse_encoder
+from drod.settings.model import LARGEST_SIZE, SMALLEST_SIZE, parse_encoder
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -103,7 +103,7 @@ def _read(path: Path) -> bytes:
 
 
 def _load(content: bytes, path: str) -> "ModelProto":
-    require_onnx()
+    require_extra("onnx", "Preparing a frozen encoder")
     import onnx
     import onnx.inliner
 
@@ -128,7 +128,8 @@ def _input_size(model: "ModelProto", path: str, given: int | None) -> int:
 
     from drod.frozen import graphs
 
-    inputs, outputs = graphs.inputs_of(model), model.graph.output
+    inputs = graphs.inputs_of(model)
+    outputs = model.graph.output
     if (len(inputs), len(outputs)) != (1, 1):
         raise DrodError(f"{path} has {len(inputs)} inputs and {len(outputs)} outputs. {_NEEDS}")
     for role, value in (("input", inputs[0]), ("output", outputs[0])):
@@ -168,7 +169,7 @@ def _build(model: "ModelProto", name: str, path: str, source_sha256: str, image_
         params=graphs.count_parameters(model),
         macs=graphs.count_multiply_adds(wrapped),
         file_bytes=len(content),
-        licence=next((one.value for one in model.metadata_props if one.key == "licence"), ""),
+        licence=next((entry.value for entry in model.metadata_props if entry.key == "licence"), ""),
     )
     with replacing(encoder_file(cache_folder(), encoder)) as partial:
         partial.write_bytes(content)

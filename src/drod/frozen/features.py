@@ -1,35 +1,36 @@
 """Images to features through ONNX Runtime, with a cache on disk that finds them again by content."""
 
 import hashlib
-import importlib.util
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from drod._utils import machine
+from drod._utils.database import Database
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod._utils.files import replacing
+from drod._utils.files import make_folder, replacing, sync
 from drod.data.dataset import Images, Integers
+from drod.data.digests import Digests
 from drod.data.mapped import release
+from drod.runs.model import as_input
 from drod.settings import Settings
 
-INPUT, FEATURES = "images", "features"
+INPUT = "images"
+FEATURES = "features"
 STEPS = 2**14
 """Features are whole multiples of 1 / STEPS, so that their sums in float64 are exact in any order."""
 
 Features = NDArray[np.int16]
 """[N, D] in units of 1 / STEPS. Each encoder's block has length 1, and the smallest tier's comes first."""
-Digests = NDArray[np.uint64]
-"""[N, 2]: 128 bits of the hash of each image's pixels."""
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 _BATCH = 4
@@ -52,9 +53,8 @@ class Encoder:
     licence: str = ""
 
 
-def require_onnx(packages: Sequence[str] = ("onnx", "onnxruntime")) -> None:
-    if not all(map(importlib.util.find_spec, packages)):
-        raise DrodError("Frozen encoders need drod's extra onnx: pip install '.[onnx]' in drod's folder.")
+ENCODERS = TypeAdapter(tuple[Encoder, ...])
+"""Turns a run's encoders into JSON, and back."""
 
 
 def thread_count(settings: Settings) -> int:
@@ -85,8 +85,9 @@ def keep_encoder(source: Path, target: Path, encoder: Encoder) -> None:
         return
     content = read_encoder(source, encoder)
     try:  # these files are never changed in place, so all the runs on a disk can share one copy
-        target.mkdir(parents=True, exist_ok=True)
+        make_folder(target)
         path.hardlink_to(encoder_file(source, encoder))
+        sync(target)
     except OSError:
         with replacing(path) as partial:
             partial.write_bytes(content)
@@ -103,20 +104,6 @@ def open_session(content: bytes, threads: int) -> Any:
     # Weights that a graph seeks in other files are sought where there can be none.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-
-
-def as_input(images: Images) -> NDArray[np.float32]:
-    """uint8 [N, S, S, 3] to [N, 3, S, S] in [0, 1]."""
-    return np.divide(images.transpose(0, 3, 1, 2), np.float32(255), dtype=np.float32, order="C")
-
-
-def digests(images: Images) -> Digests:
-    found = bytearray()
-    for start in range(0, len(images), _IMAGES_PER_COMMIT):
-        for image in images[start : start + _IMAGES_PER_COMMIT]:
-            found += hashlib.sha256(np.ascontiguousarray(image).data).digest()[:16]
-        release(images)
-    return np.frombuffer(found, "<u8").reshape(-1, 2)
 
 
 def tier_widths(encoders: Sequence[Encoder]) -> list[int]:
@@ -137,45 +124,57 @@ class Extractor:
     folder: Path
     """Holds each encoder's file, named by its hash."""
     threads: int
+    one_by_one: bool = False
+    """Whether each image is run by itself, so that no encoder can let it change another's features."""
     _sessions: dict[str, Any] = field(default_factory=dict)
 
     def features(self, width: int, images: Images, rows: Integers, keys: Digests) -> Features:
-        """[len(rows), width] for `images[rows]`, whose `digests` are `keys`."""
-        return np.hstack(
-            [self._cached(one, images, rows, keys) for one in encoders_for(self.encoders, width)]
-        )
+        """[len(rows), width] for `images[rows]`, whose `digests` are `keys`.
+
+        The row is 0 for an image on which an encoder fails.
+        """
+        blocks = [self._cached(encoder, images, rows, keys) for encoder in encoders_for(self.encoders, width)]
+        features = np.hstack(blocks)
+        features[~np.all([block.any(axis=1) for block in blocks], axis=0)] = 0
+        return features
 
     def uncached(self, width: int, inputs: NDArray[np.float32]) -> Features:
         """The same for images that are not expected again, given `as_input`."""
-        return np.hstack([self._run(one, inputs) for one in encoders_for(self.encoders, width)])
+        return np.hstack([self._run(encoder, inputs) for encoder in encoders_for(self.encoders, width)])
 
     def fill_cache(
         self, encoder: Encoder, images: Images, rows: Integers, keys: Digests, display: Display
     ) -> None:
         """Run `encoder` on those of `images[rows]` that the cache lacks. What is done survives a crash."""
-        with _cache(encoder) as cache:
+        with self._cache(encoder) as cache:
             query = "SELECT 1 FROM features WHERE key = ?"
             missing = [
                 place
                 for place, key in enumerate(keys)
                 if not cache.execute(query, (key.tobytes(),)).fetchone()
             ]
+            failures = 0
             shown = display if len(missing) >= _FEWEST_FOR_PROGRESS else Display()
             with shown.progress(f"Running {Path(encoder.name).name}", len(missing)) as advance:
                 for start in range(0, len(missing), _IMAGES_PER_COMMIT):
-                    some, entries = missing[start : start + _IMAGES_PER_COMMIT], []
+                    some = missing[start : start + _IMAGES_PER_COMMIT]
+                    entries = []
                     for batch in (some[first : first + _BATCH] for first in range(0, len(some), _BATCH)):
                         inputs = as_input(images[rows[batch]])
                         release(images)  # Linux may map megabytes around each image that is read
                         found = self._run(encoder, inputs).astype("<i2")
+                        failures += int((~found.any(axis=1)).sum())
                         for key, features in zip(keys[batch], found, strict=True):
                             entries.append((key.tobytes(), features.tobytes()))
                             advance("")
-                    with cache:
-                        cache.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", entries)
+                    with cache.transaction():
+                        for entry in entries:
+                            cache.execute("INSERT OR IGNORE INTO features VALUES (?, ?)", entry)
+        if failures:
+            display.warn(f"{encoder.name} gives no usable features for {failures:,} of the images.")
 
     def _cached(self, encoder: Encoder, images: Images, rows: Integers, keys: Digests) -> Features:
-        with _cache(encoder) as cache:
+        with self._cache(encoder) as cache:
             query = "SELECT value FROM features WHERE key = ?"
             stored = [cache.execute(query, (key.tobytes(),)).fetchone() for key in keys]
             if all(stored):
@@ -184,25 +183,42 @@ class Extractor:
         return self._cached(encoder, images, rows, keys)
 
     def _run(self, encoder: Encoder, inputs: NDArray[np.float32]) -> Features:
+        """A row is 0 where the encoder's values are not finite."""
         if encoder.sha256 not in self._sessions:
             self._sessions[encoder.sha256] = open_session(read_encoder(self.folder, encoder), self.threads)
-        (output,) = self._sessions[encoder.sha256].run([FEATURES], {INPUT: inputs})
-        if not np.isfinite(output).all():
-            raise DrodError(f"The encoder {encoder.name} gives values that are not finite. Choose another.")
-        features: Features = output.astype(np.int16)
-        return features
+        if len(inputs) == 1 or not self.one_by_one:
+            (output,) = self._sessions[encoder.sha256].run([FEATURES], {INPUT: inputs})
+            if np.isfinite(output).all():
+                return np.asarray(output, np.int16)
+        if len(inputs) == 1:
+            return np.zeros((1, encoder.features), np.int16)
+        return np.concatenate([self._run(encoder, image[np.newaxis]) for image in inputs])
+
+    def _cache(self, encoder: Encoder) -> AbstractContextManager[Database]:
+        """One database for each encoder file, which several processes may fill at once."""
+        kind = "-one-by-one" if self.one_by_one else ""
+        return _open_cache(_cache_folder() / f"{encoder.sha256[:32]}{kind}.sqlite")
+
+
+def forget_features(keys: Sequence[bytes]) -> None:
+    """Delete those images from the cache of every encoder."""
+    for path in _cache_folder().glob("*.sqlite"):
+        with _open_cache(path) as cache, cache.transaction():
+            for key in keys:
+                cache.execute("DELETE FROM features WHERE key = ?", (key,))
+
+
+def _cache_folder() -> Path:
+    return machine.cache_folder() / "features"
 
 
 @contextmanager
-def _cache(encoder: Encoder) -> Iterator[sqlite3.Connection]:
-    """One database for each encoder file, which several processes may fill at once."""
-    path = machine.cache_folder() / "features" / f"{encoder.sha256[:32]}.sqlite"
+def _open_cache(path: Path) -> Iterator[Database]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(path, timeout=600)) as cache:
+        with closing(Database(path, Display())) as cache:
             cache.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, value BLOB)")
             yield cache
-    except (OSError, sqlite3.Error) as error:
+    except sqlite3.Error as error:
         raise DrodError(
             f"Cannot use the cache {path}: {error}. Delete that file, or set DROD_CACHE to another folder."
         ) from error

@@ -1,6 +1,5 @@
 """Turns a timm name into an ONNX file, once. Only this module needs the extra `timm`."""
 
-import importlib.util
 import logging
 import warnings
 from pathlib import Path
@@ -9,7 +8,9 @@ from typing import Any
 from drod._utils import machine
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, suggestion
+from drod._utils.extras import require_extra
 from drod._utils.files import locked, replacing
+from drod._utils.hub import REVISIONS
 
 _OPSET = 18
 _LONGEST_CONVERSION_SECONDS = 3600
@@ -37,11 +38,9 @@ def converted(name: str, size: int, display: Display) -> Path:
 
 def check_name(name: str) -> None:
     """Refuse a name that cannot be converted here, without using the network."""
-    if not all(map(importlib.util.find_spec, ("timm", "onnxscript"))):
-        raise DrodError(
-            f"Turning {name} into an ONNX file needs drod's extra timm: pip install '.[timm]' in drod's "
-            "folder. Or name ONNX files of your own in model.encoders."
-        )
+    require_extra(
+        "timm", f"Turning {name} into an ONNX file", "Or name ONNX files of your own in model.encoders."
+    )
     try:
         import timm
     except (ImportError, RuntimeError, OSError) as error:
@@ -50,7 +49,7 @@ def check_name(name: str) -> None:
             "Install a torchvision that matches your torch."
         ) from error
     known = timm.list_pretrained()
-    if name not in known and name not in {one.partition(".")[0] for one in known}:
+    if name not in known and name not in {full_name.partition(".")[0] for full_name in known}:
         raise DrodError(f"timm has no pretrained model {name}. {suggestion(name, known)}")
 
 
@@ -58,9 +57,11 @@ def _pretrained(name: str, size: int) -> Any:
     import timm
 
     # A transformer needs its size when it is built. Most other models take any, and refuse the argument.
-    sized = {"img_size": size} if timm.get_pretrained_cfg(name).fixed_input_size else {}
+    options: dict[str, Any] = {"img_size": size} if timm.get_pretrained_cfg(name).fixed_input_size else {}
+    if revision := REVISIONS.get(f"timm/{name}"):
+        options["pretrained_cfg_overlay"] = {"hf_hub_id": f"timm/{name}@{revision}"}
     try:
-        return timm.create_model(name, pretrained=True, num_classes=0, **sized).eval()
+        return timm.create_model(name, pretrained=True, num_classes=0, **options).eval()
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between its versions
         raise DrodError(
             f"Cannot download or build {name} at {size} pixels ({_first_line(error)}).\n"

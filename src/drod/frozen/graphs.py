@@ -1,6 +1,6 @@
 """The ONNX graphs that drod builds: an encoder with its resizing, and a tier's encoders with their head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, compose, helper, numpy_helper, version_converter
 from PIL import Image
 
+from drod._utils.protobuf import parts
 from drod.frozen.features import FEATURES, INPUT, STEPS
 
 OUTPUT = "logits"
@@ -17,19 +18,6 @@ OUTPUT = "logits"
 _OPSET = 18
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _FEWEST_TO_ROUND = 1024
-
-
-def parts(message: Any) -> Iterator[Any]:
-    """A protobuf message and all those inside it, so that no subgraph or attribute is overlooked."""
-    yield message
-    for field in message.DESCRIPTOR.fields:
-        if field.message_type is not None:
-            value = getattr(message, field.name)
-            if not hasattr(value, "DESCRIPTOR"):
-                for inner in value:
-                    yield from parts(inner)
-            elif message.HasField(field.name):
-                yield from parts(value)
 
 
 def foreign_operators(model: ModelProto) -> list[str]:
@@ -51,7 +39,8 @@ def inputs_of(model: ModelProto) -> list[onnx.ValueInfoProto]:
 def with_resizing(encoder: ModelProto, size: int, image_size: int) -> ModelProto:
     """Images [N, 3, image_size, image_size] in [0, 1] to features [N, D] of length 1, in whole `STEPS`."""
     inner = compose.add_prefix(_at_opset(encoder, _OPSET), "encoder/")
-    (pixels,), (output,) = inputs_of(inner), inner.graph.output
+    (pixels,) = inputs_of(inner)
+    (output,) = inner.graph.output
     constants: dict[str, NDArray[Any]] = {
         "size": np.array([size, size], np.int64),
         "tiny": np.array(1e-12, np.float32),
@@ -91,11 +80,13 @@ def with_head(
 ) -> ModelProto:
     """Images to logits [N, classes]. `weights` [D, classes] follow the features of `encoders`, in order."""
     opset = max(map(_opset, encoders))
-    inner = [compose.add_prefix(_at_opset(one, opset), f"{index}/") for index, one in enumerate(encoders)]
-    nodes = [helper.make_node("Identity", [INPUT], [one.graph.input[0].name]) for one in inner]
-    nodes += [node for one in inner for node in one.graph.node]
+    inner = [
+        compose.add_prefix(_at_opset(encoder, opset), f"{index}/") for index, encoder in enumerate(encoders)
+    ]
+    nodes = [helper.make_node("Identity", [INPUT], [encoder.graph.input[0].name]) for encoder in inner]
+    nodes += [node for encoder in inner for node in encoder.graph.node]
     nodes += [
-        helper.make_node("Concat", [one.graph.output[0].name for one in inner], [FEATURES], axis=1),
+        helper.make_node("Concat", [encoder.graph.output[0].name for encoder in inner], [FEATURES], axis=1),
         helper.make_node("Gemm", [FEATURES, "weights", "bias"], [OUTPUT]),
     ]
     return _model(inner, nodes, {"weights": weights / STEPS, "bias": bias}, image_size, OUTPUT, len(bias))
@@ -106,13 +97,15 @@ def with_int8_weights(model: ModelProto) -> ModelProto:
 
     Activations stay in float32, since rounding those as well ruins encoders such as MobileNetV3.
     """
-    graph, axes = model.graph, {}
+    graph = model.graph
+    axes = {}
     for node in graph.node:
         if node.op_type in ("Conv", "MatMul", "Gemm"):
-            is_transposed = any(one.name == "transB" and one.i for one in node.attribute)
+            is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
             axes[node.input[1]] = 0 if node.op_type == "Conv" or is_transposed else -1
-    for tensor in [one for one in graph.initializer if one.name in axes and len(one.dims) > 1]:
-        name, weights = tensor.name, numpy_helper.to_array(tensor)
+    for tensor in [weight for weight in graph.initializer if weight.name in axes and len(weight.dims) > 1]:
+        name = tensor.name
+        weights = numpy_helper.to_array(tensor)
         if weights.dtype != np.float32 or weights.size < _FEWEST_TO_ROUND:
             continue
         others = tuple(axis for axis in range(weights.ndim) if axis != axes[name] % weights.ndim)
@@ -151,7 +144,9 @@ def count_multiply_adds(model: ModelProto) -> int:
 
 
 def _opset(model: ModelProto) -> int:
-    return max((int(one.version) for one in model.opset_import if one.domain in _STANDARD_DOMAINS), default=0)
+    return max(
+        (int(opset.version) for opset in model.opset_import if opset.domain in _STANDARD_DOMAINS), default=0
+    )
 
 
 def _at_opset(model: ModelProto, opset: int) -> ModelProto:
@@ -173,7 +168,7 @@ def _model(
         [helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["N", 3, image_size, image_size])],
         [helper.make_tensor_value_info(output, TensorProto.FLOAT, ["N", width])],
         [
-            *(tensor for one in inner for tensor in one.graph.initializer),
+            *(tensor for encoder in inner for tensor in encoder.graph.initializer),
             *(numpy_helper.from_array(array, name) for name, array in constants.items()),
         ],
     )

@@ -4,7 +4,7 @@ A photo adds one vector of length 1 for each encoder to one class's sums, and is
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from drod.settings.privacy import PrivacySettings
 _SHARE_RATIO = 1.3
 
 
-class Block(NamedTuple):
+class NoiseBlock(NamedTuple):
     """One encoder's part of a total."""
 
     columns: slice
@@ -38,7 +38,7 @@ def columns(widths: Sequence[int]) -> list[slice]:
     return [slice(start, end) for end, start in pairwise([*widths, 0])]
 
 
-def plan_noise(tiers: Mapping[str, int], privacy: PrivacySettings, widths: Sequence[int]) -> list[Block]:
+def plan_noise(tiers: Mapping[str, int], privacy: PrivacySettings, widths: Sequence[int]) -> list[NoiseBlock]:
     """For one total of the clients in `tiers`. Without secure aggregation, each is a total by itself.
 
     An encoder that too few of them run is left out. The rest share the budget.
@@ -46,12 +46,14 @@ def plan_noise(tiers: Mapping[str, int], privacy: PrivacySettings, widths: Seque
     minimum = privacy.min_clients if privacy.secure_aggregation else 1
     able = [[name for name, own in tiers.items() if own <= tier] for tier in range(len(widths))]
     sent = [(part, names) for part, names in zip(columns(widths), able, strict=True) if len(names) >= minimum]
-    shares, blocks = [_SHARE_RATIO**place for place in range(len(sent))], []
+    shares = [_SHARE_RATIO**place for place in range(len(sent))]
+    blocks = []
     for (part, names), share in zip(sent, shares, strict=True):
         # So the squares of STEPS ÷ scale add up over the blocks to that of 1 ÷ the multiplier.
         scale = noise_multiplier(*privacy.guarantee) * STEPS * math.sqrt(sum(shares) / share)
         fewest = max(minimum, len(names) - privacy.dropouts)
-        blocks.append(Block(part, Quota(names, fewest), share_of(scale, fewest)))
+        # A client knows its own share, so the others' must be enough without it.
+        blocks.append(NoiseBlock(part, Quota(names, fewest), share_of(scale, max(1, fewest - 1))))
     return blocks
 
 
@@ -65,12 +67,19 @@ def class_sums(photos: Iterable[tuple[Integers, Features]], classes: int, widths
     return sums
 
 
-def with_own_noise(sums: Integers, name: str, blocks: Sequence[Block]) -> Integers:
-    """What the client `name` sends for its `sums`: its blocks with noise, and zeros for the others."""
+def with_own_noise(
+    sums: Integers, name: str, blocks: Sequence[NoiseBlock], shares: Callable[[NoiseBlock], int]
+) -> Integers:
+    """What the client `name` sends for its `sums`: its blocks with noise, and zeros for the others.
+
+    `shares` says for how many clients it draws a block's noise.
+    """
     noisy = np.zeros_like(sums)
     for block in blocks:
         if name in block.quota.names:
-            noisy[:, block.columns] = with_noise(sums[:, block.columns], block.scale)
+            own = sums[:, block.columns]
+            scale = block.scale * math.sqrt(shares(block))
+            noisy[:, block.columns] = with_noise(own, scale) if scale else own
     return noisy
 
 

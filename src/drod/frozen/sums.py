@@ -1,5 +1,6 @@
 """All that a linear head needs to know of some images. Sums add over images, clients and tasks."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,13 +8,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from drod.data.dataset import Integers
+from drod.data.aliases import ClassMap
+from drod.data.dataset import Integers, Mask
 from drod.frozen.features import STEPS, Features
+from drod.privacy.fixed_point import Arrays
 
 _ROWS = 128
+_STORED_PARTS = ("fit", "aside")
 
 Doubles = NDArray[np.float64]
-Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +39,19 @@ class Sums:
 
     @classmethod
     def of(cls, features: Features, labels: Integers, classes: int) -> Self:
+        """An image whose label is −1, of a retired class, is in the Gram matrix alone."""
         if not len(labels):
             return cls.zeros(classes, features.shape[1])
         x = features / STEPS
-        width, present = x.shape[1], np.unique(labels)
+        width = x.shape[1]
+        present = np.unique(labels[labels >= 0])
         sums = cls.zeros(classes, width)
-        sums.counts[:] = np.bincount(labels, minlength=classes)
+        sums.counts[:] = np.bincount(labels[labels >= 0], minlength=classes)
         sums.class_sums[present] = (present[:, None] == labels) @ x
         for start in range(0, width, _ROWS):  # in strips, so that the whole square never exists
             end = min(width, start + _ROWS)
-            strip, lower = x[:, start:end].T @ x[:, :end], np.tri(end - start, end, start, dtype=bool)
+            strip = x[:, start:end].T @ x[:, :end]
+            lower = np.tri(end - start, end, start, dtype=bool)
             sums.triangle[triangle_size(start) : triangle_size(end)] = strip[lower]
         return sums
 
@@ -57,9 +63,13 @@ class Sums:
     def features(self) -> int:
         return int(self.class_sums.shape[1])
 
+    @property
+    def is_zero(self) -> bool:
+        return not (self.counts.any() or self.class_sums.any() or self.triangle.any())
+
     def __add__(self, other: "Sums") -> "Sums":
-        if not (self.counts.any() and other.counts.any()):
-            return self if self.counts.any() else other
+        if self.is_zero or other.is_zero:
+            return other if self.is_zero else self
         return Sums(
             self.counts + other.counts, self.class_sums + other.class_sums, self.triangle + other.triangle
         )
@@ -85,6 +95,73 @@ class Sums:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], prefix: str) -> Self:
         return cls(*(arrays[f"{prefix}/{name}"] for name in ("counts", "class_sums", "triangle")))
+
+
+@dataclass(frozen=True, eq=False)
+class SplitSums:
+    """The sums of some images of one tier, in two parts. A client's reply is one, and so is their total."""
+
+    fit: Sums
+    calibration: Sums
+    """Of the images that calibrate a head made from `fit` alone. The final head learns from both."""
+
+    @classmethod
+    def zeros(cls, classes: int, features: int) -> Self:
+        return cls(Sums.zeros(classes, features), Sums.zeros(classes, features))
+
+    @classmethod
+    def of(cls, features: Features, labels: Integers, for_calibration: Mask, classes: int) -> Self:
+        masks = (~for_calibration, for_calibration)
+        return cls(*(Sums.of(features[mask], labels[mask], classes) for mask in masks))
+
+    @staticmethod
+    def shapes(classes: int, features: int) -> dict[str, tuple[int, ...]]:
+        """Of the arrays that `to_arrays` gives."""
+        own = {
+            "counts": (classes,),
+            "class_sums": (classes, features),
+            "triangle": (triangle_size(features),),
+        }
+        return {f"{part}/{name}": shape for part in _STORED_PARTS for name, shape in own.items()}
+
+    @property
+    def images(self) -> int:
+        return self.fit.images + self.calibration.images
+
+    def __add__(self, other: "SplitSums") -> "SplitSums":
+        return SplitSums(self.fit + other.fit, self.calibration + other.calibration)
+
+    def __sub__(self, other: "SplitSums") -> "SplitSums":
+        taken = other.to_arrays()
+        return self.from_arrays({name: array - taken[name] for name, array in self.to_arrays().items()})
+
+    def with_classes(self, classes: int) -> "SplitSums":
+        return SplitSums(self.fit.with_classes(classes), self.calibration.with_classes(classes))
+
+    def with_edit(self, edit: ClassMap) -> "SplitSums":
+        parts = (self.fit, self.calibration)
+        return SplitSums(*(Sums(edit.add_up(p.counts), edit.add_up(p.class_sums), p.triangle) for p in parts))
+
+    def to_arrays(self, prefix: str = "") -> Arrays:
+        fit, calibration = (prefix + part for part in _STORED_PARTS)
+        return self.fit.to_arrays(fit) | self.calibration.to_arrays(calibration)
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], prefix: str = "") -> Self:
+        return cls(*(Sums.from_arrays(arrays, prefix + part) for part in _STORED_PARTS))
+
+    def to_integers(self) -> Arrays:
+        """int64, as clients send them. Nothing is rounded."""
+        return {name: (array * STEPS**2).astype(np.int64) for name, array in self.to_arrays().items()}
+
+    @classmethod
+    def from_integers(cls, arrays: Mapping[str, Integers]) -> Self:
+        return cls.from_arrays({name: array / STEPS**2 for name, array in arrays.items()})
+
+
+def reply_bytes(classes: int, features: int) -> int:
+    """The size of a client's `SplitSums`."""
+    return 8 * sum(map(math.prod, SplitSums.shapes(classes, features).values()))
 
 
 def triangle_size(features: int) -> int:

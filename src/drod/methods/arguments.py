@@ -1,7 +1,7 @@
 """What methods' hooks are handed: in a step, and at a task's end on client and server."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -36,6 +36,8 @@ class Batch:
     """For a method that `stores_logits`, those of the replayed images. NaN for classes added since."""
     teacher_logits: Tensor | None = None
     """For a method that `distils`, from the second task on."""
+    teacher_features: Tensor | None = None
+    """Wherever there is a teacher, the input of its classifier, [N, features]."""
     targets: Tensor | None = None
     """Soft labels [N, classes], which a client rule may set. `cross_entropy` then uses them."""
 
@@ -86,10 +88,12 @@ class Visit:
     buffered: Examples
     held_out: Examples
     rng: np.random.Generator
+    augmented: Examples = field(kw_only=True)
+    """`buffered` and then `fresh`, cropped and flipped as in training, and anew at each reading."""
 
     @torch.no_grad()
     def features(self, examples: Examples) -> Tensor:
-        """The classifier's input for each image, unaugmented and in evaluation mode: [N, features]."""
+        """The classifier's input for each image, in evaluation mode: [N, features]."""
         head = self.model.weights[f"{self.model.layout.wiring.exits[-1].name}.weight"]
         parts = (self.model.features(images, self.kernels) for images, _ in examples.batches(_READ_BATCH))
         return torch.cat([head[:0], *parts])
@@ -108,7 +112,7 @@ class TaskEnd:
     None, to every client with its own tier's. An answer's weight is the client's number of examples."""
     record: dict[str, float]
     """Figures to log with the round."""
-    warn: Callable[[str], None] = print
+    warn: Callable[[str], None]
     """Tells the user something once, and records it with the results."""
 
     def set_classifier(self, tier: int, weight: Tensor, bias: Tensor) -> None:

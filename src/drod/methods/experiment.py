@@ -1,6 +1,6 @@
 """From the names in the settings to the objects that a run is made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -26,8 +26,6 @@ from drod.settings.error_messages import invalid_setting, unknown_setting
 
 # Client rules come last, since a continual method may derive from their base class too.
 _REGISTRIES: tuple[Registry[Any], ...] = (GEOMETRIES, SCHEMES, SERVER_RULES, CONTINUAL_METHODS, CLIENT_RULES)
-# Plugins that were written before these shipped may have their names, and then take them over.
-_SHIPPED_LATER = ("plain", "fedprox", "scaffold", "icarl", "feature_distill")
 # A client's share of the buffer follows this power of its budget.
 _BUFFER_POWERS = {"equal": 0, "gentle": 0.25, "capacity": 1}
 
@@ -88,9 +86,13 @@ class Experiment:
         new = min(train.batch, max(largest_shard, slots if self.is_extension else 0))
         return new + self.continual.replay_draws * min(train.replay_batch, slots)
 
-    def rule_for(self, layout: Layout) -> ServerRule:
-        """The server rule for a global model of that layout. A scheme may wrap it, or give a new one."""
-        return self.scheme.server_rule(self.server_rule.for_layout(layout)).for_layout(layout)
+    def rule_for(self, layouts: Sequence[Layout]) -> ServerRule:
+        """The server rule for tiers of those layouts. A scheme may wrap it, or give a new one."""
+
+        def fitted(rule: ServerRule) -> ServerRule:
+            return rule.for_layout(layouts[0]).for_tiers(layouts, self.settings.fleet.budgets)
+
+        return fitted(self.scheme.server_rule(fitted(self.server_rule)))
 
     def ladder(self, classes: int) -> Ladder:
         model, size = self.settings.model, self.settings.data.image_size
@@ -114,8 +116,7 @@ def register(name: str) -> Callable[[MethodClass], MethodClass]:
         if not name.replace("-", "_").isidentifier():
             raise DrodError(f"{name!r} cannot name a method. Use letters, digits, hyphens and underscores.")
         for registry in _REGISTRIES:
-            is_taken = name in registry.shipped or (name in registry and registry is not home)
-            if is_taken and name not in _SHIPPED_LATER:
+            if name in registry.shipped or (name in registry and registry is not home):
                 raise DrodError(f"{name} is already a value of {registry.setting}. Register another name.")
         home.add(name, method)
         return method

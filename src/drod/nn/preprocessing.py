@@ -44,3 +44,16 @@ def crop_and_flip(images: Tensor, padding: int, offsets: Tensor, flips: Tensor) 
     pixels = (padded_size * rows)[:, :, None] + columns[:, None, :]
     padded = F.pad(images, (0, 0, padding, padding, padding, padding))
     return padded.reshape(-1, 3).index_select(0, pixels.flatten()).view(count, size, size, 3)
+
+
+def zoom_and_flip(images: Tensor, shares: Tensor, places: Tensor, flips: Tensor) -> Tensor:
+    """Enlarge a part of each of the float `images` [N, 3, S, S] to the whole size, and mirror `flips` [N].
+
+    `shares` [N, 2] are the part's width and height as shares of the image's. `places` [N, 2] run from −1, for
+    a part at the left or the top, to 1.
+    """
+    scales = torch.diag_embed(shares)
+    scales[:, 0, 0] *= 1 - 2 * flips
+    affine = torch.cat([scales, (places * (1 - shares))[:, :, None]], dim=2)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -1,5 +1,6 @@
 """Real numbers as integers modulo 2^32 or 2^64, which is what a secure sum adds."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -34,7 +35,8 @@ class FixedPoint:
 
     def encode(self, values: np.ndarray, clients: int) -> np.ndarray:
         """A new array of `dtype`. Integers are taken exactly, and floats go to the nearest step."""
-        is_float, shift = values.dtype.kind == "f", self.fraction_bits
+        is_float = values.dtype.kind == "f"
+        shift = self.fraction_bits
         with np.errstate(over="ignore"):
             steps = np.rint(values * 2.0**shift) if is_float else values
         largest = self.largest(clients) >> (0 if is_float else shift)
@@ -72,6 +74,10 @@ Form = Mapping[str, Slot]
 def form_of(arrays: Mapping[str, np.ndarray]) -> Form:
     """Each array's type says how it is summed."""
     return {name: Slot(array.shape, _BY_TYPE[array.dtype.name]) for name, array in arrays.items()}
+
+
+def form_bytes(form: Form) -> int:
+    return sum(math.prod(slot.shape) * slot.code.bits // 8 for slot in form.values())
 
 
 def encode(arrays: Mapping[str, np.ndarray], form: Form, clients: int) -> Arrays:

@@ -3,7 +3,6 @@
 OpenDP seeds its generator from the operating system, and takes no seed. It is imported late, as an extra.
 """
 
-import importlib.util
 import math
 from functools import cache
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from drod._utils.errors import DrodError
+from drod._utils.extras import require_extra
 from drod.settings.privacy import PrivacySettings
 
 # A sum of n discrete Gaussians of scale s is not quite one of scale s√n. By Kairouz, Liu and Steinke (2021),
@@ -22,11 +21,8 @@ _MARGIN = 1 + 1e-9
 
 
 def require_opendp(privacy: PrivacySettings) -> None:
-    if privacy.adds_noise and not importlib.util.find_spec("opendp"):
-        raise DrodError(
-            "privacy.epsilon needs drod's extra privacy: pip install '.[privacy]' in drod's folder, "
-            "or pip install './device[privacy]' for the light client."
-        )
+    if privacy.adds_noise:
+        require_extra("privacy", "privacy.epsilon")
 
 
 @cache
@@ -37,7 +33,7 @@ def noise_multiplier(epsilon: float, delta: float) -> float:
     def measurement(scale: float) -> Any:
         return dp.c.make_fix_delta(dp.c.make_zCDP_to_approxDP(_gaussian(scale)), delta)
 
-    return _MARGIN * float(dp.binary_search_param(measurement, 1.0, (epsilon, delta), bounds=(0.03, 1e4)))
+    return _MARGIN * float(dp.binary_search_param(measurement, 1.0, (epsilon, delta), bounds=(0.02, 1e4)))
 
 
 def share_of(scale: float, shares: int) -> float:

@@ -70,7 +70,8 @@ def combine(shares: Mapping[str, str], holders: Sequence[str]) -> str:
 def apply_mask(arrays: Arrays, key: bytes, sign: int) -> None:
     """Add or subtract ChaCha20's stream, in place. The arrays are unsigned and contiguous, and wrap."""
     stream = Cipher(ChaCha20(key, bytes(16)), mode=None).encryptor()
-    operation, piece = np.add if sign > 0 else np.subtract, bytearray(len(_ZEROS))
+    operation = np.add if sign > 0 else np.subtract
+    piece = bytearray(len(_ZEROS))
     for name in sorted(arrays):
         flat = arrays[name].reshape(-1)
         size = len(piece) // flat.itemsize

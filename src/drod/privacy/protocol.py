@@ -10,14 +10,14 @@
 Round 3 and the signatures serve only against a server that lies, and are left out.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
 
-from drod.privacy.fixed_point import INTEGERS, Arrays, Form, Slot
+from drod.privacy.fixed_point import INTEGERS, Arrays, Form, Slot, decode, encode, form_bytes
 from drod.privacy.primitives import (
     SECRET_DIGITS,
     KeyPair,
@@ -30,6 +30,11 @@ from drod.privacy.primitives import (
     split,
 )
 from drod.settings.privacy import MAX_GROUP
+
+KEY_BYTES = 32
+SHARE_BYTES = 16
+ENCRYPTED_SHARES_BYTES = 48
+"""Of the two shares that one client sends another."""
 
 _CHECK = "(check)"
 """Each client masks a zero under this name. If their total is not zero, a key or a share was wrong."""
@@ -111,8 +116,11 @@ class Member:
 
     def __init__(self, name: str, minimum: int) -> None:
         """It helps to open no total of fewer than `minimum` clients, whatever the server asks."""
-        self._name, self._minimum, self._seed = name, minimum, new_secret()
-        self._encrypting, self._masking = KeyPair(new_secret()), KeyPair(new_secret())
+        self._name = name
+        self._minimum = minimum
+        self._seed = new_secret()
+        self._encrypting = KeyPair(new_secret())
+        self._masking = KeyPair(new_secret())
         self.keys = PublicKeys(self._encrypting.public, self._masking.public)
         self.group: Group | None = None
         self._has_masked = False
@@ -135,7 +143,9 @@ class Member:
             }
         except ValueError as error:
             raise ProtocolError("a key of the group is not valid") from error
-        seeds, keys = (split(one, group.threshold, group.names) for one in (self._seed, self._masking.secret))
+        seeds, keys = (
+            split(secret, group.threshold, group.names) for secret in (self._seed, self._masking.secret)
+        )
         return {
             name: encrypt(derive_key(agreed, "shares", self._name, name), seeds[name] + keys[name])
             for name, agreed in self._agreed.items()
@@ -148,7 +158,8 @@ class Member:
         if self._name not in encrypted or not encrypted.keys() <= group.keys.keys():
             raise ProtocolError("those shares are not of its group")
         _require(len(encrypted), group.needed)
-        self._has_masked, masked = True, arrays | {_CHECK: np.zeros(1, INTEGERS.dtype)}
+        self._has_masked = True
+        masked = arrays | {_CHECK: np.zeros(1, INTEGERS.dtype)}
         try:
             both = {
                 name: decrypt(derive_key(self._agreed[name], "shares", name, self._name), text)
@@ -175,6 +186,14 @@ def masked_form(form: Form) -> Form:
     return {**form, _CHECK: Slot((1,), INTEGERS)}
 
 
+def bytes_per_client(form: Form, clients: int) -> tuple[int, int]:
+    """What each of so many `clients` sends and receives for one sum, with keys and shares as hex digits."""
+    keys = 2 * 2 * KEY_BYTES
+    shares = 2 * clients * ENCRYPTED_SHARES_BYTES
+    revealed = 2 * clients * SHARE_BYTES
+    return keys + shares + form_bytes(masked_form(form)) + revealed, clients * keys + shares
+
+
 @dataclass
 class MaskedTotal:
     """The server's side. It can be stored between `add` and `open`."""
@@ -194,7 +213,8 @@ class MaskedTotal:
 
     def open(self, revealed: Mapping[str, Mapping[str, str]]) -> Arrays:
         """The contributors' encoded total, from what some of them `reveal`."""
-        group, total = self.group, {name: array.copy() for name, array in self.arrays.items()}
+        group = self.group
+        total = {name: array.copy() for name, array in self.arrays.items()}
         _require(len(revealed), group.threshold)
         helpers = sorted(revealed)[: group.threshold]
         for name in self.sharers:
@@ -219,3 +239,17 @@ def _add_pairwise_masks(
 def _require(clients: int, needed: int) -> None:
     if clients < needed:
         raise ProtocolError(f"that is {clients} clients, where it takes {needed}")
+
+
+def secure_sum(names: Sequence[str], values: Callable[[str], Arrays], form: Form, fewest: int) -> Arrays:
+    """The decoded total of `values(name)`, which is called once for each client and then dropped."""
+    members = {name: Member(name, fewest) for name in names}
+    group = Group({name: member.keys for name, member in members.items()}, fewest)
+    encrypted = route({name: member.share(group) for name, member in members.items()})
+    total = MaskedTotal(group, list(names))
+    revealed = {}
+    for name in names:
+        masked, held = members[name].mask(encrypted[name], encode(values(name), form, len(names)))
+        total.add(name, masked)
+        revealed[name] = held.reveal(names)
+    return decode(total.open(revealed), form)

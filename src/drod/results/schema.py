@@ -2,13 +2,16 @@
 
 import math
 import os
+from collections.abc import Mapping
+from statistics import fmean, pstdev
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path, read_json
-from drod.settings import Settings
+from drod.results import metrics
+from drod.settings.stored import StoredSettings
 
 RESULTS_FORMAT = 1
 RESULTS_FILE = "results.json"
@@ -44,6 +47,8 @@ class TierPlan(_Record):
     """Channels inside each block; 0 for a dropped branch."""
     exits: tuple[int, ...]
     """How many blocks come before each classifier. The last one is the tier's output."""
+    side: int | None = None
+    """The side to which the tier shrinks its images, if it does."""
     shortcut_ratio: float
     """s: the mean share of the full stream that the tier's stages keep."""
     branch_ratio: float
@@ -205,7 +210,7 @@ class Privacy(_Record):
 
 class Results(_Record):
     format: int = RESULTS_FORMAT
-    config: Settings
+    config: StoredSettings
     classes: tuple[str, ...]
     """Class names in the order of the head's outputs."""
     tasks: tuple[tuple[str, ...], ...]
@@ -234,7 +239,58 @@ def read_results(folder: Source) -> Results:
     path = as_path(folder) / RESULTS_FILE
     if not os.path.isfile(path):  # noqa: PTH113 (Path's own raises on a name that is too long)
         raise DrodError(f"{folder} is not a finished run: it has no {RESULTS_FILE}.")
-    from drod.results.derived import with_derived
 
     hint = "Delete it, and repeat the run's command to write it again."
     return with_derived(read_json(path, RESULTS_FORMAT, Results, hint), {})
+
+
+def with_derived(results: Results, by_class_mix: Mapping[str, float | None]) -> Results:
+    """`by_class_mix` has each client's accuracy, weighted by its classes, if the training data is at hand."""
+    tiers = tuple(
+        tier.model_copy(update={"average_incremental": metrics.average_incremental(tier.class_il_matrix)})
+        for tier in results.tiers
+    )
+    average = metrics.mean(tier.average_incremental for tier in tiers)
+    return results.model_copy(
+        update={
+            "tiers": tiers,
+            "fleet": results.fleet.model_copy(update={"average_incremental": average}),
+            "clients": results.clients or _client_spread(results, by_class_mix),
+            "forgetting_note": _forgetting_note(results),
+        }
+    )
+
+
+def _client_spread(results: Results, by_class_mix: Mapping[str, float | None]) -> ClientSpread | None:
+    partition, members = results.config.data.partition, results.config.fleet.members()
+    if results.privacy or len(results.tiers) != len(results.config.fleet.budgets):
+        return None
+    tiers = {name: results.tiers[tier] for name, tier in members.items()}
+    found: Mapping[str, float | None]
+    if partition == "iid":
+        basis, found = "all images", {name: tier.accuracy_per_image for name, tier in tiers.items()}
+    elif partition == "natural" and any(name in tier.by_client for name, tier in tiers.items()):
+        tallies = {name: tier.by_client[name] for name, tier in tiers.items() if name in tier.by_client}
+        basis, found = "own images", {name: metrics.percent(t.hits, t.images) for name, t in tallies.items()}
+    else:
+        basis, found = "class mix", by_class_mix
+    accuracies = {name: value for name, value in found.items() if value is not None and math.isfinite(value)}
+    if not (values := list(accuracies.values())):
+        return None
+    spread = {"mean": fmean(values), "sd": pstdev(values), "lowest": min(values), "highest": max(values)}
+    return ClientSpread.model_validate(spread | {"scored_on": basis, "accuracies": accuracies})
+
+
+def _forgetting_note(results: Results) -> str:
+    if not any(round(tier.forgetting or 0, 1) < 0 for tier in results.tiers):
+        return ""
+    data = results.config.data
+    if data.task_order == "per_client":
+        cause = "other clients go on teaching a task that one client has left"
+    elif data.blur:
+        cause = "data.blur brings more images of a task after its turn"
+    elif sum(map(len, results.tasks)) > len(set().union(*results.tasks)):
+        cause = "tasks share classes, so later ones teach the earlier ones too"
+    else:
+        cause = "they were far from learnt in their own turn, or have few images to score"
+    return f"Forgetting is negative because earlier tasks end above their best earlier score: {cause}."

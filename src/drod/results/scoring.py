@@ -1,7 +1,7 @@
 """From a model's logits on labelled images to counts, which add up over clients, and to scores."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,15 +58,19 @@ class Counts:
     def zeros(cls, tasks: int, classes: int) -> "Counts":
         return cls(np.zeros((tasks, 3), np.int64), np.zeros((classes, 2), np.int64))
 
-    def plus(self, other: "Counts", client: str) -> "Counts":
-        """With the counts of one more `client`."""
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Counts":
+        return cls(arrays["by_task"], arrays["by_class"], arrays["confusions"], arrays["by_probability"])
+
+    def plus(self, other: "Counts", clients: Sequence[str]) -> "Counts":
+        """With the counts of more `clients`. Those of a single client are kept under its name too."""
         images, hits = other.by_class.sum(axis=0).tolist()
         return Counts(
             self.by_task + other.by_task,
             self.by_class + other.by_class,
             np.concatenate([self.confusions, other.confusions]),
             self.by_probability + other.by_probability,
-            self.by_client | ({client: (images, hits)} if images and client else {}),
+            self.by_client | ({clients[0]: (images, hits)} if images and len(clients) == 1 else {}),
         )
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
@@ -84,12 +88,6 @@ class Counts:
             by_client=self.by_client,
             by_probability=list(map(tuple, self.by_probability.tolist())),
         )
-
-
-def summable_counts(arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """The part of `Counts.to_arrays` that has one shape on every client, as a secure sum needs."""
-    parts = {"by_probability": np.zeros((BINS, 3))} | arrays
-    return {name: array for name, array in parts.items() if name != "confusions"}
 
 
 def count_answers(
@@ -137,9 +135,13 @@ def top_probability(logits: NDArray[Any]) -> NDArray[np.float64]:
     return np.asarray(1 / total)
 
 
+def bin_of(probabilities: NDArray[np.float64]) -> Integers:
+    return np.minimum((probabilities * BINS).astype(np.int64), BINS - 1)
+
+
 def probability_bins(probabilities: NDArray[np.float64], right: NDArray[np.bool_]) -> NDArray[np.float64]:
     """`Counts.by_probability` of some answers [N]."""
-    bins = np.minimum((probabilities * BINS).astype(np.int64), BINS - 1)
+    bins = bin_of(probabilities)
     columns = (np.ones(len(bins)), right, probabilities)
     return np.stack([np.bincount(bins, column, BINS) for column in columns], axis=1, dtype=np.float64)
 

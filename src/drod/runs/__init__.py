@@ -1,4 +1,4 @@
-"""The driver of every run, the learners that it drives, the simulator, and the files in a run's folder."""
+"""The driver of every run, what it needs of a learner, the simulator, and the files in a run's folder."""
 
 from pathlib import Path
 

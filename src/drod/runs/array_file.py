@@ -40,15 +40,20 @@ def write_arrays(
 
 
 def read_arrays(
-    path: Path, version: int, hint: str, framework: Framework = NUMPY
+    path: Path, version: int | tuple[int, ...], hint: str, framework: Framework = NUMPY
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The header and the arrays. `hint` tells the user what to do about a damaged file."""
+    """The header and the arrays, of a file that has `version`, or one of several, as its format.
+
+    `hint` tells the user what to do about a damaged file.
+    """
     try:
         with safe_open(path, framework=framework.name) as file:
             header = json.loads((file.metadata() or {})[_KEY])
             # Copied out of the file's mapping: for their alignment, and so that the file can be replaced.
             arrays = {name: framework.copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
-        require_format(path, header["format"], version)
+        known = version if isinstance(version, tuple) else (version,)
+        if header["format"] not in known:
+            require_format(path, header["format"], known[-1])
         if header.pop("crc32") != _checksum(header, arrays, framework):
             raise ValueError("wrong checksum")
     except OSError as error:

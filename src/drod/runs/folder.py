@@ -1,25 +1,70 @@
-"""Checks that a folder is new or holds the same run, and locks it against other processes."""
+"""Finds a run's folder, checks that it is new or holds the same run, and locks it for this process."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from drod import migrations
 from drod._utils.errors import DrodError, listing
-from drod._utils.files import locked, remove_partial_files, write_text
+from drod._utils.extras import require_extra
+from drod._utils.files import locked, read_toml, remove_partial_files, write_text
 from drod.results.schema import REPORT_FILE, RESULTS_FILE
 from drod.runs import CHECKPOINT_FILE, CONFIG_FILE, MODEL_FILE
-from drod.runs.learner import learner_for
 from drod.runs.round_log import ROUNDS_FILE
 from drod.settings import Settings, load_settings, to_toml
 from drod.settings.data import READING_KEYS
-from drod.settings.keys import differences
+from drod.settings.keys import defining, derived, differences, flatten, with_true_counts
 
 FLEET_FILE = Path("checkpoint", "fleet.json")
 """Present while the clients' buffers are on their own disks, and not in the checkpoint."""
 _LOCK_FILE = ".lock"
 
+Resolve = Callable[[Settings], tuple[Settings, dict[str, str]]]
+"""A learner's `resolve`."""
 
-def check_folder(folder: Path, settings: Settings) -> None:
+
+class StoredRuns:
+    """The runs in some folders, to be looked up by their settings, whatever the folders are called."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._folders: dict[str, list[Path]] = {}
+        for folder in sorted(folders):
+            if not (settings := stored_settings(folder)):
+                continue
+            if is_from_first_release(folder):  # its command, which names no way of reading, is to find it
+                settings = load_settings(settings, {"data.near_copies": Settings().data.near_copies})
+            self._folders.setdefault(self._identity(settings), []).append(folder)
+
+    def find(self, settings: Settings, default: Path) -> Path:
+        """The folder of the run with these `settings`, options written out. Of none or copies, `default`."""
+        found = self._folders.get(self._identity(settings), [])
+        return found[0] if found and default not in found else default
+
+    @staticmethod
+    def _identity(settings: Settings) -> str:
+        flat = defining(with_true_counts(settings))
+        return json.dumps({key: flat[key] for key in flat.keys() - derived(settings)}, sort_keys=True)
+
+
+def stored_settings(folder: Path) -> Settings | None:
+    """The settings of the run in `folder`, or None if it has none that can be read."""
+    with suppress(DrodError, OSError):
+        return load_settings(folder / CONFIG_FILE)
+    return None
+
+
+def is_from_first_release(folder: Path) -> bool:
+    """Whether version 0.1.0 began the run in `folder`."""
+    with suppress(DrodError):
+        return migrations.is_from_first_release(flatten(read_toml(folder / CONFIG_FILE)))
+    return False
+
+
+def check_folder(folder: Path, settings: Settings, resolve: Resolve) -> None:
+    """Raise unless a run of these `settings` can write its files to `folder`, or has done so."""
+    if settings.runtime.tensorboard:
+        require_extra("tensorboard", "runtime.tensorboard")
     if folder.exists() and not folder.is_dir():
         raise DrodError(f"{folder} is a file. --out names a folder.")
     if (config := folder / CONFIG_FILE).exists():
@@ -29,7 +74,7 @@ def check_folder(folder: Path, settings: Settings) -> None:
             raise DrodError(
                 f"{config} is not a run's that this drod can read. Choose another --out.\n{error}"
             ) from error
-        check_same_settings(folder, stored, settings)
+        check_same_settings(folder, stored, settings, resolve)
         return
     outputs = (RESULTS_FILE, MODEL_FILE, REPORT_FILE, ROUNDS_FILE, CHECKPOINT_FILE)
     if present := [name for name in outputs if (folder / name).exists()]:
@@ -44,22 +89,25 @@ def check_holds_buffers(folder: Path) -> None:
         )
 
 
-def check_same_settings(folder: Path, stored: Settings, settings: Settings) -> None:
+def check_same_settings(folder: Path, stored: Settings, settings: Settings, resolve: Resolve) -> None:
     differing = differences(stored, settings)
     if differing and all(key.startswith("options.") for key in differing):
-        # An option that is newer than the run stands at its default. The plugins are the caller's own.
-        differing = differences(learner_for(stored).resolve(stored)[0], settings)
+        # A plugin's option that is newer than the run stands at its default. The caller named the plugins.
+        differing = differences(resolve(stored)[0], settings)
     # These only decide which images are read, and the fingerprint says whether those are the same.
     differing = {key: values for key, values in differing.items() if key not in READING_KEYS}
     if differing:
         changes = listing(f"{key} ({there} there, {here} here)" for key, (there, here) in differing.items())
-        raise DrodError(f"{folder} holds a run with other settings: {changes}. Choose another --out.")
+        message = f"{folder} holds a run with other settings: {changes}. Choose another --out."
+        if not (folder / RESULTS_FILE).exists() and not (folder / FLEET_FILE).exists():
+            message += f" To resume that run as it began, give drod run its {CONFIG_FILE}."
+        raise DrodError(message)
 
 
 @contextmanager
-def claim_folder(folder: Path, settings: Settings) -> Iterator[None]:
+def claim_folder(folder: Path, settings: Settings, resolve: Resolve) -> Iterator[None]:
     with locked(folder / _LOCK_FILE, "Wait for it, or choose another --out."):
-        check_folder(folder, settings)
+        check_folder(folder, settings, resolve)
         for inside in (folder, (folder / CHECKPOINT_FILE).parent):
             remove_partial_files(inside)
         if not (folder / CONFIG_FILE).exists():

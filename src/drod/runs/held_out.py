@@ -1,6 +1,7 @@
 """`checkpoint/held_out.*`: the images that a run is scored on, kept for `extend`, `evaluate` and `export`."""
 
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from drod._utils.errors import DrodError
 from drod._utils.files import replacing
 from drod.data import Scenario
-from drod.data.dataset import SIGNATURE, Images, Seen
+from drod.data.dataset import SIGNATURE, Images, Keys, Mask, Seen
+from drod.data.digests import as_keys, digests
 from drod.data.mapped import in_chunks
 from drod.data.scenario import HeldOut
 from drod.runs.array_file import read_arrays, write_arrays
@@ -26,25 +28,49 @@ _HINT = "Delete the run's report.html, and repeat its command to write it again.
 
 
 def write_held_out(folder: Path, scenario: Scenario) -> None:
+    _write_images(folder, scenario.held_out)
+    if seen := scenario.seen():
+        _write_seen(folder, seen)
+
+
+def forget_held_out(folder: Path, keys: Collection[bytes], signed: Keys) -> None:
+    """Delete the held-out images with those `keys`, and the signatures whose own keys are `signed`."""
+    if has_held_out(folder) and not (stays := are_not_among(read_held_out(folder).images, keys)).all():
+        _write_images(folder, read_held_out(folder).part(stays))
+    if seen := read_seen(folder):
+        _write_seen(folder, seen_without(seen, signed))
+
+
+def are_not_among(images: Images, keys: Collection[bytes]) -> Mask:
+    return np.array([key not in keys for key in as_keys(digests(images))], bool)
+
+
+def seen_without(seen: Seen, signed: Keys) -> Seen:
+    return Seen(*(signatures[~np.isin(signatures["key"], signed)] for signatures in seen))
+
+
+def _write_images(folder: Path, held_out: HeldOut) -> None:
     with replacing(folder / PIXELS_FILE) as partial, partial.open("wb") as file:
-        images = scenario.scored_images
+        images = held_out.images
         np.lib.format.write_array_header_1_0(
             file, {"descr": "|u1", "fortran_order": False, "shape": images.shape}
         )
         file.writelines(chunk.data for chunk in in_chunks(images))
     header: dict[str, Any] = {
-        "tasks": len(scenario.scored_by_task),
-        "pixels_crc32": _checksum(scenario.scored_images),
+        "tasks": len(held_out.by_task),
+        "pixels_crc32": _checksum(held_out.images),
     }
-    arrays = {f"task{task}": rows for task, rows in enumerate(scenario.scored_by_task)}
-    if scenario.scored_clients:
-        names, arrays["clients"] = np.unique(scenario.scored_clients, return_inverse=True)
+    arrays = {f"task{task}": rows for task, rows in enumerate(held_out.by_task)}
+    if held_out.clients:
+        names, arrays["clients"] = np.unique(held_out.clients, return_inverse=True)
         header["clients"] = names.tolist()
-    labels = np.ascontiguousarray(scenario.scored_labels)
+    labels = np.ascontiguousarray(held_out.labels)
     write_arrays(folder / LABELS_FILE, HELD_OUT_FORMAT, header, arrays | {"labels": labels})
-    if seen := scenario.seen():
-        words = {name: np.ascontiguousarray(own).view("<u8") for name, own in seen._asdict().items()}
-        write_arrays(folder / SEEN_FILE, SEEN_FORMAT, {}, words)
+
+
+def _write_seen(folder: Path, seen: Seen) -> None:
+    words = {name: np.ascontiguousarray(own).view("<u8") for name, own in seen._asdict().items()}
+    write_arrays(folder / SEEN_FILE, SEEN_FORMAT, {}, words)
 
 
 def read_seen(folder: Path) -> Seen | None:

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -10,11 +10,11 @@ from pydantic import BaseModel
 
 from drod._utils.display import Display
 from drod.data import Scenario
+from drod.data.aliases import Aliases, ClassMap
 from drod.data.mixing import client_orders
 from drod.data.scenario import class_counts
-from drod.federated.record import RoundRecord
+from drod.exchange.rounds import RoundRecord
 from drod.results import metrics
-from drod.results.derived import with_derived
 from drod.results.schema import (
     Calibration,
     Extension,
@@ -26,6 +26,7 @@ from drod.results.schema import (
     Seconds,
     TierPlan,
     TierResult,
+    with_derived,
 )
 from drod.results.scoring import Score, at_least, calibration_error
 from drod.settings import Settings
@@ -75,6 +76,8 @@ class History(BaseModel):
     seconds: dict[str, float] = dict.fromkeys(Seconds.model_fields, 0.0)
     warnings: list[str] = []
     inherited: Inherited | None = None
+    aliases: dict[str, str | None] = {}
+    """The classes' former names, as in `data.aliases`."""
 
     @classmethod
     def empty(cls, scenario: Scenario, tiers: int, plugin_digests: dict[str, str]) -> Self:
@@ -96,6 +99,7 @@ class History(BaseModel):
     def continue_from(self, earlier: "History", rounds: int) -> None:
         """Continue the accuracy matrices of a finished run. Traffic and seconds start again from 0."""
         self.tiers = [TierHistory(class_il=tier.class_il, task_il=tier.task_il) for tier in earlier.tiers]
+        self.aliases = earlier.aliases
         self.inherited = Inherited(
             classes=len(earlier.classes),
             tasks=len(earlier.tasks),
@@ -108,6 +112,22 @@ class History(BaseModel):
         for tier in self.tiers:
             tier.class_il = tier.task_il = [[self._accuracy(tier, slice(None))]]
 
+    def edit_classes(self, aliases: Aliases) -> None:
+        """For a finished run whose tasks are pooled."""
+        edit = ClassMap.of(self.classes, aliases)
+
+        def added_up(counts: Sequence[int]) -> list[int]:
+            padded = np.pad(np.array(counts, np.int64), (0, len(self.classes) - len(counts)))
+            return list(edit.add_up(padded).tolist())
+
+        for tier in self.tiers:
+            tier.hits = added_up(tier.hits)
+            tier.images = added_up(self._images(tier))
+        self.scored_images = tuple(added_up(self.scored_images))
+        self.tasks = (tuple(sorted({int(edit.places[label]) for label in self.tasks[0]} - {-1})),)
+        self.classes = edit.classes
+        self.aliases = dict(aliases)
+
     def add_round(self, record: RoundRecord) -> None:
         for tier, sent, received in zip(self.tiers, record.sent, record.received, strict=True):
             tier.bytes_sent += sent
@@ -117,19 +137,23 @@ class History(BaseModel):
         for tier, score in zip(self.tiers, scores, strict=True):
             tier.class_il.append(score.class_il)
             tier.task_il.append(score.task_il)
-            tier.hits, tier.images = score.hits, score.images
-            tier.confusions, tier.by_client = score.confusions[:_CONFUSIONS_KEPT], score.by_client
+            tier.hits = score.hits
+            tier.images = score.images
+            tier.confusions = score.confusions[:_CONFUSIONS_KEPT]
+            tier.by_client = score.by_client
             tier.by_probability = score.by_probability if tier.calibration else []
 
     def compare_with_parent(self, scores: list[Score], display: Display) -> None:
         """Keep the `scores` of the run that this one extends, and warn of the tiers that are now worse."""
         assert self.inherited
-        old, falls = slice(self.inherited.classes), []
+        old = slice(self.inherited.classes)
+        falls = []
         for index, (tier, score) in enumerate(zip(self.tiers, scores, strict=True)):
             if score.images != tier.images:  # a real client answered only one of the two requests
                 continue
             tier.parent_hits = before = sum(score.hits[old])
-            now, images = sum(tier.hits[old]), sum(tier.images[old])
+            now = sum(tier.hits[old])
+            images = sum(tier.images[old])
             if before - now > max(1, _NOTABLE_FALL * images):
                 falls.append(f"tier {index} from {before / images:.1%} to {now / images:.1%} of {images:,}")
         if falls:
@@ -201,7 +225,8 @@ class History(BaseModel):
         for (name, index), counts in zip(
             settings.fleet.members().items(), class_counts(scenario), strict=True
         ):
-            hits, images = np.array(self.tiers[index].hits), np.array(self._images(self.tiers[index]))
+            hits = np.array(self.tiers[index].hits)
+            images = np.array(self._images(self.tiers[index]))
             if (scored := np.flatnonzero(images * counts[: len(images)])).size:
                 accuracies[name] = float(
                     np.average(100 * hits[scored] / images[scored], weights=counts[scored])
@@ -211,7 +236,8 @@ class History(BaseModel):
     def _extension(self) -> Extension | None:
         if not (inherited := self.inherited):
             return None
-        old, new = slice(inherited.classes), slice(inherited.classes, None)
+        old = slice(inherited.classes)
+        new = slice(inherited.classes, None)
 
         def old_and_new(tier: TierHistory, reported: float | None) -> OldAndNew:
             images = sum(self._images(tier)[old])

@@ -1,15 +1,13 @@
 """`rounds.jsonl`, with a line for each round, and the same figures in TensorBoard."""
 
-import importlib.util
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from drod._utils.errors import DrodError
 from drod._utils.files import cannot_write, replacing
-from drod.federated.record import RoundRecord
+from drod.exchange.rounds import RoundRecord
 
 ROUNDS_FILE = "rounds.jsonl"
 ROUNDS_FORMAT = 1
@@ -35,13 +33,6 @@ def _figures(record: RoundRecord) -> dict[str, float | None]:
         "bytes_received": sum(record.received),
         **record.figures,
     }
-
-
-def require_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise DrodError(
-            "runtime.tensorboard needs the package tensorboard, which drod's extra of that name installs."
-        )
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from drod import migrations
 from drod._utils.errors import DrodError, suggestion
 from drod._utils.files import Source, as_path, read_toml, require_format
 from drod.settings.error_messages import invalid_setting, unknown_setting
@@ -18,8 +19,12 @@ from drod.settings.recipes import RECIPE_KEY, check_recipe, switch_recipe
 from drod.settings.scenarios import check_scenario
 from drod.settings.schema import Settings
 
-CONFIG_FORMAT = 1
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
+NOT_IN_FLEET_CONFIG = (
+    *("data.source", "data.extends", "data.partition", "data.alpha"),
+    *("fleet.clients", "fleet.roster"),
+)
+"""What a fleet's `config.toml` leaves out. These come from `fleet.toml`, or from each machine's command."""
 
 Config = Source | Settings
 """A preset's name, the path of a TOML file, or settings that are loaded already."""
@@ -40,7 +45,7 @@ def spelled_out(config: Source) -> dict[str, Any]:
 
 
 def to_toml(settings: Settings) -> str:
-    return tomli_w.dumps({"format": CONFIG_FORMAT, **settings.model_dump(mode="json")})
+    return tomli_w.dumps({"format": migrations.settings_format(), **settings.model_dump(mode="json")})
 
 
 def _read(config: Source) -> dict[str, Any]:
@@ -50,12 +55,29 @@ def _read(config: Source) -> dict[str, Any]:
     if not path.exists():
         hint = "" if path.suffix else " " + suggestion(str(config), PRESETS)
         raise DrodError(f"{config} is neither a preset nor a file.{hint}")
-    table = read_toml(path)
-    require_format(path, table.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
-    preset = str(table.pop("preset", "paper"))
+    flat = flatten(read_toml(path))
+    if "format" in flat:
+        stored_format = _known_format(path, flat.pop("format"))
+        flat = migrations.with_new_names(flat, stored_format)
+        if _is_stored_whole(flat):  # then no preset or recipe of today has a say
+            return as_flat(Settings()) | migrations.with_added_settings(flat)
+    preset = str(flat.pop("preset", "paper"))
     if preset not in PRESETS:
         raise DrodError(f"{path} names the preset {preset}, which is unknown. {suggestion(preset, PRESETS)}")
-    return _layer(_read(preset), flatten(table))
+    return _layer(_read(preset), flat)
+
+
+def _known_format(path: Path, found: object) -> int:
+    newest = migrations.settings_format()
+    if str(found) not in map(str, range(1, newest)):
+        require_format(path, found, newest)
+    return int(str(found))
+
+
+def _is_stored_whole(flat: Mapping[str, Any]) -> bool:
+    """Whether a file is as drod stored it. One that is written by hand, or cut, gets today's defaults."""
+    always_stored = as_flat(Settings()).keys() - {*migrations.ADDED, *NOT_IN_FLEET_CONFIG}
+    return "preset" not in flat and always_stored <= flat.keys()
 
 
 def _layer(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:

@@ -43,6 +43,8 @@ class DataSettings(Section):
     alpha: Positive = 0.5
     validation: BelowOne = 0.0
     crop_padding: CountOrZero = 4
+    crop: Literal["shift", "zoom"] = "shift"
+    """Whether a random crop comes from the image with a black border, or from inside the image."""
     flip: bool = True
 
     @property

@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from drod import migrations
 from drod._utils.errors import DrodError
 from drod.settings.schema import Settings
 
@@ -50,10 +51,7 @@ def as_flat(settings: Settings) -> dict[str, Any]:
 
 
 def defining(settings: Settings) -> dict[str, Any]:
-    """The flat settings that define the experiment: all but `runtime.*`, and a cap that has no effect.
-
-    `privacy.*` counts only when it is on, so that machines of releases without it can join other runs.
-    """
+    """The flat settings that define the experiment. `runtime.*`, an idle cap and unused privacy do not."""
     flat = as_flat(settings)
     if not (settings.data.extends and settings.continual.buffer_cap):
         del flat[BUFFER_CAP_KEY]
@@ -74,8 +72,9 @@ def derived(settings: Settings) -> set[str]:
 
 def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]:
     """The defining keys on which two settings differ, with both values (None where one lacks the key)."""
-    ours, theirs = defining(first), defining(second)
-    if first.fleet.roster and second.fleet.roster:  # which say it all
+    ours = defining(first)
+    theirs = defining(second)
+    if first.fleet.roster and second.fleet.roster:  # a roster overrules the counts
         del ours["fleet.clients"], theirs["fleet.clients"]
     return {
         key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)
@@ -83,9 +82,26 @@ def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]
 
 
 def digest(settings: Settings) -> str:
-    """An 8-character hash of the defining settings. It skips defaults, so a new setting changes no hash."""
-    changed = {key: value for key, (value, _) in differences(settings, Settings()).items()}
-    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+    """An 8-character hash of the defining settings, for the name of a new run's folder."""
+    flat = defining(settings)
+    for key, earlier_value in migrations.ADDED.items():
+        if key.startswith("options.") and flat.get(key) == earlier_value:
+            del flat[key]
+    # A run that was stored before a method gave up its name must keep its folder to itself.
+    if any(flat[rename.key] == rename.old for rename in migrations.RENAMED):
+        flat["format"] = migrations.settings_format()
+    return flat_digest(flat)
+
+
+def flat_digest(flat: Mapping[str, Any]) -> str:
+    """An 8-character hash of dotted settings. It skips first defaults, so no later default changes it."""
+    first_defaults = as_flat(Settings()) | migrations.ADDED | migrations.FIRST_DEFAULTS
+    hashed = {
+        key: value
+        for key, value in flat.items()
+        if key.startswith(("options.", "privacy.")) or value != first_defaults.get(key)
+    }
+    return hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ HEAD_KEYS = ("model.penalty", "model.sure_accuracy")
 
 _TRAINED_ONLY = (
     *("plugins", "options.", "model.", "method.", "continual.", "train."),
-    *("data.crop_padding", "data.flip", "fleet.budgets", "fleet.participation", "fleet.compression"),
+    *("data.crop_padding", "data.crop", "data.flip"),
+    *("fleet.budgets", "fleet.participation", "fleet.compression"),
     *("data.blur", "data.task_order"),  # sums do not depend on when their images came
     *("runtime.device", "runtime.precision", "runtime.workers", "runtime.kernels", "runtime.cuda_graphs"),
 )

@@ -1,12 +1,45 @@
-"""Settings for the network."""
+"""Settings for the network, or for the frozen encoders."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from drod.settings.encoders import parse_encoder
 from drod.settings.fleet import MAX_TIERS
 from drod.settings.section import Integer, Number, Section
+
+DEFAULT_WEIGHTS = "timm/mobilenetv2_100.ra_in1k"
+"""What a run that chooses its own settings starts from, for photos."""
+
+SMALLEST_SIZE, LARGEST_SIZE = 4, 1024
+
+
+class EncoderSpec(NamedTuple):
+    source: str
+    size: int | None
+    """None for a file that says its own."""
+
+    @property
+    def is_file(self) -> bool:
+        return self.source.lower().endswith(".onnx")
+
+
+def parse_encoder(text: str) -> EncoderSpec:
+    match = re.fullmatch(r"(.*?)(?:\s*@\s*([0-9]{1,9}))?", text.strip(), re.DOTALL)
+    assert match
+    spec = EncoderSpec(match[1], int(match[2]) if match[2] else None)
+    if not spec.is_file:
+        spec = spec._replace(source=spec.source.removeprefix("timm/"))  # as the hub spells it
+        if not (spec.size is not None and re.fullmatch(r"\w[\w.-]{0,150}", spec.source, re.ASCII)):
+            raise ValueError(
+                f"model.encoders cannot take {text!r}. Give a timm name with a size, as in "
+                "mobilenetv3_small_100.lamb_in1k@128, or a file that ends in .onnx"
+            )
+    if spec.size is not None and not SMALLEST_SIZE <= spec.size <= LARGEST_SIZE:
+        raise ValueError(
+            f"model.encoders cannot take {text!r}: a size is from {SMALLEST_SIZE} to {LARGEST_SIZE} pixels"
+        )
+    return spec
 
 
 class ModelSettings(Section):

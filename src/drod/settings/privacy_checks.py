@@ -1,5 +1,7 @@
 """What `privacy.*` cannot be combined with, and the fleets that are too small or too large for it."""
 
+import hashlib
+
 from drod._utils.errors import DrodError
 from drod.settings.privacy import MAX_GROUP
 from drod.settings.schema import Settings
@@ -49,5 +51,13 @@ def check_groups(settings: Settings) -> None:
         )
     if (largest := sum(counts) if privacy.adds_noise else max(counts)) > MAX_GROUP:
         raise DrodError(
-            f"A secure total takes up to {MAX_GROUP} clients, and this fleet has one of {largest:,}."
+            f"A total of privacy.secure_aggregation takes up to {MAX_GROUP} clients, and this fleet has "
+            f"one of {largest:,}."
         )
+
+
+def basis_of_noise(settings: Settings) -> str:
+    """A hash of what two noisy replies must share, to be added up."""
+    privacy = settings.privacy.model_dump(exclude={"classes", "dropouts"})
+    images = settings.data.model_dump(include={"image_size", "resize", "intensity_range"})
+    return hashlib.sha256(ascii((privacy, images, settings.model.encoders)).encode()).hexdigest()[:8]

@@ -31,7 +31,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 OPTION_DEFAULTS = {
     "options.orthogonal.step": 0.175,
     "options.orthogonal.final": 0.12,
-    "options.orthogonal.task_decay": None,
+    "options.orthogonal.task_decay": 0.0,
 }
 """Of the options that a recipe sets. Reading them from the method would import PyTorch."""
 
@@ -43,8 +43,7 @@ def switch_recipe(settings: dict[str, Any], recipe: Any) -> dict[str, Any]:
     defaults = as_flat(Settings()) | OPTION_DEFAULTS
     old, new = (defaults | RECIPES.get(str(name), {}) for name in (settings.get(RECIPE_KEY), recipe))
     changed = [key for key in new if new[key] != old[key] and settings.get(key, old[key]) == old[key]]
-    kept = {key: value for key, value in settings.items() if key not in changed}
-    return kept | {key: new[key] for key in changed if new[key] is not None}
+    return settings | {key: new[key] for key in changed}
 
 
 def check_recipe(settings: Settings) -> None:

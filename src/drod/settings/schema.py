@@ -1,4 +1,4 @@
-"""Every setting with its range. The defaults are the `paper` preset, and never change."""
+"""Every setting with its range. The defaults are the `paper` preset. To change one, see `drod.migrations`."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -24,6 +24,8 @@ from drod.settings.section import (
 class MethodSettings(Section):
     geometry: str = "drod"
     theta: Annotated[Number, Field(ge=0, le=1)] = 0.5
+    side_ratio: Annotated[Number, Field(ge=0.5, le=1)] = 1.0
+    """A tier whose budget is at most the square of this shrinks its images by it, and keeps more channels."""
     scheme: str = "fjord"
     client: str = "plain"
     server: str = "mean"
@@ -112,4 +114,6 @@ class Settings(Section):
             raise ValueError("train.warmup must be below train.rounds, or no round would reach train.lr")
         if self.data.crop_padding > self.data.image_size:
             raise ValueError("data.crop_padding must not exceed data.image_size, or crops would be blank")
+        if self.data.crop == "zoom" and 2 * self.data.crop_padding >= self.data.image_size:
+            raise ValueError("data.crop=zoom cuts up to twice data.crop_padding off a side. Lower that")
         return self

@@ -30,5 +30,6 @@ def ignored_keys(settings: Settings) -> set[str]:
 
 def shared_by_seeds(settings: Settings) -> dict[str, Any]:
     """The settings on which runs must agree to count as repeats of one experiment."""
-    ignored = ignored_keys(settings) | {"seed"}
+    # Where grouping near-copies made a difference, the runs' fingerprints differ.
+    ignored = ignored_keys(settings) | {"seed", "data.near_copies"}
     return {key: value for key, value in defining(settings).items() if key not in ignored}

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from drod._utils.files import read_json
-from drod.settings import Settings
+from drod.settings.stored import StoredSettings
 
 MANIFEST_FORMAT = 1
 MANIFEST_SUFFIX = ".sweep.json"
@@ -17,7 +17,7 @@ class ExpectedCell(BaseModel):
 
     folder: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
     """The name of a folder beside the manifest."""
-    settings: Settings
+    settings: StoredSettings
     arm: str = ""
     """What the user's grid calls this cell's arm. Empty for a cell that is named after its methods."""
 

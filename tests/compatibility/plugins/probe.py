@@ -1,11 +1,12 @@
-"""A method of each kind that overrides every hook as it was released, and keeps what it was last handed."""
+"""A method of each kind that overrides the documented hooks, and keeps what it was last handed."""
 
 import importlib
+from typing import ClassVar
 
 import numpy as np
 import torch
 
-from drod.methods import Continual, Geometry, Scheme, ServerRule, merge, register
+from drod.methods import ClientRule, Continual, Geometry, Scheme, ServerRule, merge, register
 
 # By name, so that drod does not take the tests for this plugin's own sources.
 keep = importlib.import_module("compatibility.surface").HANDED.update
@@ -23,16 +24,8 @@ class ProbeGeometry(Geometry):
 class ProbeScheme(Scheme):
     trains_smaller_tiers = True
 
-    def check(self, settings):
+    def check_settings(self, settings):
         keep(settings=settings)
-
-    def geometry(self, chosen):
-        keep(chosen_geometry=chosen)
-        return super().geometry(chosen)
-
-    def server_rule(self, chosen):
-        keep(chosen_rule=chosen)
-        return super().server_rule(chosen)
 
     def recalibrates(self):
         keep(recalibrates=super().recalibrates())
@@ -58,6 +51,31 @@ class ProbeScheme(Scheme):
 
     def adjust_gradients(self, gradients, weights, selection):
         keep(gradients=dict(gradients), step_weights=dict(weights), selection=selection)
+
+
+@register("probe_client")
+class ProbeClient(ClientRule):
+    keeps: ClassVar = {"rounds": (1,)}
+    sends: ClassVar = {"mean": ("features",), "counts": ("classes",)}
+
+    def change_batch(self, batch, rng):
+        keep(change_batch=(batch.probabilities(), type(rng).__name__))
+        return batch
+
+    def extra_loss(self, step):
+        keep(local=step, start_features=step.features_with(step.start))
+
+    def adjust_gradients(self, gradients, step):
+        keep(local_gradients=dict(gradients))
+
+    def end_round(self, end):
+        features = end.features(end.fresh)
+        keep(end=end, end_features=features)
+        return {"mean": features.mean(dim=0), "counts": torch.ones(4)}
+
+    def combine(self, means, old, shares):
+        keep(combine=(means, old, shares))
+        return means
 
 
 @register("probe_server")
@@ -94,11 +112,10 @@ class ProbeContinual(Continual):
         keep(task=task, answers=list(task.ask(None, question)), top_answers=list(task.ask(0, question)))
         task.companions["anchor"] = task.model.weights
         task.record["probed"] = 1.0
+        task.set_classifier(0, torch.ones(4, 32), torch.arange(4))
 
     def answer(self, visit):
-        images = visit.fresh.read(np.arange(3))
-        read = (images, list(visit.fresh.batches(10)), visit.model.logits(images, visit.kernels))
-        keep(visit=visit, visit_outputs=read)
+        keep(visit=visit, visit_features=visit.features(visit.fresh))
         return {"doubled": 2 * visit.question["number"]}
 
     def accepts(self, answer, question, weights, classes):

@@ -7,10 +7,10 @@ import pytest
 from fleet.watched import WatchedFleet
 
 import drod
+from drod.api import resolve_settings
 from drod.data import load_dataset
-from drod.fleet.service import gate
+from drod.fleet import gate
 from drod.fleet.service.policy import UpdatePolicy
-from drod.runs.auto_settings import choose_settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_report", "no_export")]
 
@@ -43,11 +43,11 @@ def test_it_ends_within_five_points_of_one_run_and_passes_the_gate(
     np.savez(whole := tmp_path / "whole.npz", x_train=images, y_train=labels, **test)
 
     given = {"fleet.roster": ROSTER, "data.tasks": 1, "model.width": 16, "runtime.cores": 1, "seed": seed}
-    settings, verdicts, judge = choose_settings(str(whole), given, drod.Display()), [], gate.judge
+    settings, verdicts, judge = resolve_settings(None, str(whole), given, drod.Display()), [], gate.judge
 
-    def note_the_default_verdict(*arguments):
-        verdicts.append(judge(*arguments[:-1], UpdatePolicy.margin))
-        return judge(*arguments)
+    def note_the_default_verdict(counts, taught, new_classes, margin, in_doubt):
+        verdicts.append(judge(counts, taught, new_classes, UpdatePolicy.margin, in_doubt))
+        return judge(counts, taught, new_classes, margin, in_doubt)
 
     monkeypatch.setattr(gate, "judge", note_the_default_verdict)
     with closing(WatchedFleet(tmp_path, {}, settings, margin=100)) as made:

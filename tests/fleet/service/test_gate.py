@@ -4,14 +4,22 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
-from drod.fleet.service.gate import (
+from drod.fleet import gate
+from drod.fleet.gate import (
+    Debt,
     are_possible,
     doubt_labels,
     explain,
+    fallen_classes,
     is_clearly_worse,
-    judge,
     paired_counts,
 )
+
+NAMES = ["ant", "bee"]
+
+
+def judge(found, *arguments):
+    return gate.judge(found, NAMES[: len(found)], *arguments)
 
 
 def counts(*classes):
@@ -67,8 +75,8 @@ def test_new_classes_may_cost_what_more_classes_do_but_not_a_collapse():
 
 def test_a_gain_on_some_old_classes_does_not_hide_a_collapse_on_others():
     found = counts((100, 5, 0, 90), (100, 95, 85, 0))
-    assert worse_groups(judge(found, [0], 0, 2)) == ["classes not in this update"]
-    assert worse_groups(judge(found, [1], 0, 2)) == ["old classes in this update"]
+    assert worse_groups(judge(found, [0], 0, 2)) == ["classes not in this update", "the class bee"]
+    assert worse_groups(judge(found, [1], 0, 2)) == ["old classes in this update", "the class bee"]
 
 
 def test_with_too_few_images_it_says_so_unless_even_they_are_clear():
@@ -82,24 +90,41 @@ def test_with_too_few_images_it_says_so_unless_even_they_are_clear():
     )
 
 
+def test_small_losses_add_up_until_they_are_clear_and_gains_pay_them_off():
+    step = counts((1000, 900, 10, 0))
+    debt = Debt()
+    outcomes = []
+    for _ in range(4):
+        outcomes.append(judge(step, [0], 0, 2, debt).outcome)
+        debt = debt.after(step, NAMES[:1])
+    assert outcomes == ["passed", "passed", "passed", "refused"]
+    assert debt.after(counts((1000, 860, 0, 45)), NAMES[:1]) == Debt(images=1000)
+
+
+def test_a_small_class_cannot_collapse_unseen():
+    large = (2000, 1900, 0, 0)
+    assert worse_groups(judge(counts(large, (8, 8, 8, 0)), [0, 1], 0, 2)) == ["the class bee"]
+    few = judge(counts(large, (3, 3, 3, 0)), [0, 1], 0, 2)
+    assert (few.outcome, fallen_classes([few])) == ("passed", ["bee"])
+    slowly = Debt(images=2012, by_class={"bee": 10})
+    assert worse_groups(judge(counts(large, (12, 2, 2, 0)), [0, 1], 0, 2, slowly)) == ["the class bee"]
+
+
+def doubt(labels, answers, shift=0):
+    logits = np.eye(5, dtype=np.float32)[answers]
+    logits[:, 0] += shift
+    return doubt_labels(logits, np.array(labels), np.full(5, 0.9))
+
+
 def test_labels_are_doubted_only_on_strong_evidence():
-    earlier = counts((100, 90, 0, 0), (100, 0, 0, 0))
-    doubts = [
-        doubt_labels(earlier, counts(*new))
-        for new in (
-            [(20, 1, 0, 0), (0, 0, 0, 0)],
-            [(20, 12, 0, 0), (0, 0, 0, 0)],
-            [(1, 0, 0, 0), (0, 0, 0, 0)],
-            [(0, 0, 0, 0), (20, 0, 0, 0)],
-        )
-    ]
-    assert "1 of its 20 held-out labels, and with 90%" in doubts[0]
-    assert not any(doubts[1:])
+    every = [0, 1, 2, 3, 4] * 10
+    assert doubt(every[:10], every[1:11])[:3] == ([0, 1, 2, 3, 4], 0, 10)
+    assert doubt(every, [0] * 50)  # black frames, spread over the classes
+    assert not doubt([0, 1], [1, 0])
+    assert not doubt(every, every[:30] + every[1:21])
+    assert not doubt(every, every, shift=5)  # a new style, in which everything looks like one class
 
 
-def test_doubt_in_the_labels_makes_a_smaller_fall_enough_and_refuses_nothing_by_itself():
-    # Of 21 images 6 were right. All those are lost and 2 gained: (4 − 0.42) / √8 is about 1.3 deviations.
-    fallen, level = np.array([[21, 6, 6, 2, 6, 2]]), np.array([[21, 6, 2, 2, 2, 2]])
-    assert judge(fallen, [0], 0, margin=2).outcome == "too few images"
-    assert judge(fallen, [0], 0, margin=2, in_doubt=True).outcome == "refused"
-    assert judge(level, [0], 0, margin=2, in_doubt=True).outcome == "too few images"
+def test_one_folder_in_the_wrong_place_is_doubted_among_right_ones():
+    right = [0, 1, 2] * 10
+    assert doubt(right + [3] * 8, right + [4] * 8)[:3] == ([3], 0, 8)

@@ -14,10 +14,10 @@ from onnx import helper
 
 import drod
 from drod import fleet
-from drod.fleet.client_app.store import StateStore
-from drod.fleet.client_app.watch.scanner import read_photo
+from drod.fleet.folders.address import free_address
 from drod.fleet.service.record import ServiceFolder
-from drod.fleet.services import free_address
+from drod.inbox.scanner import read_photo
+from drod.trained.state_store import StateStore
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("caddy")]
 
@@ -26,6 +26,7 @@ SITES = list(ROSTER)
 DAYS, FIRST_CLASSES, LATER_CLASSES, KEEP = 30, 16, 8, 3
 KILLED_IN_UPDATE, KILLED_IDLE = {3: "server", 5: "its site"}, {7: "server", 8: "its site"}
 WRONG_LABELS, CORRECTED, ROLLED_BACK, AWAY = 10, 14, 17, range(20, 27)
+MOVED, RENAMED, FORGOTTEN, BACKED_UP, RESTORED = 15, 16, 28, 27, {29: "server", 30: "gate"}
 MEASURED_FROM = 15
 
 
@@ -82,11 +83,14 @@ class Month:
             preset,
             address=str(free_address()),
             clients=ROSTER,
-            overrides=overrides | {"runtime.cores": 1},
+            overrides=overrides | {"runtime.cores": 1, "privacy.secure_aggregation": False},
         )
         self.data = drod.load_settings(preset, overrides | {"fleet.roster": ROSTER}).data
         self.dropped = {name: {} for name in SITES}
         """Each site's photos, by key."""
+        self.labels = {}
+        """The folder of each photo that was moved after it was learnt."""
+
         self.forced = []
         for name in ("server", *SITES):
             self.start(name)
@@ -110,6 +114,32 @@ class Month:
     def kill(self, name):
         self.running.pop(name).kill()
 
+    def folder_of(self, name):
+        return self.folders.get(name, self.out)
+
+    def back_up(self, name):
+        self.kill(name)
+        shutil.copytree(self.folder_of(name), self.root / f"copy of {name}", symlinks=True)
+        self.start(name)
+
+    def restore(self, name):
+        self.kill(name)
+        shutil.rmtree(self.folder_of(name))
+        (self.root / f"copy of {name}").rename(self.folder_of(name))
+        self.start(name)
+
+    def trained_file(self, site):
+        """A file that the model was trained on, and its key."""
+        trained = {key for key, _, is_held_out in stored_photos(self.folders[site]) if not is_held_out}
+        files = ((file, read_photo(file, self.data).key) for file in sorted((self.root / site).glob("*/*")))
+        return next((file, key) for file, key in files if key in trained and key not in self.labels)
+
+    def command(self, *arguments):
+        """Run it, and wait for the version that it leads to."""
+        version = self.status.version
+        self.commands.start(*arguments).ends_with(0)
+        self.until(lambda: fleet.status(self.out).version > version)
+
     def until(self, condition):
         def is_met():
             for command in self.running.values():
@@ -132,13 +162,16 @@ class Month:
     def until_settled(self, set_aside=0):
         """Until the sites that are on have the version in service, and all their photos are in it.
 
-        An honest batch that the gate refuses is forced in, as an operator would, and counted.
+        An honest batch that is held or refused is forced in, as an operator would, and counted.
         """
 
         def is_settled():
             self.status = status = fleet.status(self.out)
             for number, batch in status.batches.items():
-                if batch.state == "set aside" and "refused" in batch.reason and batch.photos < 100:
+                is_stopped = batch.state == "held" or (
+                    batch.state == "set aside" and "refused" in batch.reason
+                )
+                if is_stopped and batch.photos < 100:
                     fleet.retry(self.out, number, force=True)
                     self.forced.append(batch.reason)
             devices = [device for device in status.devices if device.name in self.running]
@@ -200,7 +233,7 @@ def test_a_month(learner, caltech, commands, tmp_path):
             wrong, in_service = list(zip(files, photos, strict=True)), month.status.version
             month.until_settled(set_aside := len({read_photo(file, month.data).key for file in files}))
             assert month.status.version == in_service
-            assert "fell from" in month.status.batches[max(month.status.batches)].reason
+            assert month.status.batches[max(month.status.batches)].state in ("held", "set aside")
         if day == CORRECTED:
             assert month.status.version >= in_service + CORRECTED - WRONG_LABELS - 1  # with no command
             for file, (path, _) in wrong:
@@ -218,7 +251,33 @@ def test_a_month(learner, caltech, commands, tmp_path):
             fleet.retry(month.out, *batches)
             month.until_settled()
             assert month.status.versions[month.status.version].parent >= earlier
-        if day % 4 == 0 and site in month.running and not set_aside:  # old photos are deleted
+        if day == MOVED:
+            file, key = month.trained_file("dock")
+            month.labels[key] = label = min(set(month.status.classes) - {file.parent.name})
+            file.parent.with_name(label).mkdir(exist_ok=True)
+            file.rename(file.parent.with_name(label) / file.name)
+            month.until(lambda: any(batch.corrected for batch in fleet.status(month.out).batches.values()))
+        if day == RENAMED:
+            month.command(
+                "classes", month.root / "fleet/server", f"--rename={month.status.classes[0]}=renamed"
+            )
+        if day == BACKED_UP:
+            for name in RESTORED.values():
+                month.back_up(name)
+        if day == FORGOTTEN:
+            file, key = month.trained_file("gate")
+            del month.dropped["gate"][key]
+            forgotten = read_photo(file, month.data).pixels.tobytes()
+            month.commands.start("forget", month.folders["gate"], file).ends_with(0)
+            file.unlink()
+        if day in RESTORED:
+            month.restore(RESTORED[day])
+            told = "has batches that" if RESTORED[day] == "server" else "lacks some of its batches"
+            month.running["server"].until_it_says(told)
+        month.until_settled(set_aside)
+        if (
+            day % 4 == 0 and day < BACKED_UP and site in month.running and not set_aside
+        ):  # old photos are deleted
             shutil.rmtree(files[0].parent)
         if day == MEASURED_FROM:
             before = month.usage()
@@ -227,14 +286,16 @@ def test_a_month(learner, caltech, commands, tmp_path):
     assert len(month.forced) <= DAYS // 10, month.forced
     assert_flat(before, after := month.usage())
     record = ServiceFolder(month.out).read()
+    assert "renamed" in month.status.classes
     learnt = {name: stored_photos(folder) for name, folder in month.folders.items()}
     for name, rows in learnt.items():
         assert sorted((key, label) for key, label, _ in rows) == sorted(
-            (key, path.parent.name) for key, path in month.dropped[name].items()
+            (key, month.labels.get(key, path.parent.name)) for key, path in month.dropped[name].items()
         )
         if learner == "trained":
             buffer = StateStore(month.folders[name], record.kept[record.in_service].runs[name]).latest()
-            assert buffer.offers == sum(not is_held_out for *_, is_held_out in rows)
+            assert all(image.numpy().tobytes() != forgotten for image in buffer.images)
+            assert len(buffer.labels) > len(rows) / 2
     if learner == "frozen":
         assert_equals_one_run(month, learnt)
     accuracies = [tier.accuracy for tier in record.versions[record.in_service].tiers]
@@ -251,8 +312,10 @@ def assert_flat(before, after):
 
 
 def assert_equals_one_run(month, learnt):
+    aliases = month.status.former_names
     lines = [
-        f"{month.dropped[name][key].resolve()},{label},{name},{'test' if is_held_out else 'train'}"
+        f"{month.dropped[name][key].resolve()},{aliases.get(label, label)},{name},"
+        f"{'test' if is_held_out else 'train'}"
         for name, rows in learnt.items()
         for key, label, is_held_out in rows
     ]

@@ -10,11 +10,12 @@ import pytest
 import drod
 from drod import fleet
 from drod._utils.files import is_system_fault
+from drod.exchange import messages
 from drod.fleet import wire
+from drod.fleet.processes import LoggedProcess
 from drod.fleet.service.exporter import export_in_child
 from drod.fleet.service.policy import Offer, UpdatePolicy, Work, next_work
 from drod.fleet.service.record import Batch, ServiceRecord
-from drod.fleet.services import Service
 
 CLASSES = ["ant", "bee", "cat", "dog"]
 
@@ -24,10 +25,12 @@ def device(status, name):
 
 
 def test_a_device_that_missed_one_deadline_judges_the_next_update(frozen):
-    frozen.slow = lambda name, message: 100 * (name == "porch" and isinstance(message, wire.SumsRequest))
+    frozen.policy["margin"] = 100
+    frozen.start()
+    frozen.slow = lambda name, message: 100 * (name == "porch" and isinstance(message, messages.SumsRequest))
     frozen.drop("hall", CLASSES, 2)
     assert device(frozen.settle(200), "porch").missed == 1
-    frozen.slow = lambda name, message: 40 * (name == "porch" and isinstance(message, wire.Plan))
+    frozen.slow = lambda name, message: 40 * (name == "porch" and isinstance(message, messages.Plan))
     frozen.drop("hall", CLASSES, 2)
     status = frozen.settle()
     held_out = sum(status.batches[number].held_out for number in range(1, 5))
@@ -75,9 +78,9 @@ def test_a_new_device_whose_tier_cannot_be_exported_waits_for_the_next_version(m
 )
 def test_an_export_that_is_killed_is_no_fault_of_the_batch(program, is_of_the_machine, tmp_path, monkeypatch):
     def service(title, command, *rest):
-        return Service(title, [sys.executable, "-c", f"import os, sys; {program}"], *rest)
+        return LoggedProcess(title, [sys.executable, "-c", f"import os, sys; {program}"], *rest)
 
-    monkeypatch.setattr("drod.fleet.service.exporter.Service", service)
+    monkeypatch.setattr("drod.fleet.service.exporter.LoggedProcess", service)
     with pytest.raises(drod.DrodError) as raised:
         export_in_child(tmp_path, tmp_path, [0])
     assert is_system_fault(raised.value) == is_of_the_machine
@@ -108,7 +111,7 @@ def test_a_site_that_announces_photos_and_brings_none_does_not_make_the_server_s
     def announce(name, request, reply):
         ticket, message, arrays = wire.unpack(reply)
         if name == "shed" and isinstance(message, wire.Report):
-            message = message.model_copy(update={"waiting": {"ant": 1}})
+            message = message.model_copy(update={"waiting": {"ant": 1}, "ready": (1,)})
         return wire.pack(ticket, message, arrays)
 
     frozen.tamper, start = announce, frozen.now()
@@ -116,8 +119,8 @@ def test_a_site_that_announces_photos_and_brings_none_does_not_make_the_server_s
     frozen.traffic.clear()
     while frozen.now() < start + 30:
         frozen.watching.step()
-    asked = [request.message.orders.new for name, request, _ in frozen.traffic if name == "shed"]
-    assert 1 <= asked.count(4) <= 2
+    asked = [request.message.orders.share for name, request, _ in frozen.traffic if name == "shed"]
+    assert 1 <= len(list(filter(None, asked))) <= 2
 
 
 def test_two_spellings_in_one_batch_are_one_class(frozen):
@@ -129,23 +132,27 @@ def test_two_spellings_in_one_batch_are_one_class(frozen):
 
 
 def test_a_folder_that_never_comes_to_rest_delays_a_retry_by_the_longest_wait():
-    batch = Batch(site="hall", tier=0, classes={"ant": 1}, held_out=0, state="to retry")
+    name = "0123abcd-1"
+    batch = Batch(site="hall", id=name, origin=name, tier=0, classes={"ant": 1}, held_out=0, state="to retry")
     record = ServiceRecord(id="0" * 8, learner="frozen", server="", batches={1: batch})
-    offers = ({"hall": Offer(0, waited, is_arriving=True, missed=0)} for waited in (9, 10))
+    offers = ({"hall": Offer(wire.Report(arriving=1, retries={name: 0}), waited)} for waited in (9, 10))
     works = [next_work(record, {"hall": 0}, offer, UpdatePolicy(max_wait=10)) for offer in offers]
-    assert works == [None, Work({"hall": 1})]
+    assert works == [None, Work(sites={"hall": 0}, retries=(1,))]
 
 
 def test_a_folder_that_cannot_be_listed_shows_in_the_status(frozen):
     away = frozen.photos_of("shed").rename(frozen.root / "away")
-    assert frozen.settle().warnings[0].startswith("shed has 1 file that it cannot read")
+    assert frozen.settle().warnings[0].startswith("shed cannot list its folder of photos")
+    (empty := frozen.root / "photos" / "shed").mkdir()
+    assert "Check that its disk is mounted" in frozen.settle().warnings[0]
+    empty.rmdir()
     away.rename(frozen.root / "photos" / "shed")
     assert not frozen.settle().warnings
 
 
 def test_a_restart_reads_again_what_could_not_be_read(frozen, monkeypatch):
     with monkeypatch.context() as denied:
-        denied.setattr("drod.fleet.client_app.watch.scanner.read_photo", lambda path, settings: None)
+        denied.setattr("drod.inbox.scanner.read_photo", lambda path, settings: None)
         frozen.drop("shed", ["ant"], 3)
         assert device(frozen.settle(), "shed").unusable == 3
     frozen.switch_on("shed")
@@ -169,8 +176,9 @@ def test_a_full_disk_in_an_update_stops_the_server_and_loses_nothing(frozen, mon
     replace, failed = Path.replace, set()
 
     def fail_once_for_each_name(partial, path):
-        if partial.suffix == ".partial" and path.name not in failed and "activity" not in path.name:
-            failed.add(path.name)
+        name = "copies" if path.parent.name == "copies" else path.name  # each try's batch has another id
+        if partial.suffix == ".partial" and name not in failed and "activity" not in name:
+            failed.add(name)
             raise OSError(errno.ENOSPC, "No space left on device")
         return replace(partial, path)
 
@@ -185,8 +193,11 @@ def test_a_full_disk_in_an_update_stops_the_server_and_loses_nothing(frozen, mon
 
 
 def test_a_site_that_goes_away_in_its_update_and_stays_away_holds_nothing_up(frozen):
+    frozen.policy["margin"] = 100
+    frozen.start()
+
     def leave(name, message):
-        if name == "hall" and isinstance(message, wire.SumsRequest):
+        if name == "hall" and isinstance(message, messages.SumsRequest):
             frozen.on_pause = lambda: "hall" in frozen.clients and frozen.switch_off("hall")
             return 10**5
         return 0

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import shlex
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -15,9 +16,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from drod import fleet
 from drod.fleet.api import _status_address
+from drod.fleet.folders.address import free_address
+from drod.fleet.service.metrics import status_metrics
 from drod.fleet.service.record import ServiceFolder
+from drod.fleet.service.tables import status_tables
 from drod.fleet.service.web import status_page
-from drod.fleet.services import free_address
 
 ROOT = Path(__file__).parents[3]
 CLASSES = ["ant", "bee", "cat", "dog"]
@@ -36,6 +39,8 @@ def busy(make_fleet):
             made.drop(name, CLASSES, count, labels)
         made.settle()
     made.drop("hall", CLASSES, 100, CLASSES[::-1])
+    made.settle()
+    fleet.retry(made.out, 5)
     made.settle()
     return made
 
@@ -75,7 +80,12 @@ def test_the_command_the_page_and_the_metrics_agree(busy, command):
     assert samples[("drod_version",)] == samples["drod_device_version", ODD] == 2
     assert samples["drod_versions", "refused"] == samples["drod_gate_verdict", "refused", "0"] == 1
 
-    assert command("fleet", "discard", busy.out, 5)[0] == 0
+    assert samples[("drod_version_timestamp_seconds",)] == fleet.status(busy.out).versions[2].time.timestamp()
+    assert all(part in html.unescape(page) for part in ("ant, bee, cat, dog", "review/batch-5.txt"))
+    discard = status["next_steps"][-1]["command"]
+    assert discard in text
+    assert discard in html.unescape(page)
+    assert command(*shlex.split(discard)[1:])[0] == 0
     assert "Version 1 is in service" in command("fleet", "rollback", busy.server.path)[1]
     busy.close()
     assert "The server is not running" in command("fleet", "status", busy.out)[1]
@@ -95,6 +105,35 @@ def test_the_command_the_page_and_the_metrics_agree(busy, command):
 def test_mistakes_are_named(command, arguments, message):
     code, _, errors = command("fleet", *arguments)
     assert (code, message in errors) == (2, True)
+
+
+def test_the_alerts_use_only_metrics_that_are_served_and_promtool_accepts_them(busy):
+    rules = ROOT / "examples" / "prometheus" / "alerts.yml"
+    metrics = status_metrics(fleet.status(busy.out))
+    served = {family.name for family in text_string_to_metric_families(metrics.decode())}
+    assert set(re.findall(r"drod_\w+", rules.read_text())) <= served
+    if not shutil.which("promtool"):
+        pytest.skip("this needs promtool on PATH")
+    for arguments in (["rules", rules], ["metrics"]):
+        checked = subprocess.run(
+            ["promtool", "check", *arguments], input=metrics, capture_output=True, check=False
+        )
+        assert checked.returncode == 0, checked.stderr
+
+
+def test_a_device_that_is_away_is_flagged_and_versions_are_compared_on_the_same_images(frozen, monkeypatch):
+    monkeypatch.setattr("drod.fleet.service.advice._SECONDS_AWAY", -1)
+    frozen.drop("hall", CLASSES, 50)
+    frozen.settle()
+    frozen.switch_off("shed")
+    fleet.rollback(frozen.out)
+    fleet.retry(frozen.out, 4, force=True)
+    status = frozen.settle()
+    assert status.warnings == ["shed is away.", "shed still holds version 2, which was withdrawn."]
+    tables = {table.title: table.rows for table in status_tables(status)}
+    assert tables["Accuracy by tier"][0][0] == "3, without shed"
+    images = sum(status.batches[number].held_out for number in (1, 2))
+    assert tables["Versions on the same images"][1][:4] == ["3", "1", "1", str(images)]
 
 
 def test_a_port_alone_is_on_loopback():

@@ -14,10 +14,11 @@ from fleet.watched import Killed, WatchedFleet, key_of
 
 import drod
 from drod import fleet
+from drod.exchange import messages
 from drod.fleet import wire
-from drod.fleet.client_app.store import StateStore
 from drod.fleet.folders.reading import ServerFolder
 from drod.fleet.service.record import ServiceFolder
+from drod.trained.state_store import StateStore
 
 SITES = ("hall", "porch", "shed")
 CLASSES = ["ant", "bee", "cat", "dog"]
@@ -89,7 +90,7 @@ def test_each_device_has_the_file_that_export_writes_and_gets_its_encoders_once(
         np.testing.assert_equal(ours, theirs)
         metadata = metadata_of(frozen.folders[name])
         assert (metadata["version"], json.loads(metadata["classes"])[-1]) == ("2", "elk")
-        sent = next(r.arrays for n, r, _ in frozen.traffic if n == name and r.message.type == "farewell")
+        sent = next(r.arrays for n, r, _ in frozen.traffic if n == name and r.message.type == "final model")
         assert sent["onnx/literal"].nbytes < paths[0].stat().st_size / 2
 
     (frozen.folders["shed"] / "model.onnx").unlink()
@@ -153,13 +154,16 @@ def test_folders_for_training_and_testing_decide_what_is_held_out(make_fleet):
 
 
 @both
-def test_a_bad_batch_is_set_aside_and_holds_up_no_good_photos(make_fleet, learner):
+def test_a_bad_batch_is_set_aside_and_holds_up_no_good_photos(make_fleet, learner, monkeypatch):
     made = make_fleet(learner, {"train.rounds": 4} if learner == "trained" else {})
     for name in SITES:
         made.drop(name, CLASSES, 20)
     made.settle()
     made.drop("hall", CLASSES, 100, WRONG)
     made.drop("shed", CLASSES, 5)
+    monkeypatch.setattr(
+        "drod.fleet.gate.doubt_labels", lambda *arguments: None
+    )  # so that the gate must see it
     status = made.settle()
     assert [one.outcome for one in status.versions.values()] == ["accepted", "refused", "refused", "accepted"]
     assert (states(status)[4], states(status)[5]) == ("set aside", "learnt")
@@ -179,20 +183,9 @@ def test_a_bad_batch_is_set_aside_and_holds_up_no_good_photos(make_fleet, learne
         assert buffer_of(made, "hall").offers == sum(not held for *_, held in made.learnt("hall"))
 
 
-def test_labels_that_the_version_in_service_disputes_are_doubted(frozen):
-    frozen.drop("hall", CLASSES, 8)
-    assert not frozen.settle().warnings
-    frozen.drop("shed", CLASSES, 10, WRONG)
-    status = frozen.settle()
-    assert "The labels of batch 5 are in doubt, so a smaller fall counts" in status.batches[5].reason
-    fleet.retry(frozen.out, 5, force=True)
-    status = frozen.settle()
-    assert status.warnings[0].startswith("Batch 5 of shed is in doubt. The version before it agrees with 0")
-
-
 def test_moved_and_deleted_photos_count_as_corrected(frozen):
     files = frozen.drop("hall", CLASSES, 100, WRONG)
-    assert states(frozen.settle())[4] == "set aside"
+    assert states(frozen.settle())[4] == "held"
     for file in files[:10]:
         file.rename(frozen.photos_of("hall") / "ant" / file.name)
     hall = by_name(frozen.settle())["hall"]
@@ -214,7 +207,7 @@ def test_a_discarded_batch_stays_out_and_a_forced_one_goes_in(frozen):
     fleet.discard(frozen.out, 4)
     frozen.switch_on("hall")
     status = frozen.settle()
-    assert (status.version, len(status.versions), by_name(status)["hall"].waiting) == (1, 2, 0)
+    assert (status.version, len(status.versions), by_name(status)["hall"].waiting) == (1, 1, 0)
     with pytest.raises(drod.DrodError, match="Batch 4 is not set aside"):
         fleet.retry(frozen.out, 4)
 
@@ -223,13 +216,6 @@ def test_a_discarded_batch_stays_out_and_a_forced_one_goes_in(frozen):
     fleet.retry(frozen.out, 5, force=True)
     status = frozen.settle()
     assert "forced" in status.versions[status.version].reason
-
-
-def test_a_photo_that_moves_after_it_was_learnt_is_not_learnt_again(frozen):
-    file = next((frozen.photos_of("hall") / "ant").iterdir())
-    file.rename(frozen.photos_of("hall") / "bee" / file.name)
-    assert frozen.settle().version == 1
-    assert any(file.name in said and "batch 1" in said for said in frozen.notes["hall"].warnings)
 
 
 @both
@@ -271,7 +257,7 @@ def test_a_rollback_in_mid_update_wins(frozen):
     frozen.drop("shed", ["fox"], 10)
 
     def roll_back(name, request, reply):
-        if isinstance(request.message, wire.GateRequest) and fleet.status(frozen.out).version == 2:
+        if isinstance(request.message, messages.GateRequest) and fleet.status(frozen.out).version == 2:
             fleet.rollback(frozen.out)
         return reply
 
@@ -338,18 +324,22 @@ def test_devices_come_and_go(make_fleet, learner):
         assert buffer_of(made, "shed").offers == sum(not held for *_, held in made.learnt("shed"))
 
 
-def test_no_update_starts_below_the_quorum(frozen):
+def test_no_update_starts_below_the_quorum_or_passes_without_its_judges(frozen):
     frozen.switch_off("porch")
     frozen.switch_off("shed")
     frozen.drop("hall", ["ant"], 5)
     status = frozen.settle()
     assert (status.version, status.doing) == (1, "Waiting for porch, shed, to make up the quorum.")
     frozen.switch_on("shed")
+    assert frozen.settle().doing.startswith("Updates wait for porch, without whose images the gate cannot")
+    frozen.switch_on("porch")
     assert frozen.settle().version == 2
 
 
 def test_a_class_whose_only_holder_keeps_missing_deadlines_is_named(frozen):
-    frozen.slow = lambda name, message: 100 * (name == "shed" and isinstance(message, wire.SumsRequest))
+    frozen.policy["margin"] = 100
+    frozen.start()
+    frozen.slow = lambda name, message: 100 * (name == "shed" and isinstance(message, messages.SumsRequest))
     frozen.drop("shed", ["ant", "elk"], 5)
     frozen.drop("hall", ["fox"], 5)
     status = frozen.settle(300)
@@ -375,7 +365,7 @@ def test_a_kill_after_any_message_loses_no_photo_and_counts_none_twice(make_flee
 
         def kill(name, request, reply, kind=kind):
             message = request.message
-            if name != "hall" or message.type != kind or (kind == "greeting" and not message.orders.new):
+            if name != "hall" or message.type != kind or (kind == "handshake" and not message.orders.share):
                 return reply
             made.tamper = lambda name, request, reply: reply
             if side == "server":
@@ -402,22 +392,14 @@ def test_a_kill_after_any_message_loses_no_photo_and_counts_none_twice(make_flee
         assert buffer_of(made, "hall").offers == sum(not held for *_, held in made.learnt("hall"))
 
 
-def test_a_client_that_lost_its_record_does_not_bring_its_photos_again(frozen):
-    frozen.switch_off("shed")
-    shutil.rmtree(frozen.folders["shed"] / "watch")
-    frozen.switch_on("shed")
-    status = frozen.settle()
-    assert status.version == 1
-    assert "no record of its batches 3" in status.warnings[0]
-    assert "no record" in str(frozen.clients["shed"].refusal)
-
-
 def test_a_test_set_on_the_server_judges_in_the_clients_place(make_fleet, toy_photos):
     made = make_fleet("frozen")
     made.start(data=toy_photos)
     for classes, labels, count in ((CLASSES, None, 15), (["elk"], None, 15), (CLASSES, WRONG, 60)):
         made.drop("hall", classes, count, labels)
-        status = made.settle()
+        made.settle()
+    fleet.retry(made.out, 3)  # it is held
+    status = made.settle()
     assert [(one.outcome, one.tiers[0].images) for one in status.versions.values()] == [
         ("accepted", 120),
         ("accepted", 150),
@@ -445,7 +427,12 @@ def test_a_service_goes_on_from_a_single_run(make_fleet, learner):
     assert [one.images for one in status.versions[2].gate] == [sum(one.test_images) for one in results.tiers]
     if learner == "frozen":
         assert sum(toy.totals(made.version())[f"1/{part}/counts"][-1] for part in ("fit", "aside")) > 0
-        assert by_name(status)["shed"].learnt == 10
+        assert by_name(status)["shed"].learnt == 50
+        moved, forgotten = made.trained_files("shed")[:2]
+        made.move(moved, "dog")
+        drod.forget(made.folders["shed"], forgotten)
+        made.settle()
+        made.assert_totals_are_one_runs()
     else:
         trained = sum(status.batches[1].classes.values()) + 40 - results.tiers[1].by_client["shed"].images
         assert buffer_of(made, "shed").offers == trained

@@ -14,8 +14,8 @@ from drod.methods.continual import CONTINUAL_METHODS
 from drod.methods.experiment import assemble
 from drod.methods.schemes import SCHEMES
 from drod.results.run_report import describe_run
-from drod.runs.checkpoint import read_checkpoint
-from drod.runs.extension.growth import grown_clients, grown_ladder, grown_server
+from drod.trained.checkpoint import read_checkpoint
+from drod.trained.growth import grown_clients, grown_ladder, grown_server
 
 METHODS = [{"continual.method": name} for name in sorted(CONTINUAL_METHODS.shipped)]
 METHODS += [{"method.scheme": name} for name in sorted(SCHEMES.shipped - {"fjord"})]

@@ -12,11 +12,11 @@ from months import FIRST, train, write_colours
 import drod
 from benchmarks.small_updates import Arrival, compare, load_pool
 from drod.data import load_dataset
-from drod.federated.client.batches import topped_up
-from drod.fleet.wire import RoundRequest
-from drod.runs.checkpoint import read_checkpoint
+from drod.exchange.messages import RoundRequest
 from drod.runs.held_out import read_held_out
 from drod.settings.keys import digest
+from drod.trained.checkpoint import read_checkpoint
+from drod.trained.local.batches import topped_up
 
 
 def write_noise(path, labels, seed=0, size=4):

@@ -1,5 +1,6 @@
 """Dataset formats, one module each. `open_source` detects the format and reads its catalog."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +29,16 @@ def open_source(settings: DataSettings, display: Display) -> Catalog:
         raise DrodError(
             f"Cannot read {error.filename or path}: {error.strerror}. Check data.source."
         ) from error
+
+
+def as_first_release_read(settings: DataSettings) -> DataSettings:
+    """Settings that read as version 0.1.0 did: class folders come first, and near-copies stay apart."""
+    ungrouped = settings.model_copy(update={"near_copies": "ignore"})
+    by_folders = ungrouped.model_copy(update={"layout": "folders"})
+    with suppress(DrodError):  # there are no class folders
+        if as_path(settings.source).is_dir() and len(open_source(by_folders, Display()).classes) > 1:
+            return by_folders
+    return ungrouped
 
 
 def _not_found(path: Path) -> DrodError:

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from drod._utils import machine
 from drod._utils.errors import DrodError
-from drod._utils.files import PARTIAL_SUFFIX
+from drod._utils.files import PARTIAL_SUFFIX, make_folder, move_into_place
 from drod.data.cache import content_name, require_room
 from drod.data.file_tree import MAX_DEPTH
 
@@ -27,14 +27,14 @@ def unpacked(path: Path) -> Path:
 
     folder = _archives() / content_name([path])[:32]
     if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(folder.parent)
         partial = folder.with_suffix(PARTIAL_SUFFIX)
         with FileLock(folder.with_suffix(".lock")):
             try:
                 if not folder.is_dir():
                     shutil.rmtree(partial, ignore_errors=True)
                     _unpack(path, partial)
-                    partial.rename(folder)
+                    move_into_place(partial, folder)
             except _CANNOT_UNPACK as error:
                 cause = "it needs a password" if "encrypted" in str(error) else error
                 raise DrodError(f"Cannot unpack {path}: {cause}. Unpack it, and name the folder.") from error

@@ -40,13 +40,13 @@ def read(tree: Folder, settings: DataSettings) -> Catalog:
     by_folders = folders.read(tree, layout) if layout != "names" else None
     manifests, doubts = _find_tables(tree, settings, by_folders) if layout in ("auto", "table") else ([], [])
     if manifests and by_folders and layout == "auto":
-        manifests = _that_win(manifests, by_folders, doubts)
+        manifests = _tables_that_override_folders(manifests, by_folders, doubts)
 
     if manifests:
         try:
             catalog = _from_tables(tree, manifests, by_folders, is_chosen=layout == "table")
         except DrodError as error:
-            raise _with_way_out(error, by_folders) from error
+            raise _add_layout_hint(error, by_folders) from error
     elif doubts and (layout == "table" or not (by_folders or file_names.read(tree, is_chosen=False))):
         raise doubts[0]
     elif (
@@ -96,16 +96,18 @@ def _find_tables(
             if isinstance(error, TooManySkippedError) and by_folders and settings.layout == "auto":
                 # Deleting images from class folders leaves such a table behind.
                 lenient = settings.model_copy(update={"max_skipped": 1})
-                if not _that_win([read_manifest(path, index, lenient, _role_of(path, tree))], by_folders, []):
+                if not _tables_that_override_folders(
+                    [read_manifest(path, index, lenient, _role_of(path, tree))], by_folders, []
+                ):
                     continue
             if is_likely:
-                raise _with_way_out(error, by_folders) from error
+                raise _add_layout_hint(error, by_folders) from error
             unlikely.append(error)
     # A table that gives each image its own label lists ids or classes.
     manifests = [m for m in manifests if len({entry.label for entry in m.entries}) < max(3, len(m.entries))]
     manifests = _without_placeholders(manifests, tree, by_folders, doubts)
     if not manifests and doubts and by_folders and by_folders.is_weak:
-        raise _with_way_out(doubts[0], by_folders)
+        raise _add_layout_hint(doubts[0], by_folders)
     is_wanted = settings.label_column or settings.layout == "table" or not by_folders or by_folders.is_weak
     return _without_repeats(manifests, tree), doubts + (unlikely if is_wanted and not manifests else [])
 
@@ -150,7 +152,7 @@ def _candidates(tree: Folder) -> Iterator[Path]:
             )
 
 
-def _with_way_out(error: DrodError, by_folders: FolderLabels | None) -> DrodError:
+def _add_layout_hint(error: DrodError, by_folders: FolderLabels | None) -> DrodError:
     hint = "\nTo use the folders' names instead, set data.layout=folders." if by_folders else ""
     return type(error)(f"{error}{hint}")
 
@@ -202,7 +204,9 @@ def _folder_labels(by_folders: FolderLabels | None) -> dict[Path, tuple[str, Rol
     }
 
 
-def _that_win(manifests: list[Manifest], by_folders: FolderLabels, doubts: list[DrodError]) -> list[Manifest]:
+def _tables_that_override_folders(
+    manifests: list[Manifest], by_folders: FolderLabels, doubts: list[DrodError]
+) -> list[Manifest]:
     """A table wins over the folders' names, unless it adds nothing to them or may not hold labels at all."""
     of_folders = _folder_labels(by_folders)
     entries = [entry for manifest in manifests for entry in manifest.entries]

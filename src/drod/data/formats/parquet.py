@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from drod._utils.errors import DrodError, listing
+from drod._utils.extras import require_extra
 from drod.data.catalog import Catalog, Encoded, Part, Picture, make_catalog, require_few_enough
 from drod.data.formats.parquet_columns import class_names, find_image_column, find_label_column, is_text
 from drod.data.formats.paths import PathResolver
@@ -78,13 +79,9 @@ def _part(tables: list[_Table]) -> Part:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ModuleNotFoundError as error:
-        raise DrodError(
-            f"On a device, reading {path} needs an extra: pip install './device[parquet]' in drod's folder."
-        ) from error
+    require_extra("parquet", f"Reading {path}")
+    import pyarrow
+    import pyarrow.parquet
 
     try:
         # PyArrow would otherwise hold a whole row group in memory, or even the whole file.

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from drod._utils import machine
 from drod._utils.errors import DrodError
-from drod._utils.files import cannot_write, read_json, write_text
+from drod._utils.files import cannot_write, make_folder, move_into_place, read_json, write_text
 from drod.data.catalog import Catalog, Part, make_catalog
 from drod.data.names import Role
 from drod.data.tasks import task_order
@@ -66,7 +66,7 @@ def write(
     """Store the examples, one in memory at a time, and return their name."""
     index, digest = _Index(classes=classes, tasks=tasks, is_scale_guessed=is_scale_guessed), hashlib.sha256()
     try:
-        folder().mkdir(parents=True, exist_ok=True)
+        make_folder(folder())
         with tempfile.TemporaryDirectory(dir=folder()) as scratch:
             with (pixels := Path(scratch, "pixels")).open("wb") as file:
                 for role, examples in splits.items():
@@ -81,7 +81,7 @@ def write(
                 index.size = file.tell()
             digest.update(index.model_dump_json(exclude={"is_scale_guessed"}).encode())
             name = digest.hexdigest()[:16]
-            pixels.replace(folder() / f"{name}.pixels")
+            move_into_place(pixels, folder() / f"{name}.pixels")
     except OSError as error:
         raise cannot_write(folder(), error) from error
     write_text(folder() / f"{name}.json", index.model_dump_json())

@@ -7,6 +7,7 @@ import numpy as np
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
+from drod._utils.files import make_folder
 from drod.data.cache import require_room
 from drod.data.catalog import require_few_enough
 from drod.data.formats import arrays, stored
@@ -53,7 +54,7 @@ def store_data(
     shared = names or next((examples.class_names for examples in every if examples.class_names), [])
     samples = {role: [one for own in parts[role].values() for one in own.sample] for role in parts}
     scale = chosen or find_scale(list(samples.values()), display)
-    stored.folder().mkdir(parents=True, exist_ok=True)
+    make_folder(stored.folder())
     needed = sum(len(own) * own.sample[0].size for own in every if len(own))
     require_room(
         stored.folder(), needed, "The images", "Shrink them first, or set DROD_CACHE to a larger disk."

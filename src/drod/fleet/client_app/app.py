@@ -1,176 +1,185 @@
-"""A client's reply to each of the server's messages. What it computes is up to its `RunHandler`."""
+"""A client's reply to each of the server's messages, in a single run and under `--watch` alike.
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+The learner's `Client` does the computing, and a `PhotoSource` says which photos there are.
+"""
+
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod._utils.files import write_text
-from drod.data import Scenario
+from drod.data.dataset import Mask
+from drod.exchange.messages import BadMessage, ClassList, GateRequest, Plan, Question, ScoreRequest
+from drod.exchange.payload import to_arrays, under
+from drod.exchange.transport import Contribution, Response, counts_contribution, without_noise
 from drod.fleet import wire
-from drod.fleet.client_app.secure import Contribution, Party, as_it_is, privacy_fault
+from drod.fleet.client_app.secure import SecureSteps, privacy_fault
+from drod.fleet.gate import count_on_client
 from drod.fleet.shared_settings import agreed_settings
-from drod.fleet.wire import Arrays, Refusal, Result
-from drod.results.scoring import summable_counts
-from drod.runs.held_out import LABELS_FILE, PIXELS_FILE, SEEN_FILE, write_held_out
+from drod.fleet.wire import Refusal, Result
+from drod.inbox.photos import PhotoGone
+from drod.privacy.fixed_point import Arrays
+from drod.runs.client_data import ClientData
+from drod.runs.client_scores import count_held_out
+from drod.runs.learner import Client, HeldOutLabels
 from drod.settings import Settings, load_settings
 
-RUNS_FOLDER = "runs"
-FINGERPRINT_FILE = "data.fingerprint"
+
+class CannotTakePart(DrodError):
+    """Ends the client, after the server has been told the `reason`."""
+
+    def __init__(self, text: str, reason: str = "") -> None:
+        super().__init__(text)
+        self.reason = reason or text
 
 
-class RunHandler(Protocol):
-    """What a client computes."""
+class PhotoSource(Protocol):
+    """A client's photos: one dataset for a single run, or a folder that is watched."""
 
-    def join(self, name: str, settings: Settings, plan: wire.Plan) -> None:
-        """Get ready for a run, with the settings that were agreed. Called again on each new connection."""
+    watches: bool
 
-    def missing_file(self) -> str | None:
-        """The name of a file that it needs from the server before it can work."""
+    def introduce(self, handshake: wire.Handshake, settings: Settings) -> ClassList | wire.Report:
+        """The answer to `handshake`, under the `settings` that were agreed."""
 
-    def store_file(self, content: bytes) -> None: ...
+    def data_for(self, plan: Plan) -> tuple[Plan, ClientData]:
+        """The plan as it holds for this client, and the photos for it."""
 
-    def handle(self, request: wire.Work, arrays: Arrays) -> tuple[Result, Arrays]: ...
+    def are_held_out_new(self, held_out: HeldOutLabels) -> Mask:
+        """For each held-out photo, whether it came with the images that are being learnt."""
 
-    def contribution(self, request: wire.Work, arrays: Arrays) -> Contribution | None:
-        """As `handle`, for a secure sum. None if the client has no images for it."""
+    def has_photos_in_model(self) -> bool:
+        """Whether it counts as a judge of a secure total, though it may hold no image for the gate."""
 
-    def score(self, request: wire.ScoreRequest, arrays: Arrays) -> Arrays: ...
+    def may_repeat(self, sum_name: str) -> bool:
+        """Whether that secure total is of fixed batches, and so is the same each time that it is opened."""
 
-    def save_final_model(self, arrays: Arrays) -> None: ...
+    def on_final_model(self, message: wire.FinalModel, arrays: Arrays) -> None:
+        """Called once the learner has saved the model."""
+
+    def has_news(self) -> bool:
+        """Whether `introduce` would now give another answer."""
+
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        """Surrounds all work on the photos, and turns a fault of their storage into a `DrodError`."""
 
 
 class ClientApp:
-    watches = False
-
-    def __init__(
-        self,
-        settings: Settings,
-        plugin_digests: Mapping[str, str],
-        classes: wire.ClassList,
-        handler: RunHandler,
-        folder: Path,
-        display: Display,
-    ) -> None:
-        self._home, self._party = folder, Party(folder, display)
-        self._own_settings, self._plugin_digests = settings, plugin_digests
-        self._class_list, self._handler = classes, handler
-        self._name, self._has_joined = "", False
+    def __init__(self, folder: Path, client: Client, photos: PhotoSource, display: Display) -> None:
+        self._client = client
+        self._photos = photos
+        self._secure = SecureSteps(folder, display)
+        self._settings = client.settings
+        self._name = ""
+        self._plan: Plan | None = None
+        """Set while the client has joined a run."""
         self.is_done = False
         self.refusal: DrodError | None = None
         """Why it is done, if not because the run is over."""
 
     def answer(self, packet: wire.Packet) -> wire.Packet:
+        request_id = ""
         try:
             request_id, message, arrays = wire.unpack(packet)
-            return wire.pack(request_id, *self._reply(message, arrays))
-        except wire.BadPacket as fault:
-            self._refuse(f"The server's message {fault}. Install the same drod on both machines.")
-            return wire.pack("", Refusal(reason="It cannot read this server's messages."))
+            with self._photos.explaining_errors():
+                return wire.pack(request_id, *self._reply(message, arrays))
+        except PhotoGone:  # the server puts its update off, and the next handshake sorts it out
+            return wire.pack(request_id, Refusal(reason="One of its photos has just gone."))
+        except BadMessage as fault:
+            refusal = CannotTakePart(
+                f"The server's message {fault}.", "It cannot read this server's messages."
+            )
+        except CannotTakePart as error:
+            refusal = error
+        self.is_done = True
+        self.refusal = refusal
+        return wire.pack(request_id, Refusal(reason=refusal.reason))
 
     def has_news(self) -> bool:
         """Called while it is idle. If true, it connects anew, and so is asked for its news."""
-        return False
+        with self._photos.explaining_errors():
+            return self._photos.has_news()
 
-    def _reply(self, message: wire.Message, arrays: Arrays) -> tuple[wire.Message, Arrays]:
+    def _reply(self, message: wire.AnyMessage, arrays: Arrays) -> tuple[wire.AnyMessage, Arrays]:
         match message:
-            case wire.Handshake() if bool(message.orders) != self.watches:
-                side = "client" if self.watches else "server"
-                self._refuse(reason := f"Only the {side} has --watch. Give it to both, or to neither.")
-                return Refusal(reason=reason), {}
             case wire.Handshake():
-                try:
-                    self._settings = agreed_settings(self._own_settings, self._plugin_digests, message)
-                except DrodError as error:
-                    self._refuse(str(error))
-                    return Refusal(reason=str(error)), {}
-                self._name, self._has_joined = message.name, False
-                return self._public_class_list(), {}
+                return self._shake_hands(message), {}
             case Refusal():
-                self._refuse(f"The server turns this client away. {message.reason}")
-            case wire.Plan() if self._name and (pinned := self._pinned_to_other_data(message)):
-                reason = "Its images are not those with which it joined this run."
-                self._refuse(
-                    "This client joined the run with other images or labels. Give it the same --data, and "
-                    f"keep new images for an extension.\nTo go on with these all the same, delete {pinned}."
-                )
-                return Refusal(reason=reason), {}
-            case wire.Plan() if self._name:
-                settings = load_settings(self._settings, {"fleet.budgets": message.budgets})
-                self._handler.join(self._name, settings, message)
-                self._has_joined = True
-                return self._next_file(), {}
-            case wire.File() if self._has_joined and self._handler.missing_file() and "content" in arrays:
-                self._handler.store_file(arrays["content"].tobytes())
-                return self._next_file(), {}
-            case _ if self._has_joined and (fault := privacy_fault(message, self._settings.privacy)):
-                self._refuse(f"The server {fault}.")
-                return Refusal(reason=f"The server {fault}."), {}
-            case wire.RoundRequest() | wire.SumsRequest() | wire.CalibrationRequest() if self._has_joined:
-                return self._handler.handle(message, arrays)
-            case wire.ScoreRequest() | wire.GateRequest() if self._has_joined:
-                return Result(), self._count(message, arrays)
-            case wire.Contribute() if self._has_joined:
-                contribute = partial(self._contribution, message.question, arrays)
-                return self._party.begin(
-                    message.sum, self._name, self._settings.privacy.min_clients, contribute
-                )
-            case wire.ShareSecrets() | wire.SendMasked() | wire.Unmask() if self._has_joined:
-                return self._party.step(message)
-            case wire.FinalModel() if self._has_joined:
-                self._handler.save_final_model(arrays)
-                self.is_done = True
-            case _:  # sent before this client was restarted; the server will repeat the handshake
-                return Refusal(reason="It has had no handshake."), {}
-        return Result(), {}
+                raise CannotTakePart(f"The server turns this client away. {message.reason}")
+            case Plan() if self._name:
+                return self._join(message), {}
+            case _ if self._plan:
+                return self._reply_in_run(self._plan, message, arrays)
+        # Sent before this client was restarted. The server will repeat the handshake.
+        return Refusal(reason="It has had no handshake."), {}
 
-    def _public_class_list(self) -> wire.ClassList:
-        privacy, whole = self._settings.privacy, self._class_list
-        if privacy.adds_noise:
-            return wire.ClassList()
-        return wire.ClassList(classes=whole.classes, tasks=whole.tasks) if privacy.is_on else whole
+    def _shake_hands(self, handshake: wire.Handshake) -> ClassList | wire.Report:
+        if bool(handshake.orders) != self._photos.watches:
+            side = "client" if self._photos.watches else "server"
+            raise CannotTakePart(f"Only the {side} has --watch. Give it to both, or to neither.")
+        try:
+            self._settings = agreed_settings(self._client.settings, self._client.plugin_digests, handshake)
+        except DrodError as error:
+            raise CannotTakePart(str(error)) from error
+        self._name = handshake.name
+        self._plan = None
+        return self._photos.introduce(handshake, self._settings)
 
-    def _count(self, request: wire.ScoreRequest | wire.GateRequest, arrays: Arrays) -> Arrays:
-        if isinstance(request, wire.GateRequest):
-            raise wire.BadPacket("is for a client that watches")
-        return self._handler.score(request, arrays)
-
-    def _contribution(self, question: wire.Question, arrays: Arrays) -> Contribution | None:
-        if isinstance(question, wire.Work):
-            return self._handler.contribution(question, arrays)
-        counts = self._count(question, arrays)
-        # One site's new batch could be alone in the gate's other array.
-        summed = {"earlier": counts["earlier"]} if "earlier" in counts else summable_counts(counts)
-        return as_it_is(summed) if any(array.any() for array in summed.values()) else None
-
-    def _pinned_to_other_data(self, plan: wire.Plan) -> Path | None:
-        """The file that has the fingerprint of its first data in this run, if that differs from today's."""
-        if not (fingerprint := self._class_list.fingerprint):
-            return None
-        if not (path := self._home / RUNS_FOLDER / plan.run / FINGERPRINT_FILE).exists():
-            write_text(path, fingerprint)
-        return None if path.read_bytes() == fingerprint.encode() else path
+    def _join(self, plan: Plan) -> wire.FileRequest | Result:
+        plan, data = self._photos.data_for(plan)
+        settings = load_settings(self._settings, {"fleet.budgets": plan.budgets})
+        self._client.join(self._name, settings, plan, data)
+        self._plan = plan
+        return self._next_file()
 
     def _next_file(self) -> wire.FileRequest | Result:
-        return wire.FileRequest(name=name) if (name := self._handler.missing_file()) else Result()
+        return wire.FileRequest(name=name) if (name := self._client.missing_file()) else Result()
 
-    def _refuse(self, reason: str) -> None:
-        self.is_done, self.refusal = True, DrodError(reason)
+    def _reply_in_run(
+        self, plan: Plan, message: wire.AnyMessage, arrays: Arrays
+    ) -> tuple[wire.AnyMessage, Arrays]:
+        privacy = self._settings.privacy
+        if fault := privacy_fault(message, privacy):
+            raise CannotTakePart(f"The server {fault}.")
+        match message:
+            case wire.File() if self._client.missing_file() and "content" in arrays:
+                self._client.store_file(arrays["content"].tobytes())
+                return self._next_file(), {}
+            case wire.Contribute():
+                contribute = partial(self._contribution, plan, message.question, arrays)
+                may_repeat = self._photos.may_repeat(message.sum)
+                return self._secure.begin(
+                    message.sum, self._name, privacy.min_clients, contribute, may_repeat
+                )
+            case wire.ShareSecrets() | wire.SendMasked() | wire.Unmask():
+                return self._secure.step(message)
+            case wire.FinalModel():
+                self._client.save_final_model(under("model", arrays))
+                self._photos.on_final_model(message, arrays)
+                self.is_done = not self._photos.watches
+                return Result(), {}
+            case _ if isinstance(message, Question):
+                response = self._response(plan, message, arrays)
+                return Result(examples=response.examples, loss=response.loss), to_arrays(response.payload)
+        return Refusal(reason="It did not expect that message."), {}
 
+    def _response(self, plan: Plan, question: Question, arrays: Arrays) -> Response:
+        if isinstance(question, ScoreRequest | GateRequest):
+            return Response(self._counts(plan, question, arrays))
+        return self._client.respond(question, arrays)
 
-@contextmanager
-def saving_final_model(folder: Path, scenario: Scenario, display: Display) -> Iterator[None]:
-    """Surrounds the writing of a model to a client's `folder`, so that the held-out images there match it."""
-    for name in (
-        PIXELS_FILE,
-        LABELS_FILE,
-        SEEN_FILE,
-    ):  # an earlier run's, whose labels may mean other classes
-        (folder / name).unlink(missing_ok=True)
-    yield
-    if len(scenario.scored_labels):
-        write_held_out(folder, scenario)
-    display.note(f"The run is over. {folder} holds this client's final model, for predict and export.")
+    def _contribution(self, plan: Plan, question: Question, arrays: Arrays) -> Contribution | None:
+        if isinstance(question, GateRequest) and self._photos.has_photos_in_model():
+            return without_noise(partial(self._counts, plan, question, arrays))
+        if isinstance(question, ScoreRequest | GateRequest):
+            return counts_contribution(question, self._counts(plan, question, arrays))
+        return self._client.contribution(question, arrays)
+
+    def _counts(self, plan: Plan, question: ScoreRequest | GateRequest, arrays: Arrays) -> Arrays:
+        """The answers to the questions about held-out photos, which are the same for every learner."""
+        if isinstance(question, ScoreRequest):
+            return count_held_out(self._client, plan, question, arrays)
+        return count_on_client(
+            self._client, self._photos.are_held_out_new(self._client.held_out()), question, arrays
+        )

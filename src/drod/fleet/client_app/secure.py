@@ -4,7 +4,7 @@ Its secrets and its reply are in memory alone, so a restart before it has sent t
 that try. The shares that it holds of others' secrets are on disk, with whether it has given any.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,20 +14,17 @@ from pydantic import BaseModel
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod._utils.files import read_json
+from drod._utils.files import read_json, write_private
+from drod.exchange.messages import NoisySumsRequest, Question
+from drod.exchange.transport import Contribution
 from drod.fleet import wire
-from drod.fleet.folders.private import write_private
-from drod.fleet.wire import Arrays, Result
-from drod.privacy.fixed_point import OutOfRange, encode, form_of
-from drod.privacy.protocol import Group, HeldShares, Member, ProtocolError, PublicKeys, Quota
+from drod.fleet.wire import Result
+from drod.privacy.fixed_point import Arrays, OutOfRange, encode, form_of
+from drod.privacy.protocol import Group, HeldShares, Member, ProtocolError, PublicKeys
 from drod.settings.privacy import PrivacySettings
 
 SHARES_FOLDER = "shares"
 SHARES_FORMAT = 1
-
-Contribution = Callable[[Sequence[str]], tuple[Arrays, list[Quota]]]
-"""From the clients that are still in a sum to this one's arrays. Under differential privacy, its share of
-the noise depends on them, and so does who must stay."""
 
 
 class _SharesFile(BaseModel):
@@ -42,27 +39,25 @@ class _Begun(NamedTuple):
     contribution: Contribution
 
 
-def privacy_fault(message: wire.Message, privacy: PrivacySettings) -> str | None:
+def privacy_fault(message: wire.AnyMessage, privacy: PrivacySettings) -> str | None:
     """What the server does wrong in sending `message`, by this client's own settings."""
     question = message.question if isinstance(message, wire.Contribute) else message
-    if not isinstance(question, wire.Question):
+    if not isinstance(question, Question):
         return None
-    if privacy.adds_noise and not isinstance(question, wire.SumsRequest):
+    if privacy.adds_noise and not isinstance(question, NoisySumsRequest):
         return "asks for counts that privacy.epsilon does not cover"
-    has_reply = not (isinstance(question, wire.RoundRequest) and question.kind == "close")
-    if privacy.secure_aggregation and has_reply and question is message:
+    if not privacy.adds_noise and isinstance(question, NoisySumsRequest):
+        return "asks for noisy sums, without privacy.epsilon"
+    is_in_clear = question is message
+    if privacy.secure_aggregation and is_in_clear and question.has_reply:
         return "asks for a reply in the clear, under privacy.secure_aggregation"
-    if not privacy.secure_aggregation and question is not message:
+    if not privacy.secure_aggregation and not is_in_clear:
         return "asks for a secure sum, without privacy.secure_aggregation"
     return None
 
 
-def as_it_is(arrays: Arrays) -> Contribution:
-    return lambda sharers: (arrays, [])
-
-
 @dataclass
-class Party:
+class SecureSteps:
     _folder: Path
     _display: Display
     _begun: _Begun | None = None
@@ -70,10 +65,15 @@ class Party:
     """A step is repeated if the connection drops, and must then get the same reply."""
 
     def begin(
-        self, sum_name: str, name: str, minimum: int, contribute: Callable[[], Contribution | None]
+        self,
+        sum_name: str,
+        name: str,
+        minimum: int,
+        contribute: Callable[[], Contribution | None],
+        may_repeat: bool = False,
     ) -> tuple[Result, Arrays]:
         self._begun = self._last = None
-        if (held := self._read(sum_name)) and held.contributors:
+        if (held := self._read(sum_name)) and held.contributors and not may_repeat:
             raise DrodError(
                 "The server asks again for a total that was opened, and the difference could give a client "
                 "away. It has lost its record of that: restore its --out."

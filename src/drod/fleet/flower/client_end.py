@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 import httpx
 from flwr.app import Metadata
@@ -11,21 +12,21 @@ from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest, Pul
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import Metadata as Envelope, ObjectTree, PullObjectRequest
 from flwr.proto.node_pb2 import Node
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception, stop_after_attempt, wait_fixed
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import write_text
-from drod.fleet.client_app.app import ClientApp
+from drod.exchange.messages import BadMessage
 from drod.fleet.flower.heartbeat import SHORTEST_INTERVAL, heartbeats
 from drod.fleet.flower.http import LONGEST_POLL, open_client, pause
 from drod.fleet.flower.messages import Upload
+from drod.fleet.flower.signing import Signer
 from drod.fleet.flower.transfers import Transfers
 from drod.fleet.folders.keys import read_private_key
 from drod.fleet.folders.reading import FLEET_TOML, ClientFolder
-from drod.fleet.wire import BadPacket
+from drod.fleet.wire import Packet
 
 INCOMING_FOLDER = "incoming"
 """Holds the pieces of the last slow download, in case it is cut off or repeated."""
@@ -39,29 +40,48 @@ _SECONDS_FOR_LAST_REPLY = 30
 _IDLE_SECONDS = 2 * LONGEST_POLL
 
 
+class KeyRefused(DrodError):
+    """Starting again would not help, which the status tells a supervisor such as systemd."""
+
+    exit_status = 3
+
+
+class App(Protocol):
+    """What answers the server's requests."""
+
+    @property
+    def is_done(self) -> bool: ...
+
+    def answer(self, packet: Packet) -> Packet: ...
+
+    def has_news(self) -> bool: ...
+
+
 class FlowerNode:
     def __init__(self, folder: ClientFolder, display: Display) -> None:
-        self._folder, self._address, self._display = folder, folder.address(), display
-        key = read_private_key(folder.key())
-        self._public_key = public_key_to_bytes(key.public_key())
-        signing = NodeAuthHttpInterceptor(key, key.public_key())
+        self._folder = folder
+        self._address = folder.address()
+        self._display = display
+        signing = Signer(read_private_key(folder.key()))
+        self._public_key = signing.public_key
         self._calls = open_client(
             FleetHttpClient, self._address, folder.certificate(), signing, idle_seconds=_IDLE_SECONDS
         )
-        self._node, self._node_file = Node(), folder.path / _NODE_FILE
+        self._node = Node()
+        self._node_file = folder.path / _NODE_FILE
         with suppress(OSError, ValueError):
             self._node = Node(node_id=int(self._node_file.read_bytes()))
         self._cut_off_since: float | None = None
 
-    def serve(self, app: ClientApp) -> None:
-        """After any fault we connect anew, which makes the server send again what it was waiting for."""
+    def serve(self, app: App) -> None:
+        """Answer requests until `app` is done. After a fault, a new connection makes the server ask again."""
         with self._calls:
             while not app.is_done:
                 try:
                     with self._connected():
-                        while not app.is_done and (asked := self._next(app)):
+                        while not app.is_done and (asked := self._next_request(app)):
                             self._answer(app, *asked)
-                except (httpx.HTTPError, BadPacket) as error:
+                except (httpx.HTTPError, BadMessage) as error:
                     if not app.is_done:
                         self._wait_for_server(error)
         shutil.rmtree(self._folder.path / INCOMING_FOLDER, ignore_errors=True)
@@ -75,7 +95,8 @@ class FlowerNode:
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
-        self._node, self._cut_off_since = Node(node_id=self._activate()), None
+        self._node = Node(node_id=self._activate())
+        self._cut_off_since = None
         node = self._node
 
         def beat(interval: float) -> None:
@@ -99,46 +120,59 @@ class FlowerNode:
             self._node_file.unlink(missing_ok=True)
 
     def _activate(self) -> int:
+        """Connect, and return Flower's id for this client. A refused key is tried again for a while."""
         request = ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=SHORTEST_INTERVAL)
-        for attempt in range(_SECONDS_OF_REFUSAL):
-            try:
-                self._disconnect()  # each time, because a delayed heartbeat revives the last connection
-                return self._calls.ActivateNode(request).node_id
-            except httpx.ConnectError as error:
-                if "CERTIFICATE_VERIFY_FAILED" not in str(error):
-                    raise
-                raise DrodError(
-                    f"What answers at {self._address} has no valid certificate of this fleet for that name. "
-                    f"Check the address in {self._folder.path / FLEET_TOML}, and this machine's date."
-                ) from error
-            except httpx.HTTPStatusError as error:
-                if error.response.status_code == httpx.codes.UNAUTHORIZED:
-                    raise DrodError(
-                        "The server refuses this client's signature, which happens when this machine's clock "
-                        "is 5 s ahead of the server's, or 5 minutes behind. Set both clocks."
-                    ) from error
-                if error.response.status_code != httpx.codes.PRECONDITION_FAILED:
-                    raise
-            if not attempt:
+
+        def activate() -> int:
+            self._disconnect()  # each time, because a delayed heartbeat revives the last connection
+            return self._calls.ActivateNode(request).node_id
+
+        def warn_once(state: RetryCallState) -> None:
+            if state.attempt_number == 1:
                 self._display.warn(
                     "The server refuses this client's key. If the client was cut off just now, "
                     f"that passes within {2 * SHORTEST_INTERVAL} s."
                 )
-            time.sleep(1)
-        raise DrodError(
-            "The server refuses this client's key: it is revoked or unknown, or in use on another machine. "
-            "drod fleet add, on the server, makes a folder with a new key."
-        )
 
-    def _answer(self, app: ClientApp, envelope: Envelope, tree: ObjectTree) -> None:
+        retrying = Retrying(
+            retry=retry_if_exception(lambda error: _status(error) == httpx.codes.PRECONDITION_FAILED),
+            stop=stop_after_attempt(_SECONDS_OF_REFUSAL),
+            wait=wait_fixed(1),
+            before_sleep=warn_once,
+        )
+        try:
+            return retrying(activate)
+        except RetryError as error:
+            raise KeyRefused(
+                "The server refuses this client's key: it is revoked or unknown, or in use on another "
+                "machine. drod fleet add, on the server, makes a folder with a new key."
+            ) from error
+        except httpx.ConnectError as error:
+            # A device without a battery starts with a wrong date, and is waited for until that is set.
+            is_of_the_date = "not yet valid" in str(error) or "has expired" in str(error)
+            if "CERTIFICATE_VERIFY_FAILED" in str(error) and not is_of_the_date:
+                raise DrodError(
+                    f"What answers at {self._address} has no valid certificate of this fleet for that name. "
+                    f"Check the address in {self._folder.path / FLEET_TOML}."
+                ) from error
+            raise
+
+    def _answer(self, app: App, envelope: Envelope, tree: ObjectTree) -> None:
         transfers = Transfers(self._calls, self._node, envelope.run_id, self._heartbeat)
         answer = app.answer(transfers.download(tree, self._folder.path / INCOMING_FOLDER))
-        ends = (self._node.node_id, envelope.src_node_id)
-        # The request's own times, which keeps this machine's clock out of Flower's checks.
-        times = (envelope.created_at, envelope.ttl)
-        upload = Upload(
-            answer, Metadata(envelope.run_id, "", *ends, envelope.message_id, "", *times, "query")
+        metadata = Metadata(
+            run_id=envelope.run_id,
+            message_id="",
+            src_node_id=self._node.node_id,
+            dst_node_id=envelope.src_node_id,
+            reply_to_message_id=envelope.message_id,
+            group_id="",
+            # The request's own times, which keeps this machine's clock out of Flower's checks.
+            created_at=envelope.created_at,
+            ttl=envelope.ttl,
+            message_type="query",
         )
+        upload = Upload(answer, metadata)
         del answer  # the upload has a copy
         if app.is_done:
             transfers.retry_seconds = _SECONDS_FOR_LAST_REPLY
@@ -152,8 +186,8 @@ class FlowerNode:
                     break
                 pause(waited, LONGEST_POLL)
 
-    def _next(self, app: ClientApp) -> tuple[Envelope, ObjectTree] | None:
-        """None if the client has news, which it can only tell on a new connection."""
+    def _next_request(self, app: App) -> tuple[Envelope, ObjectTree] | None:
+        """Wait for a request. None if the client has news, which it can only tell on a new connection."""
         start = time.monotonic()
         while True:
             try:
@@ -168,3 +202,7 @@ class FlowerNode:
                 if app.has_news():
                     return None
             pause(time.monotonic() - start, LONGEST_POLL)
+
+
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None

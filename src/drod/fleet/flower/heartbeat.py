@@ -19,7 +19,8 @@ POOR_LINK_INTERVAL = 90
 
 _LONGEST_INTERVAL = 120
 _INTERVAL_SHARE = 0.125
-_SLOW_PIECE_SECONDS, _SECONDS_POOR = 3, 600
+_SLOW_PIECE_SECONDS = 3
+_SECONDS_POOR = 600
 _TRANSFERRING = 0.5
 
 
@@ -28,12 +29,16 @@ def says_transferring(interval: float) -> bool:
 
 
 class Heartbeat:
-    """It slows while nothing is sent or received, to save traffic, and allows for a poor link's gaps."""
+    """Chooses each heartbeat's interval: longer while idle, to save traffic, and on a poor link."""
 
     def __init__(self, beat: Callable[[float], object], longest: int) -> None:
-        self._beat, self._longest, self._wake, self._is_stopped = beat, longest, threading.Event(), False
+        self._beat = beat
+        self._longest = longest
+        self._wake = threading.Event()
+        self._is_stopped = False
         self._active_at = self._heard_at = time.monotonic()
-        self._poor_at, self._in_transfer = -math.inf, False
+        self._poor_at = -math.inf
+        self._in_transfer = False
         self._stated: float = SHORTEST_INTERVAL
 
     def is_heard(self) -> bool:
@@ -42,7 +47,8 @@ class Heartbeat:
 
     def note_activity(self, in_transfer: bool) -> None:
         """Call when a transfer begins, moves or ends. `in_transfer` is whether a large one goes on."""
-        self._active_at, self._in_transfer = time.monotonic(), in_transfer
+        self._active_at = time.monotonic()
+        self._in_transfer = in_transfer
         self._wake_if_changed()
 
     def note_poor_link(self) -> None:
@@ -51,6 +57,7 @@ class Heartbeat:
         self._wake_if_changed()
 
     def interval(self) -> float:
+        """The seconds to state in the next heartbeat."""
         quiet = time.monotonic() - self._active_at
         if self._in_transfer and quiet > _SLOW_PIECE_SECONDS:
             self._poor_at = time.monotonic()
@@ -59,16 +66,19 @@ class Heartbeat:
         return whole + _TRANSFERRING * (self._in_transfer and quiet < 2 * POOR_LINK_INTERVAL)
 
     def repeat(self) -> None:
+        """Send heartbeats until `stop` is called."""
         seconds = SHORTEST_INTERVAL / 2
         while True:
             self._wake.wait(seconds)
             self._wake.clear()
             if self._is_stopped:
                 return
-            interval, seconds = self.interval(), SHORTEST_INTERVAL / 2
+            interval = self.interval()
+            seconds = SHORTEST_INTERVAL / 2
             with suppress(httpx.HTTPError, RuntimeError):  # the latter from a client that was just closed
                 self._beat(interval)
-                self._heard_at, self._stated = time.monotonic(), interval
+                self._heard_at = time.monotonic()
+                self._stated = interval
                 seconds = interval if interval >= _LONGEST_INTERVAL else interval / 2
                 if says_transferring(interval):
                     seconds = min(seconds, SHORTEST_INTERVAL)
@@ -84,7 +94,7 @@ class Heartbeat:
 
 @contextmanager
 def heartbeats(beat: Callable[[float], object], longest: int = _LONGEST_INTERVAL) -> Iterator[Heartbeat]:
-    """`beat` is called on another thread, with the interval to state, which is `longest` at most."""
+    """Call `beat` on another thread, with the interval to state, which is `longest` seconds at most."""
     heartbeat = Heartbeat(beat, longest)
     threading.Thread(target=heartbeat.repeat, name="drod-heartbeat", daemon=True).start()
     try:

@@ -30,7 +30,7 @@ def open_client(
     *interceptors: ProtobufClientInterceptor,
     idle_seconds: float = IDLE_SECONDS,
 ) -> Client:
-    """Trusts the fleet's `authority` alone."""
+    """Open one of Flower's HTTP clients, which trusts only the fleet's certificate `authority`."""
     trust = ssl.create_default_context(cadata=authority)
     try:
         client = kind(f"https://{address}", interceptors=interceptors, verify=trust)
@@ -51,5 +51,10 @@ def open_client(
     return client
 
 
+def pause_seconds(idle_seconds: float, longest: float) -> float:
+    """How long to pause before the next poll, after `idle_seconds` of waiting."""
+    return min(longest, max(_SHORTEST_PAUSE, _PAUSE_SHARE * idle_seconds))
+
+
 def pause(idle_seconds: float, longest: float) -> None:
-    time.sleep(min(longest, max(_SHORTEST_PAUSE, _PAUSE_SHARE * idle_seconds)))
+    time.sleep(pause_seconds(idle_seconds, longest))

@@ -7,7 +7,6 @@ from itertools import islice
 
 from flwr.app import ConfigRecord, Message, Metadata, RecordDict
 from flwr.app.message import make_message, remove_content_from_message
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.common.serde import message_to_proto
 from flwr.proto.message_pb2 import (
     ObjectTree,
@@ -25,7 +24,8 @@ from flwr.supercore.inflatable.inflatable_object import (
 )
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
-from drod.fleet.wire import BadPacket, Packet
+from drod.exchange.messages import BadMessage
+from drod.fleet.wire import Packet
 
 PIECE_BYTES = 2**17
 """A piece takes 8 s at 128 kbit/s, and a link that drops loses only the piece that was under way."""
@@ -45,15 +45,14 @@ class Upload:
         for piece, start in enumerate(range(0, len(packet.body), PIECE_BYTES)):
             # Flower names a piece by its content, so one that is sent again is known to be there already.
             # With the sender in it, one client's upload cannot complete another's.
-            form, piece_bytes = "bytes", packet.body[start : start + PIECE_BYTES]
-            if metadata.src_node_id != SUPERLINK_NODE_ID:  # the first release's clients cannot inflate
-                form, piece_bytes = _deflated_if_worth_it(piece_bytes)
+            form, piece_bytes = _deflated_if_worth_it(packet.body[start : start + PIECE_BYTES])
             content[str(piece)] = ConfigRecord({form: piece_bytes, "from": str(metadata.src_node_id)})
         message = make_message(metadata, content)
         with no_object_id_recompute():
             self.envelope = message_to_proto(remove_content_from_message(message))
             self.envelope.metadata.message_id = self.id = message.object_id
-            self.tree, self._objects = get_object_tree(message), get_all_nested_objects(message)
+            self.tree = get_object_tree(message)
+            self._objects = get_all_nested_objects(message)
 
     def in_order(self, lacking: Iterable[str]) -> list[str]:
         """The ids in `lacking`, in the order in which a `Download` asks for them."""
@@ -61,13 +60,14 @@ class Upload:
         return [name for name in object_ids(self.tree) if name in wanted]
 
     def request(self, name: str, node: Node, session: str) -> PushObjectRequest:
-        run, content = self.envelope.metadata.run_id, self._objects[name].deflate()
+        run = self.envelope.metadata.run_id
+        content = self._objects[name].deflate()
         return PushObjectRequest(
             node=node, run_id=run, object_id=name, object_content=content, session_id=session
         )
 
 
-class CutShort(BadPacket):
+class CutShort(BadMessage):
     """Flower has dropped the packet: it was withdrawn, or no piece of it came for three minutes."""
 
 
@@ -120,16 +120,16 @@ class Download:
             return None
         try:
             header, pieces = self._parts()
-        except BadPacket:
+        except BadMessage:
             raise
         except Exception as error:  # whatever bytes a peer sends, they must not end this process
-            raise BadPacket("cannot be read") from error
+            raise BadMessage("cannot be read") from error
         if sum(map(len, pieces)) > self.limit:  # equal pieces travel once
             raise self._oversized()
         return Packet(header, b"".join(pieces))
 
     def _parts(self) -> tuple[str, list[bytes]]:
-        types = {get_object_head_values_from_object_content(one)[0] for one in self.contents.values()}
+        types = {get_object_head_values_from_object_content(content)[0] for content in self.contents.values()}
         if types - _OBJECT_TYPES:
             raise ValueError("other objects")
         message = inflate_object_from_contents(self.tree.object_id, self.contents)
@@ -143,8 +143,8 @@ class Download:
             raise ValueError("other values")
         return header, [_piece(records[str(piece)]) for piece in range(len(records) - 1)]
 
-    def _oversized(self) -> BadPacket:
-        return BadPacket(f"is oversized, past the limit of {self.limit:,} bytes")
+    def _oversized(self) -> BadMessage:
+        return BadMessage(f"is oversized, past the limit of {self.limit:,} bytes")
 
 
 def _deflated_if_worth_it(piece: bytes) -> tuple[str, bytes]:

@@ -17,9 +17,10 @@ from flwr.proto.message_pb2 import ConfirmMessageReceivedRequest, ObjectTree
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import get_object_id
 from flwr.supernode.fleet_http_client import FleetHttpClient
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay
 
 from drod.fleet.flower.heartbeat import POOR_LINK_INTERVAL, Heartbeat
-from drod.fleet.flower.http import pause
+from drod.fleet.flower.http import pause, pause_seconds
 from drod.fleet.flower.messages import CutShort, Download, Upload, has_several_pieces
 from drod.fleet.wire import Packet
 
@@ -28,19 +29,24 @@ Outcome = TypeVar("Outcome")
 _LARGEST_PACKET = 8 * 2**30
 _LONGEST_PAUSE = 5.0
 # More pieces travel at once while they take under a second, which hides the round trips of a fast link.
-_FAST_SECONDS, _MOST_AT_ONCE = 1.0, 8
+_FAST_SECONDS = 1.0
+_MOST_AT_ONCE = 8
 _SECONDS_BEFORE_SAVING = 3.0
 
 
 class Transfers:
     def __init__(self, calls: FleetHttpClient, node: Node, run_id: int, heartbeat: Heartbeat) -> None:
-        self._calls, self._node, self._run_id, self._heartbeat = calls, node, run_id, heartbeat
+        self._calls = calls
+        self._node = node
+        self._run_id = run_id
+        self._heartbeat = heartbeat
         self.retry_seconds: float = 2 * POOR_LINK_INTERVAL
 
     def download(self, tree: ObjectTree, incoming: Path) -> Packet:
-        """The pieces of a slow download are also written to `incoming`, where the next one looks first."""
+        """Fetch a request. A slow download keeps its pieces in `incoming`, where the next one looks first."""
         download = Download(tree, self._calls.PullObject, self._node, self._run_id, _LARGEST_PACKET)
-        start, is_large = time.monotonic(), has_several_pieces(tree)
+        start = time.monotonic()
+        is_large = has_several_pieces(tree)
         if is_large:
             download.contents |= _stored_pieces(incoming, download.missing())
         unsaved: list[str] = []
@@ -51,7 +57,8 @@ class Transfers:
                 with suppress(OSError):  # a full disk only means that more is fetched again
                     incoming.mkdir(exist_ok=True)
                     while unsaved:
-                        (incoming / unsaved[-1]).write_bytes(download.contents[unsaved.pop()])
+                        name = unsaved.pop()
+                        (incoming / name).write_bytes(download.contents[name])
 
         self._move(download.missing(), download.fetch, is_large, after_step=save)
         packet = download.advance()
@@ -90,29 +97,34 @@ class Transfers:
         after_step: Callable[[list[str]], None] = lambda names: None,
     ) -> None:
         """Call `move` on each of `names` until it returns true."""
-        left, at_once, moved_at = dict.fromkeys(names), 1, time.monotonic()
+        left = dict.fromkeys(names)
+        at_once = 1
+        moved_at = time.monotonic()
 
         def attempt(name: str) -> None:
             if move(name):
                 del left[name]
 
         def step() -> None:
-            """Moves the next `at_once` pieces. If that fails, the next try moves one."""
+            """Move the next `at_once` pieces. If that fails, the next try moves one."""
             nonlocal at_once
             # A single call stays on this thread, where Ctrl-C reaches it.
             if at_once == 1:
                 attempt(next(iter(left)))
                 return
-            calls, at_once = [threads.submit(attempt, name) for name in list(left)[:at_once]], 1
+            calls = [threads.submit(attempt, name) for name in list(left)[:at_once]]
+            at_once = 1
             for call in wait(calls).done:
                 call.result()
 
         self._heartbeat.note_activity(is_large)
         with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
             while left:
-                batch, start = list(left)[:at_once], time.monotonic()
+                batch = list(left)[:at_once]
+                start = time.monotonic()
                 self._retrying(step)
-                is_fast, done = time.monotonic() - start < _FAST_SECONDS, len(names) - len(left)
+                is_fast = time.monotonic() - start < _FAST_SECONDS
+                done = len(names) - len(left)
                 # The first objects may be tiny, and then say nothing of the link.
                 at_once = max(1, min(2 * len(batch), done // 2, _MOST_AT_ONCE)) if is_fast else 1
                 if moved := [name for name in batch if name not in left]:
@@ -124,20 +136,21 @@ class Transfers:
         self._heartbeat.note_activity(in_transfer=False)
 
     def _retrying(self, call: Callable[[], Outcome]) -> Outcome:
-        start = time.monotonic()
-        while True:
-            try:
-                return call()
-            except httpx.TransportError:
-                if (waited := time.monotonic() - start) > self.retry_seconds:
-                    raise
-                self._heartbeat.note_poor_link()
-                pause(waited + 2, _LONGEST_PAUSE)
+        """Repeat `call` while the link is down, for `retry_seconds` at most."""
+        retrying = Retrying(
+            retry=retry_if_exception_type(httpx.TransportError),
+            stop=stop_after_delay(self.retry_seconds),
+            wait=lambda state: pause_seconds((state.seconds_since_start or 0) + 2, _LONGEST_PAUSE),
+            before_sleep=lambda _: self._heartbeat.note_poor_link(),
+            reraise=True,
+        )
+        return retrying(call)
 
 
 def _stored_pieces(folder: Path, wanted: Iterable[str]) -> dict[str, bytes]:
-    """Those of `wanted` that `folder` has whole. All else in it is of a request that is over, and goes."""
-    names, found = set(wanted), {}
+    """Read the `wanted` pieces that `folder` has whole, and delete the rest, which are of past requests."""
+    names = set(wanted)
+    found = {}
     for path in folder.glob("*"):
         if path.name in names and get_object_id(content := path.read_bytes()) == path.name:
             found[path.name] = content

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import socket
 from typing import NamedTuple, Self
 
 from drod._utils.errors import DrodError
@@ -39,10 +40,16 @@ class Address(NamedTuple):
             return None
 
     def listener(self) -> "Address":
-        """Where a server with this address listens. Behind a router, its own addresses are others."""
+        """Where a server with this address listens: loopback, or every interface, to suit a router."""
         if self.host == "localhost":
             return Address(LOOPBACK, self.port)
         return self if self.ip and self.ip.is_loopback else Address("", self.port)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def free_address() -> Address:
+    """A loopback address whose port is free now."""
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return Address(LOOPBACK, probe.getsockname()[1])

@@ -27,7 +27,8 @@ def new_client_key() -> Pair:
 
 
 def new_authority() -> Pair:
-    key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"drod fleet {secrets.token_hex(4)}")
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = _name(f"drod fleet {secrets.token_hex(4)}")
     uses = ("digital_signature", "content_commitment", "key_encipherment", "data_encipherment")
     unused = dict.fromkeys((*uses, "key_agreement", "encipher_only", "decipher_only"), False)
     builder = (
@@ -39,8 +40,9 @@ def new_authority() -> Pair:
 
 
 def server_certificate(authority: Pair, address: Address) -> Pair:
-    """Valid for `address`, and on loopback, where the proxy reaches Flower."""
-    key, signer = ec.generate_private_key(ec.SECP256R1()), read_private_key(authority.private)
+    """A new certificate and key, valid for `address` and for loopback, where the proxy reaches Flower."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    signer = read_private_key(authority.private)
     issuer = read_certificate(authority.public).subject
     places = {address._replace(port=0), Address(LOOPBACK, 0)}
     names = [x509.IPAddress(place.ip) if place.ip else x509.DNSName(place.host) for place in places]
@@ -80,7 +82,8 @@ def _name(text: str) -> x509.Name:
 def _builder(
     subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey
 ) -> x509.CertificateBuilder:
-    now, public = datetime.now(UTC), key.public_key()
+    now = datetime.now(UTC)
+    public = key.public_key()
     return x509.CertificateBuilder(
         issuer, subject, public, x509.random_serial_number(), now - _CLOCK_SLACK, now + _LIFETIME
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
@@ -100,5 +103,6 @@ def _public_text(key: ec.EllipticCurvePublicKey) -> str:
 
 
 def _private_text(key: ec.EllipticCurvePrivateKey) -> str:
-    encoding, layout = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    encoding = serialization.Encoding.PEM
+    layout = serialization.PrivateFormat.PKCS8
     return key.private_bytes(encoding, layout, serialization.NoEncryption()).decode()

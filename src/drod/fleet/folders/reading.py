@@ -1,5 +1,6 @@
 """Reads a server's or a client's folder."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -9,10 +10,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from drod._utils.errors import DrodError
-from drod._utils.files import read_toml, require_format
+from drod._utils.files import private_lock, read_toml, require_format
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
-from drod.fleet.folders.private import private_lock
 from drod.runs import CONFIG_FILE
 from drod.settings import Settings, load_settings
 
@@ -22,7 +22,8 @@ FLEET_TOML = "fleet.toml"
 AUTHORITY_FILE = "authority.crt"
 AUTHORITY_KEY_FILE = "authority.key"
 CLIENT_KEY_FILE = "client.key"
-SERVER_FOLDER, CLIENTS_FOLDER = "server", "clients"
+SERVER_FOLDER = "server"
+CLIENTS_FOLDER = "clients"
 
 
 def _public_key(text: str) -> str:
@@ -94,7 +95,7 @@ class _Folder:
 class ServerFolder(_Folder):
     @classmethod
     def find(cls, path: Path) -> Self:
-        """`path` itself, or the one in it if it is what `init` wrote."""
+        """The server's folder: `path` itself, or the one inside the folder that `init` wrote."""
         for candidate in (path, path / SERVER_FOLDER):
             if (candidate / AUTHORITY_KEY_FILE).is_file():
                 return cls(candidate)
@@ -119,6 +120,10 @@ class ClientFolder(_Folder):
 
     def key(self) -> str:
         return self._pem(CLIENT_KEY_FILE, keys.read_private_key)
+
+    def secret(self) -> str:
+        """Known only to whoever has the key."""
+        return hashlib.sha256("".join(self.key().split()).encode()).hexdigest()
 
     def settings(self, overrides: Mapping[str, Any]) -> Settings:
         # Until the server tells the real roster, any will do that suits every number of tiers.

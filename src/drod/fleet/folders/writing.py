@@ -4,16 +4,18 @@ import hashlib
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
 from drod._utils.errors import DrodError, suggestion
+from drod._utils.files import make_private_folder, private_lock, write_private
 from drod.data.names import tidy
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
-from drod.fleet.folders.private import make_private_folder, private_lock, write_private
 from drod.fleet.folders.reading import (
     AUTHORITY_FILE,
     AUTHORITY_KEY_FILE,
@@ -30,16 +32,38 @@ from drod.fleet.folders.reading import (
 )
 from drod.runs import CONFIG_FILE
 from drod.settings import Settings, to_toml
+from drod.settings.config_file import NOT_IN_FLEET_CONFIG, Config, spelled_out
 
 MAX_NAME_LENGTH = 100
+_SECURE_KEY = "privacy.secure_aggregation"
 
-# These come from `fleet.toml`, or from each machine's own command.
-_NOT_IN_CONFIG = {"data": ("source", "extends", "partition", "alpha"), "fleet": ("clients", "roster")}
-_EDITING_LOCK, _EDITING_SECONDS = ".editing", 10
+_EDITING_LOCK = ".editing"
+_EDITING_SECONDS = 10
 
 
-def create_fleet(folder: Path, settings: Settings, address: Address) -> dict[str, Path]:
-    """Write a new fleet's folders, and return the path of each client's."""
+@contextmanager
+def secure_by_default(config: Config | None, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The dotted settings `given`, with secure aggregation unless they or the file `config` choose.
+
+    An error which that causes gains the other way out, and its price.
+    """
+    in_file = {} if config is None or isinstance(config, Settings) else spelled_out(config)
+    if _SECURE_KEY in given or _SECURE_KEY in in_file:
+        yield dict(given)
+        return
+    try:
+        yield {**given, _SECURE_KEY: True}
+    except DrodError as error:
+        if _SECURE_KEY not in str(error):
+            raise
+        raise DrodError(
+            f"{error}\nWithout secure aggregation the server sees each client's own weights or sums of "
+            "features. Unless privacy.epsilon is set, those can give away single photos. "
+            f"To accept that, add --set {_SECURE_KEY}=false."
+        ) from error
+
+
+def check_new_fleet(folder: Path, settings: Settings, address: Address) -> None:
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise DrodError(f"{folder} exists already. Name a new folder, or use drod fleet add.")
     if address.ip and address.ip.is_unspecified:
@@ -47,6 +71,10 @@ def create_fleet(folder: Path, settings: Settings, address: Address) -> dict[str
             f"No client can reach {address}. Give the name or address that they know the server by."
         )
     check_names(list(settings.fleet.members()))
+
+
+def create_fleet(folder: Path, settings: Settings, address: Address) -> dict[str, Path]:
+    """Write a new fleet's folders, and return the path of each client's."""
     _, clients = write_fleet(folder, settings, address)
     return {name: client.path for name, client in clients.items()}
 
@@ -55,10 +83,13 @@ def write_fleet(
     folder: Path, settings: Settings, address: Address
 ) -> tuple[ServerFolder, dict[str, ClientFolder]]:
     """Write the folders with new keys. Other files in them are kept."""
-    server, authority, config = folder / SERVER_FOLDER, keys.new_authority(), _config_text(settings)
+    server = folder / SERVER_FOLDER
+    authority = keys.new_authority()
+    config = _config_text(settings)
     for private in (folder, server, folder / CLIENTS_FOLDER):
         make_private_folder(private)
-    entries, clients = {}, {}
+    entries = {}
+    clients = {}
     for name, tier in settings.fleet.members().items():
         clients[name] = ClientFolder(folder / CLIENTS_FOLDER / folder_name(name))
         key = _write_client(clients[name].path, config, str(address), authority.public)
@@ -86,6 +117,15 @@ def add_client(server: ServerFolder, name: str, tier: int, out: Path | None) -> 
             server.path, stored.address, stored.clients | {name: ClientEntry(tier=tier, key=key)}
         )
     return out
+
+
+def move_client(server: ServerFolder, name: str, tier: int) -> None:
+    """Put a client in another tier. It keeps its key and its folder."""
+    with private_lock(server.path / _EDITING_LOCK, _EDITING_SECONDS):
+        stored = server.fleet_file()
+        server.settings({"fleet.roster": stored.roster | {name: tier}})  # refuses a tier that does not exist
+        entry = ClientEntry(tier=tier, key=stored.clients[name].key)
+        _write_fleet_file(server.path, stored.address, stored.clients | {name: entry})
 
 
 def revoke_client(server: ServerFolder, name: str) -> None:
@@ -120,7 +160,7 @@ def check_names(names: list[str]) -> None:
 
 
 def _write_client(folder: Path, config: str, address: str, certificate: str) -> str:
-    """Returns the public key."""
+    """Write a client's folder with a new key, and return the public key."""
     key = keys.new_client_key()
     make_private_folder(folder)
     write_private(folder / CONFIG_FILE, config)
@@ -137,7 +177,7 @@ def _write_fleet_file(folder: Path, address: str, clients: Mapping[str, ClientEn
 
 def _config_text(settings: Settings) -> str:
     table = tomllib.loads(to_toml(settings))
-    for section, names in _NOT_IN_CONFIG.items():
-        for name in names:
-            del table[section][name]
+    for key in NOT_IN_FLEET_CONFIG:
+        section, name = key.split(".")
+        del table[section][name]
     return tomli_w.dumps(table)

@@ -1,16 +1,15 @@
 """`checkpoint/fleet.json`: what the server needs, beside the checkpoint, to resume with real clients."""
 
-import hashlib
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
 from drod._utils.files import read_json, write_text
-from drod.fleet.wire import Plan
-from drod.runs.client_source import Run
+from drod.exchange.messages import Plan
 from drod.runs.folder import FLEET_FILE
+from drod.runs.learner import Server
 
 RECORD_FORMAT = 1
 
@@ -24,34 +23,27 @@ class FleetRecord(BaseModel):
     delivered: list[str] = []
     """The clients that have their final tier."""
 
+    paired_counts: list[list[list[int]]] | None = None
+    """The gate's, for each tier of an extension that has been judged."""
+
     def write(self, out: Path) -> None:
         write_text(out / FLEET_FILE, self.model_dump_json() + "\n")
 
 
-def new_plan(
-    run: Run[Any],
-    network: dict[str, Any],
-    ancestors: tuple[str, ...] = (),
-    first_task: int = 0,
-    task_names: tuple[str, ...] = (),
-) -> Plan:
+def new_run_id() -> str:
+    return secrets.token_hex(8)
+
+
+def new_plan(server: Server, runs: Sequence[str]) -> Plan:
+    """For a run that has no earlier tasks. `runs` has its id, and then those of its ancestors."""
     return Plan(
-        run=secrets.token_hex(8),
-        ancestors=ancestors,
-        classes=run.scenario.classes,
-        tasks=run.scenario.tasks,
-        first_task=first_task,
-        task_names=task_names,
-        budgets=run.settings.fleet.budgets,
-        ladder=network,
+        run=runs[0],
+        ancestors=tuple(runs[1:]),
+        classes=server.scenario.classes,
+        tasks=server.scenario.tasks,
+        budgets=server.settings.fleet.budgets,
+        ladder=server.network(),
     )
-
-
-def digest(*parts: bytes | memoryview) -> str:
-    hashed = hashlib.sha256()
-    for part in parts:
-        hashed.update(part)
-    return hashed.hexdigest()[:16]
 
 
 def read_record(out: Path) -> FleetRecord | None:

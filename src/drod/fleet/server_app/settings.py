@@ -45,7 +45,8 @@ def server_settings(
         "data.partition": "natural",
     }
     if extends is not None:
-        given, own["data.extends"] = NOT_INHERITED | given, str(extends)
+        given = NOT_INHERITED | given
+        own["data.extends"] = str(extends)
     settings = with_true_counts(folder.settings(given | own))
     check_real_fleet(settings)
     if settings.privacy.adds_noise and not data:

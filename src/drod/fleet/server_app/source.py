@@ -1,58 +1,62 @@
-"""A real fleet as the driver's `ClientSource`."""
+"""A real fleet as the driver's `ClientSource`, for a single run and for a service's update alike."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Literal, Protocol
 
 import numpy as np
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
+from drod._utils.files import make_private_folder
 from drod.data import Dataset, Labelled, Scenario, Split, load_labelled
+from drod.data.aliases import Aliases, with_aliases
 from drod.data.catalog import MAX_CLASSES
 from drod.data.names import distinct_spellings, tidy
 from drod.data.per_photo import listed_tasks
 from drod.data.scenario import HeldOut, split_by_task
 from drod.data.tasks import TaskPlan, plan_tasks, task_order
-from drod.fleet.link import Link
-from drod.fleet.server_app.client_manager import ClientManager
-from drod.fleet.server_app.dispatcher import Dispatcher, WaitPolicy
-from drod.fleet.server_app.record import FleetRecord, digest, new_plan, read_record
-from drod.fleet.server_app.remote import remote_learner, send_final_models
+from drod.exchange.messages import ClassList
+from drod.fleet.server_app.dispatcher import Dispatcher
+from drod.fleet.server_app.record import FleetRecord, new_plan, read_record
 from drod.fleet.server_app.settings import NO_SOURCE
-from drod.fleet.server_app.totals import TOTALS_FOLDER, TotalStore
-from drod.fleet.wire import ClassList
-from drod.results.schema import Results
+from drod.fleet.server_app.totals import Totals
+from drod.fleet.server_app.transport import FleetTransport
 from drod.runs import CHECKPOINT_FILE
-from drod.runs.client_source import Clients, Run
-from drod.runs.driver import drive
 from drod.runs.extension.scenario import after_earlier_tasks
-from drod.runs.held_out import has_held_out, read_held_out
-from drod.runs.learner import State
+from drod.runs.learner import Server, State, Update
 from drod.settings import Settings
 from drod.settings.data import DataSettings
-from drod.settings.privacy_checks import check_groups
 
 
-def run_server(
-    settings: Settings,
-    out: Path,
-    policy: WaitPolicy,
-    open_link: Callable[[], AbstractContextManager[Link]],
-    display: Display,
-) -> Results:
-    """Drive the run in `out`, then send the final models. The link is opened only if it is needed."""
-    check_groups(settings)
-    with ExitStack() as stack:
-        clients = FleetClients(out, policy, lambda: stack.enter_context(open_link()), display)
-        results = drive(settings, out, clients, display)
-        TotalStore(out / TOTALS_FOLDER).clear()
-        display.note(f"The model, the results and report.html are in {out}.")
-        clients.send_final_models()
-        return results
+class Start(Protocol):
+    """How a run with real clients begins: by itself, or as an update of a service."""
+
+    @property
+    def update(self) -> Update | None: ...
+
+    @property
+    def aliases(self) -> Aliases:
+        """The former names of classes, which the server's test set may still use."""
+
+    @property
+    def totals(self) -> Totals: ...
+
+    def dispatcher(self, settings: Settings, plugin_digests: Mapping[str, str]) -> Dispatcher:
+        """Called once, when the clients are first needed."""
+
+    def gather(self, dispatcher: Dispatcher) -> list[ClassList]:
+        """Wait until the run can begin, and return what its clients have to teach."""
+
+    def go_on_from(self, server: Server, folder: Path) -> HeldOut | None:
+        """Prepare the run being extended, and return the server's test images in it, if they still count."""
+
+    def run_ids(self, settings: Settings) -> tuple[str, ...]:
+        """The id of a new run, and then those of the runs whose state its clients go on from."""
 
 
 class FleetClients:
@@ -60,113 +64,115 @@ class FleetClients:
 
     holds_all_replies = True  # they come in any order, and are merged in the order of the clients
 
-    def __init__(self, out: Path, policy: WaitPolicy, link: Callable[[], Link], display: Display) -> None:
-        self._out, self._policy, self._link, self._display = out, policy, link, display
-        self._record, self._has_waited = read_record(out), False
-        if not self._record and (out / CHECKPOINT_FILE).exists():
+    transport: FleetTransport
+    """Set once the clients are connected."""
+
+    def __init__(self, out: Path, start: Start, display: Display) -> None:
+        self.update = start.update
+        self.clients_score = True
+        self.record = read_record(out)
+        self._out = out
+        self._start = start
+        self._display = display
+        self._class_lists: list[ClassList] | None = None
+        if not self.record and (out / CHECKPOINT_FILE).exists():
             raise DrodError(f"{out} holds a run that no fleet's server began. Choose another --out.")
 
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        return self._start.dispatcher(self._settings, self._plugin_digests)
+
+    @property
+    def has_gathered(self) -> bool:
+        """Whether the clients have had their time to find the server."""
+        return self._class_lists is not None
+
     def class_count(self, settings: Settings) -> int | None:
-        return len(self._record.plan.classes) if self._record else None
+        return len(self.record.plan.classes) if self.record else None
 
-    def scenario(
-        self, settings: Settings, plugin_digests: Mapping[str, str], parent: State | None
-    ) -> Scenario:
+    def scenario(self, server: Server) -> Scenario:
         """It has no training images, and no others either unless the server has a test set."""
-        self._settings, self._plugin_digests, data = settings, plugin_digests, settings.data
-        self._test_set = None if data.source == NO_SOURCE else load_labelled(data, self._display)
-        if self._test_set:
-            self._display.note(self._test_set.note)
-        if record := self._record:
-            self._tasks, self._fingerprint = record.plan.new_tasks(), record.fingerprint
+        self._settings = server.settings
+        self._plugin_digests = server.plugin_digests
+        data = server.settings.data
+        parent = server.parent
+        earlier = self._start.go_on_from(server, Path(data.extends)) if parent else None
+        test_set = None if data.source == NO_SOURCE else load_labelled(data, self._display)
+        if test_set:
+            self._display.note(test_set.note)
+        self.clients_score = not test_set
+        if self.record:
+            self._tasks = self.record.plan.new_tasks()
+            self._fingerprint = self.record.fingerprint
         else:
-            self._tasks, self._fingerprint = self._ask_clients(parent)
-
-        scenario = split_by_task(_as_test_split(self._test_set, data), self._tasks, validation=0)
-        earlier = self._earlier_test_set(Path(data.extends)) if self._test_set and parent else None
-        scenario = after_earlier_tasks(scenario, parent.history.tasks if parent else (), earlier)
-        scenario = replace(scenario, pooled_tasks=record.pooled_tasks if record else 1)
-        if not self._test_set:
-            return replace(
-                scenario, scored_on="validation" if data.validation else "test", fingerprint=self._fingerprint
-            )
-        if not len(scenario.scored_labels):
-            raise DrodError(
-                f"{data.source} has none of the clients' classes: {listing(scenario.classes)}. "
-                "Name them alike, or leave --data out."
-            )
-        scored = np.ascontiguousarray(scenario.scored_images).data, scenario.scored_labels.data
-        fingerprint, warnings = digest(self._fingerprint.encode(), *scored), self._test_set.warnings
-        return replace(scenario, fingerprint=fingerprint, warnings=(*warnings, *scenario.warnings))
+            self._tasks, self._fingerprint = self._ask_for_tasks(parent)
+        scenario = split_by_task(
+            with_aliases(_as_test_split(test_set, data), self._start.aliases), self._tasks, validation=0
+        )
+        old_tasks = parent.history.tasks if parent else ()
+        scenario = after_earlier_tasks(scenario, old_tasks, earlier if test_set else None)
+        scenario = replace(scenario, pooled_tasks=self.record.pooled_tasks if self.record else 1)
+        if test_set:
+            return self._with_test_set(scenario, test_set)
+        scored_on: Literal["validation", "test"] = "validation" if data.validation else "test"
+        return replace(scenario, scored_on=scored_on, fingerprint=self._fingerprint)
 
     @contextmanager
-    def connect(self, run: Run[Clients]) -> Iterator[Clients]:
-        learner = remote_learner(run.settings)(run, self._display)
-        self._record = self._record or self._write_record(run, learner.network())
+    def connect(self, server: Server) -> Iterator[FleetTransport]:
+        self.record = record = self.record or self._new_record(server)
         # A run that stopped before its first checkpoint has had its shapes solved again.
-        self._record.plan = self._record.plan.model_copy(update={"ladder": learner.network()})
-        self._dispatcher.clients.announce(self._record.plan, self._out)
-        if not self._has_waited and run.state.task < len(run.scenario.tasks):
-            self._wait_for_clients()
-        yield learner.clients(self._dispatcher, self._record.plan.run, clients_score=not self._test_set)
-
-    def send_final_models(self) -> None:
-        """Send its tier of the finished model to each client that does not have it yet."""
-        record, tiers = self._record, self._settings.fleet.members()
-        if not record or set(tiers) <= set(record.delivered):
-            return
-        clients = self._dispatcher.clients
-        clients.announce(record.plan, self._out)
-        owed = {name: tiers[name] for name in clients.expected() if name not in record.delivered}
-        model = remote_learner(self._settings).stored_model(self._out)
-        # If no round was left, the clients have not yet had time to find the server.
-        sent = send_final_models(self._dispatcher, model, owed, not self._has_waited)
-        record.delivered += sorted(sent)
+        record.plan = record.plan.model_copy(update={"ladder": server.network()})
+        make_private_folder(self._out)
         record.write(self._out)
-        if waiting := [name for name in owed if name not in sent]:
-            self._display.warn(
-                f"These clients lack their final tier: {listing(waiting)}. "
-                "Repeat this command while they run, and they get it."
-            )
+        self.dispatcher.clients.announce(record.plan, self._out)
+        if server.rounds_left():
+            self.gather()
+        self.open_transport(server.settings)
+        yield self.transport
 
-    @cached_property
-    def _dispatcher(self) -> Dispatcher:
-        clients = ClientManager(self._link(), self._settings, self._plugin_digests, self._display)
-        return Dispatcher(clients, self._policy, TotalStore(self._out / TOTALS_FOLDER), self._display)
+    def open_transport(self, settings: Settings) -> None:
+        assert self.record
+        plan = self.record.plan
+        last_task = None if self.update else len(plan.tasks) - 1
+        self.transport = FleetTransport(
+            self.dispatcher, self._start.totals, plan.run, settings, self._display, last_task
+        )
 
-    def _earlier_test_set(self, parent: Path) -> HeldOut | None:
-        return read_held_out(parent) if has_held_out(parent) else None
+    def gather(self) -> list[ClassList]:
+        if self._class_lists is None:
+            self._class_lists = self._start.gather(self.dispatcher)
+        return self._class_lists
 
-    def _wait_for_clients(self) -> list[ClassList]:
-        self._has_waited = True
-        return self._dispatcher.wait_for_clients()
-
-    def _ask_clients(self, parent: State | None) -> tuple[TaskPlan, str]:
+    def _ask_for_tasks(self, parent: State | None) -> tuple[TaskPlan, str]:
         """The tasks that the clients' classes make, and a fingerprint of all their data."""
-        class_lists, known = self._wait_for_clients(), parent.history.classes if parent else ()
+        class_lists = self.gather()
+        known = parent.history.classes if parent else ()
         # Under --watch each batch has the list that held when it was sealed.
-        if self._settings.privacy.adds_noise and not any(one.classes for one in class_lists):
+        if self._settings.privacy.adds_noise and not any(client.classes for client in class_lists):
             tasks = listed_tasks(self._settings, known)
         else:
             tasks = _merge_class_lists(class_lists, self._settings, known)
         self._display.note(f"New classes: {listing(tasks.classes[len(known) :]) or 'none'}.")
         fingerprints = [parent.history.data_fingerprint] if parent else []
-        return tasks, digest(repr(fingerprints + [one.fingerprint for one in class_lists]).encode())
+        fingerprints += [client.fingerprint for client in class_lists]
+        return tasks, _digest(repr(fingerprints).encode())
 
-    def _write_record(self, run: Run[Any], network: dict[str, Any]) -> FleetRecord:
-        ancestors: tuple[str, ...] = ()
-        if extends := run.settings.data.extends:
-            if earlier := read_record(Path(extends)):
-                ancestors = (earlier.plan.run, *earlier.plan.ancestors)
-            else:
-                self._display.warn(
-                    f"{extends} is not this fleet's run, so the clients have kept nothing of it."
-                )
-        names = () if run.scenario.pooled_tasks > 1 else self._tasks.names
-        plan = new_plan(run, network, ancestors, run.state.task, names)
-        record = FleetRecord(plan=plan, pooled_tasks=run.scenario.pooled_tasks, fingerprint=self._fingerprint)
-        record.write(self._out)
-        return record
+    def _with_test_set(self, scenario: Scenario, test_set: Labelled) -> Scenario:
+        if not len(scenario.scored_labels):
+            raise DrodError(
+                f"{self._settings.data.source} has none of the clients' classes: "
+                f"{listing(scenario.classes)}. Name them alike, or leave --data out."
+            )
+        images = np.ascontiguousarray(scenario.scored_images)
+        fingerprint = _digest(self._fingerprint.encode(), images.data, scenario.scored_labels.data)
+        return replace(scenario, fingerprint=fingerprint, warnings=(*test_set.warnings, *scenario.warnings))
+
+    def _new_record(self, server: Server) -> FleetRecord:
+        scenario = server.scenario
+        plan = new_plan(server, self._start.run_ids(server.settings))
+        task_names = () if scenario.pooled_tasks > 1 else self._tasks.names
+        plan = plan.model_copy(update={"first_task": server.state.task, "task_names": task_names})
+        return FleetRecord(plan=plan, pooled_tasks=scenario.pooled_tasks, fingerprint=self._fingerprint)
 
 
 def _merge_class_lists(lists: Sequence[ClassList], settings: Settings, known: tuple[str, ...]) -> TaskPlan:
@@ -200,3 +206,10 @@ def _as_test_split(test_set: Labelled | None, data: DataSettings) -> Dataset:
     return Dataset(
         Split(no_images, labels[:0], keys[:0]), Split(images, labels, keys), classes, fingerprint=""
     )
+
+
+def _digest(*parts: bytes | memoryview) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part)
+    return hashed.hexdigest()[:16]

@@ -4,12 +4,13 @@ Two totals of the same replies, one of them without some client, would give that
 """
 
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Protocol
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel
 
+from drod.exchange.transport import SecureTotal
 from drod.privacy.fixed_point import FixedPoint
 from drod.privacy.protocol import Group
 from drod.runs.array_file import read_arrays, read_header, write_arrays
@@ -30,42 +31,56 @@ class Masking:
     codes: dict[str, FixedPoint]
 
 
-@dataclass(frozen=True)
-class SecureTotal:
-    offered: int
-    """How many clients had something to add."""
-    contributors: list[str] = field(default_factory=list)
-    """Empty if too few stayed. Their replies then stay hidden for good, and can go into another total."""
-    missed: list[str] = field(default_factory=list)
-    """Those that were away, late or rejected."""
-    classes: tuple[str, ...] = ()
-    """Those of the run that asked for it."""
+class StoredTotal(NamedTuple):
+    total: SecureTotal
     masking: Masking | None = None
-    """Set while `arrays` are masked."""
-    arrays: dict[str, Any] = field(default_factory=dict)
-    """Empty if it was not opened."""
+    """Set while the total's arrays are masked."""
 
 
-_HEADER = TypeAdapter(SecureTotal)
+class Totals(Protocol):
+    """Where the totals of one run are kept."""
+
+    def name_of_photos(self, usual: str, tier: int | None) -> str:
+        """The name for a total of photos that are sent once, in one `tier` or in all."""
+
+    def read(self, name: str) -> StoredTotal | None: ...
+
+    def write(self, name: str, stored: StoredTotal) -> None: ...
+
+    def forget_before(self, elapsed: int) -> None:
+        """Delete those that no checkpoint can need in that round."""
 
 
-@dataclass
-class TotalStore:
+class _Header(BaseModel):
+    offered: int
+    contributors: list[str]
+    missed: list[str]
+    classes: tuple[str, ...]
+    masking: Masking | None
+
+
+@dataclass(frozen=True)
+class TotalFiles:
+    """A file for each total. These are the `Totals` of a single run."""
+
     folder: Path
 
-    def photos_id(self, usual: str, tier: int | None) -> str:
-        """The name of the total of the frozen learner's new photos, in one `tier` or in all."""
+    def name_of_photos(self, usual: str, tier: int | None) -> str:
         return usual
 
-    def read(self, name: str) -> SecureTotal | None:
+    def read(self, name: str) -> StoredTotal | None:
         if not (path := self.path(name)).exists():
             return None
-        header, arrays = read_arrays(path, TOTAL_FORMAT, "Restore it: no client will send that again.")
-        return replace(_HEADER.validate_python(header["total"]), arrays=arrays)
+        stored, arrays = read_arrays(path, TOTAL_FORMAT, "Restore it: no client will send that again.")
+        header = _Header.model_validate(stored["total"])
+        total = SecureTotal(header.offered, header.contributors, header.missed, header.classes, arrays)
+        return StoredTotal(total, header.masking)
 
-    def write(self, name: str, total: SecureTotal) -> None:
-        header = {"total": _HEADER.dump_python(replace(total, arrays={}), mode="json")}
-        write_arrays(self.path(name), TOTAL_FORMAT, header, total.arrays)
+    def write(self, name: str, stored: StoredTotal) -> None:
+        header = _Header(**vars(stored.total), masking=stored.masking)
+        write_arrays(
+            self.path(name), TOTAL_FORMAT, {"total": header.model_dump(mode="json")}, stored.total.arrays
+        )
 
     def is_masked(self, name: str) -> bool:
         return bool(read_header(self.path(name))["total"]["masking"])
@@ -74,9 +89,9 @@ class TotalStore:
         return self.folder / f"{name}.safetensors"
 
     def forget_before(self, elapsed: int) -> None:
-        """Delete those that no checkpoint can need in that round. A name is RUN-ROUND-…"""
         for path in self.folder.glob("[0-9a-f]*.safetensors"):
-            if int(path.name.split("-")[1]) < elapsed - _ROUNDS_BACK:
+            _, of_round, *_ = path.name.split("-")
+            if int(of_round) < elapsed - _ROUNDS_BACK:
                 path.unlink()
 
     def clear(self) -> None:

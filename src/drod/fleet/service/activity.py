@@ -1,38 +1,35 @@
-"""`activity.json`: what the server last knew of its devices. Only `status` depends on it."""
+"""`activity.json`: what the server last knew of its clients. Only `status` depends on it."""
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from drod._utils.errors import DrodError
 from drod._utils.files import read_json, write_text
-from drod.fleet.wire import Report
+from drod.fleet.server_app.client_manager import KnownClient
 
 ACTIVITY_FORMAT = 1
 ACTIVITY_FILE = "activity.json"
 
 
-class Device(BaseModel):
-    last_contact: float | None = None
-    is_connected: bool = False
-    report: Report = Report()
-    missed: int = 0
-    """How many updates in a row it has missed a deadline in."""
-    fault: str = ""
-    """Why it was turned away, if it was."""
-
-
 class Activity(BaseModel):
     format: int = ACTIVITY_FORMAT
     doing: str = ""
-    devices: dict[str, Device] = {}
+    devices: dict[str, KnownClient] = {}
 
     def write(self, folder: Path) -> None:
-        write_text(folder / ACTIVITY_FILE, self.model_dump_json() + "\n")
+        write_text(folder / ACTIVITY_FILE, self.to_json() + "\n")
+
+    def to_json(self, *, with_times: bool = True) -> str:
+        """Without the parts of the reports that are for the record."""
+        report = {"copies", "forgotten", "lost", "lacks", "memo", "sealed"}
+        own: dict[str, Any] = {"report": report} | ({} if with_times else {"last_contact": True})
+        return self.model_dump_json(exclude={"devices": {"__all__": own}})
 
 
 def read_activity(folder: Path) -> Activity:
-    with suppress(DrodError):  # the devices report again as they connect
+    with suppress(DrodError):  # the clients report again as they connect
         return read_json(folder / ACTIVITY_FILE, ACTIVITY_FORMAT, Activity, "")
     return Activity()

@@ -9,9 +9,9 @@ from pathlib import Path
 from drod._utils.display import Display
 from drod._utils.files import is_system_fault
 from drod._utils.processes import same_import_path
-from drod.deploy.models import load_backbones
 from drod.deploy.tier_export import export_tier
-from drod.fleet.services import Service
+from drod.fleet.processes import LoggedProcess
+from drod.runs.model import load_backbones
 
 _BAD_MODEL = 65  # EX_DATAERR
 
@@ -36,7 +36,7 @@ def export_in_child(run: Path, out: Path, tiers: Iterable[int], plugins: Iterabl
         json.dumps([*plugins]),
         *map(str, tiers),
     ]
-    with Service("The export to ONNX", command, run / "export.log", same_import_path()) as child:
+    with LoggedProcess("The export to ONNX", command, run / "export.log", same_import_path()) as child:
         if status := child.process.wait():
             raise child.failure() from (None if status == _BAD_MODEL else ChildProcessError(status))
 

@@ -9,17 +9,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
+from drod import migrations
 from drod._utils.errors import DrodError
-from drod._utils.files import locked, read_json, write_text
-from drod.fleet.service.gate import TierVerdict
+from drod._utils.files import locked, move_into_place, read_json, write_text
+from drod.data.aliases import Aliases
+from drod.exchange.orders import BatchState, Memo, Summary
+from drod.fleet.gate import Debt, TierVerdict
+from drod.learners import LEARNERS
 from drod.results.labels import counted
 from drod.settings.privacy import PrivacySettings
 
-SERVICE_FORMAT = 1
+SERVICE_FORMATS = (1, 2)
+"""The last is written. The first knew a batch by its number alone."""
+
+POINTER_FORMAT = 1
 RECORD_FILE = "service.json"
 POINTER_FILE = "watch.json"
 """In the server's folder. It names the last `--out`, so that the commands find that."""
@@ -29,43 +36,72 @@ MOST_VERSIONS_LISTED = 500
 
 _EDITING_SECONDS = 60
 
-State = Literal["learnt", "set aside", "to retry", "to remove", "discarded"]
 Outcome = Literal["accepted", "refused", "rolled back"]
 
 
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
 class Batch(BaseModel):
-    """The photos that one site brought to one update."""
+    """The changes that one site brought to one update. Most fields are those of its `Summary`."""
 
     site: str
+    id: str
+    origin: str
     tier: int
+    time: datetime | None = None
     classes: dict[str, int]
-    """The training photos of each class. Under privacy, all its counts are 0."""
     held_out: int
-    state: State
-    version: int = 0
-    """The version that learnt it."""
-    reason: str = ""
+    corrected: int = 0
+    taken_out: int = 0
+    moved_from: tuple[str, ...] = ()
+    changes_model: bool = True
+    erases: bool = False
     doubt: str = ""
-    """Why its labels may be wrong."""
+    total: int = 0
+    members: tuple[str, ...] = ()
+    state: BatchState
+    version: int = 0
+    """The last version that was made with it."""
+
+    order: int = 0
+    reason: str = ""
     is_forced: bool = False
     """Whether its retry enters service whatever the gate says."""
-    total: int = 0
-    """If it is in a secure total of frozen sums, the number of the first batch in that."""
+
+    is_restored: bool = False
+    """Whether it is to be retried only because a restore took it out of the model."""
+
+    awaits: list[str] = []
+    """The absent clients without which the gate could not judge it."""
+
+    @classmethod
+    def of(cls, site: str, summary: Summary, state: BatchState) -> Self:
+        return cls(site=site, state=state, time=_now(), **summary.model_dump())
 
     @property
     def photos(self) -> int:
-        return sum(self.classes.values()) + self.held_out
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.classes or self.held_out)
-
-    def contents(self) -> str:
-        return f"{counted(self.photos, 'photo') if self.photos or self.is_empty else 'photos'} of {self.site}"
+        return sum(self.classes.values()) + self.held_out + self.taken_out
 
     @property
     def is_in_model(self) -> bool:
         return self.state in ("learnt", "to remove")
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether it can yet enter the model."""
+        return self.state in ("held", "set aside", "to retry")
+
+    def contents(self) -> str:
+        parts = {"corrected": self.corrected, "taken out": self.taken_out}
+        details = "".join(f", {count:,} {name}" for name, count in parts.items() if count)
+        return f"{counted(self.photos, 'photo') if self.photos else 'photos'} of {self.site}{details}"
+
+    def set_aside(self, reason: str) -> None:
+        self.state = "set aside"
+        self.reason = reason
+        self.is_forced = self.is_restored = False
 
 
 class TierScore(BaseModel):
@@ -76,15 +112,22 @@ class TierScore(BaseModel):
 
 
 class Version(BaseModel):
-    time: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    time: datetime = Field(default_factory=_now)
     parent: int
     outcome: Outcome
     reason: str
     batches: list[int] = []
     removed: list[int] = []
     classes: int = 0
+    """Those that can be the answer."""
+
     tiers: list[TierScore] = []
     gate: list[TierVerdict] = []
+    absent: list[str] = []
+    """The clients whose held-out images its scores lack."""
+
+    is_withdrawn: bool = False
+    """Whether it holds photos that were forgotten or removed since."""
 
 
 class Kept(BaseModel):
@@ -93,9 +136,16 @@ class Kept(BaseModel):
     runs: dict[str, str] = {}
     """For each site, the last run up to this version in which it took part. Its replay buffer is there."""
 
+    aliases: dict[str, str | None] = {}
+    without_photos: list[str] = []
+    """The classes that have none left."""
+
+    debts: list[Debt] = []
+    """For each tier."""
+
 
 class ServiceRecord(BaseModel):
-    format: int = SERVICE_FORMAT
+    format: int = SERVICE_FORMATS[-1]
     id: str
     """Clients keep their record of photos under it, and the ids of its runs begin with it."""
     learner: Literal["trained", "frozen"]
@@ -105,11 +155,36 @@ class ServiceRecord(BaseModel):
     """The runs that version 1 is made of, the latest first, if the service began with `--extend`."""
     inherited_batches: dict[str, list[str]] = {}
     """What frozen encoders learnt in those, as `FrozenState.accepted`."""
+    inherited_tiers: dict[str, int] = {}
+    first_classes: list[str] = []
+    """As in `Orders`."""
+
     kept: dict[int, Kept] = {}
     """Each was in service, and has no batch that the latest lacks. The latest is in service now."""
     versions: dict[int, Version] = {}
     batches: dict[int, Batch] = {}
     privacy: PrivacySettings = PrivacySettings()
+    memo: Memo = Memo()
+    owed: list[str] = []
+    """The sites whose forgotten photos a restore may have put back in the version in service."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, stored: Any) -> Any:
+        return migrations.service_record(stored) if stored.get("format") == 1 else stored
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a photo can be taken out of the model again."""
+        return self.keeps_sums and not self.privacy.adds_noise
+
+    @property
+    def next_batch(self) -> int:
+        return self.memo.batch + 1
+
+    @property
+    def keeps_sums(self) -> bool:
+        return LEARNERS[self.learner].KEEPS_SUMS
 
     @property
     def in_service(self) -> int:
@@ -118,7 +193,7 @@ class ServiceRecord(BaseModel):
 
     @property
     def next_version(self) -> int:
-        return max(self.versions, default=0) + 1
+        return self.memo.version + 1
 
     def roster(self) -> dict[str, int]:
         from drod.fleet.folders.reading import ServerFolder  # it needs the extra flower
@@ -131,16 +206,36 @@ class ServiceRecord(BaseModel):
     def summed_with(self, number: int) -> dict[int, Batch]:
         """That batch, and the others in its secure total, from which it cannot be parted."""
         total = self.batches[number].total
-        return {n: one for n, one in self.batches.items() if n == number or (total and one.total == total)}
+        return {
+            n: other for n, other in self.batches.items() if n == number or (total and other.total == total)
+        }
+
+    def judges(self) -> list[str]:
+        """The sites that may hold images for the gate."""
+        having = (
+            b.site for b in self.batches.values() if b.is_in_model and (b.held_out or self.privacy.is_on)
+        )
+        return sorted({*having, *self.inherited_tiers})
+
+    def is_settled(self, batch: Batch) -> bool:
+        return batch.is_in_model and batch.version <= min(self.kept, default=-1)
+
+    def set_aliases(self, aliases: Aliases) -> None:
+        self.memo = self.memo.model_copy(update={"aliases": dict(aliases), "edits": self.memo.edits + 1})
+
+    def add_batch(self, number: int, batch: Batch) -> None:
+        self.batches = dict(sorted({**self.batches, number: batch}.items()))
+        self.memo = self.memo.model_copy(update={"batch": max(number, self.memo.batch)})
 
     def add_version(self, version: Version) -> None:
         self.versions[self.next_version] = version
+        self.memo = self.memo.model_copy(update={"version": self.next_version})
         for number in sorted(self.versions.keys() - self.kept.keys())[:-MOST_VERSIONS_LISTED]:
             del self.versions[number]
 
 
 class _Pointer(BaseModel):
-    format: int = SERVICE_FORMAT
+    format: int = POINTER_FORMAT
     out: str
 
 
@@ -157,7 +252,7 @@ class ServiceFolder:
             return cls(path)
         for pointer in (path / POINTER_FILE, path / "server" / POINTER_FILE):
             if pointer.is_file():
-                out = Path(read_json(pointer, SERVICE_FORMAT, _Pointer, "Delete it.").out)
+                out = Path(read_json(pointer, POINTER_FORMAT, _Pointer, "Delete it.").out)
                 if not (out / RECORD_FILE).is_file():
                     raise DrodError(f"This server's versions are no longer in {out}. Name their new folder.")
                 return cls(out)
@@ -170,7 +265,7 @@ class ServiceFolder:
         return self.path / "versions" / str(number)
 
     def read(self) -> ServiceRecord:
-        return read_json(self.path / RECORD_FILE, SERVICE_FORMAT, ServiceRecord, "Restore it from a copy.")
+        return read_json(self.path / RECORD_FILE, SERVICE_FORMATS, ServiceRecord, "Restore it from a copy.")
 
     def write(self, record: ServiceRecord) -> None:
         write_text(self.path / RECORD_FILE, record.model_dump_json() + "\n")
@@ -195,4 +290,4 @@ class ServiceFolder:
             link.symlink_to(self.version(record.in_service).relative_to(self.path), target_is_directory=True)
             if (current := self.path / CURRENT_LINK).is_dir() and not current.is_symlink():
                 shutil.rmtree(current)  # scp makes a copy of what a link leads to
-            link.replace(current)
+            move_into_place(link, current)

@@ -4,39 +4,43 @@ Nothing counts until the record is replaced. So after a kill, an unfinished upda
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NoReturn
 
 from drod._utils.display import Advance, Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import is_system_fault
-from drod.data.names import tidy
+from drod.fleet import gate
 from drod.fleet.link import Link
-from drod.fleet.server_app.dispatcher import WaitPolicy
-from drod.fleet.server_app.settings import NO_SOURCE
+from drod.fleet.server_app.client_manager import ClientManager
+from drod.fleet.server_app.dispatcher import Dispatcher
+from drod.fleet.server_app.source import FleetClients
+from drod.fleet.server_app.waiting import PutOff, WaitPolicy
 from drod.fleet.service import outcomes
 from drod.fleet.service.activity import read_activity
+from drod.fleet.service.advice import missed_warnings, waits_for_clients
 from drod.fleet.service.briefing import Briefing
-from drod.fleet.service.devices import Devices
-from drod.fleet.service.policy import Offer, UpdatePolicy, Work, next_secure_work, next_work
-from drod.fleet.service.record import Batch, ServiceFolder, Version
-from drod.fleet.service.status import doubt_warnings, missed_warnings, waits_for_contributors
-from drod.fleet.service.totals import ServiceTotals, record_as_sent
-from drod.fleet.service.update import Abandoned, Update, UpdateClients, UpdateDispatcher
+from drod.fleet.service.policy import Offer, UpdatePolicy, Work, next_work
+from drod.fleet.service.reconcile import reconcile
+from drod.fleet.service.record import Batch, Kept, ServiceFolder, Version
+from drod.fleet.service.totals import ServiceTotals
+from drod.fleet.service.update import Judgement, ServiceUpdate, UpdateStart, judge_update
 from drod.fleet.service.versions import build_patches, prune
+from drod.fleet.wire import Report
+from drod.learners import learner_for
 from drod.runs.driver import drive
 from drod.settings import Settings
 
-# A device that has just left or is busy is likely to be ready in a moment, and its images judge the update.
+# A client that has just left or is busy is likely to be ready in a moment, and its images judge the update.
 _SECONDS_OF_GRACE = 30.0
-_SECONDS_TO_HEAR = 60.0  # an idle device polls seldom
+_SECONDS_TO_HEAR = 60.0  # an idle client polls seldom
 _SECONDS_AFTER_MISS = 15.0
 _SECONDS_BETWEEN_WRITES = 30.0
 
 
 class _ProgressOnly(Display):
-    """A run's notes and warnings are in its version's report. In the log, the gate has the word."""
+    """Passes on progress alone. A run's notes and warnings are in its version's report."""
 
     def __init__(self, display: Display) -> None:
         self._display = display
@@ -50,7 +54,7 @@ class _ProgressOnly(Display):
             yield advance
 
 
-class Server:
+class Service:
     def __init__(
         self,
         folder: ServiceFolder,
@@ -60,19 +64,23 @@ class Server:
         policy: UpdatePolicy,
         display: Display,
     ) -> None:
-        self._folder, self._link, self._display = folder, link, display
-        self._waiting, self._policy = waiting, policy
-        self._briefing = Briefing(folder, settings, waiting.deadline, policy)
-        self._clients_judge = settings.data.source == NO_SOURCE
+        self._folder = folder
+        self._link = link
+        self._waiting = waiting
+        self._policy = policy
+        self._display = display
         self._activity = read_activity(folder.path)
-        self._devices = Devices(
-            link, settings, self._briefing, self._activity.devices, self._keep_up, display
+        self._briefing = Briefing(folder, settings, waiting.deadline, policy, self._activity.devices)
+        self._clients = ClientManager(
+            link, self._briefing.handshake, display, self._briefing, self._activity.devices, self._on_poll
         )
-        self._ready_at: dict[str, float] = {}
-        """When each device was last ready, or first missed."""
+        self._idle_at: dict[str, float] = {}
+        """When each client was last idle, or first missed."""
         self._resting: dict[str, float] = {}
-        """Until when the photos of a device that missed a deadline wait."""
-        self._written: tuple[str, float] = ("", -math.inf)
+        """Until when the photos of a client that held up an update wait. Under "", all work does."""
+        self._reconciled: dict[str, Report] = {}
+        self._written_status = ""
+        self._written_at = -math.inf
         self._brief(None)
 
     def run(self) -> NoReturn:
@@ -80,173 +88,234 @@ class Server:
             self.step()
 
     def step(self) -> None:
-        """Poll the devices, and make an update if one is due."""
-        self._devices.poll()
+        """Poll the clients, and make an update if one is due."""
+        self._clients.poll()
+        self._reconcile()
         if work := self._due_work():
             self._update(work)
-        elif any(client.awaited for client in self._devices.connected.values()):
-            self._link.pause(self._link.now() - self._devices.last_event)
+        elif any(client.awaited for client in self._clients.connected.values()):
+            self._link.pause(self._link.now() - self._clients.last_event)
         else:  # polling is costly, and no reply is on its way
             self._link.pause(math.inf)
 
+    def _reconcile(self) -> None:
+        """Take over what the clients' latest reports have and the record lacks, and then tell them anew."""
+        briefing = self._briefing
+        joined = filter(self._clients.has_joined, briefing.roster)
+        reports = {name: self._clients.known[name].report for name in joined}
+        news = {name: report for name, report in reports.items() if self._reconciled.get(name) is not report}
+        self._reconciled = reports
+        if not news:
+            return
+        trial = briefing.record.model_copy(deep=True)
+        reconcile(trial, briefing.roster, reports, self._totals({}).is_stored)
+        has_changed = trial != briefing.record
+        if has_changed:
+            with self._folder.editing() as record:
+                reconcile(record, briefing.roster, reports, self._totals({}).is_stored)
+        for name, report in news.items():
+            if report.lost:
+                self._display.warn(f"{name} has batches that the server's record lacks, as after a restore.")
+            if report.lacks:
+                self._display.warn(f"{name} lacks some of its batches, as after a restore, and gets copies.")
+            ids = {batch.id for batch in trial.batches_of(name).values()}
+            has_changed |= briefing.copies.keep(name, report, ids) or not ids.isdisjoint(report.lacks)
+        if has_changed:
+            self._brief(None)
+
     def _due_work(self) -> Work | None:
-        devices, now, roster = self._devices, self._link.now(), self._briefing.roster
-        ready = [name for name in roster if name in devices.known and devices.is_ready(name)]
-        self._ready_at = {name: now if name in ready else self._ready_at.get(name, now) for name in roster}
-        offers = {name: self._offer(name) for name in ready if now >= self._resting.get(name, now)}
-        if (record := self._briefing.record).privacy.secure_aggregation:
-            work = next_secure_work(record, roster, offers, self._totals({}).state, self._clients_judge)
-        else:
-            work = next_work(record, roster, offers, self._policy)
-        # A device that has never connected may not have been installed yet.
-        seen = [name for name in roster if name in devices.known]
-        absent = [name for name in seen if not devices.known[name].is_connected]
-        if work and len(seen) - len(absent) < self._waiting.needed(len(seen)):
+        now = self._link.now()
+        known = self._clients.known
+        record = self._briefing.record
+        roster = self._briefing.roster
+        idle = [name for name in roster if self._clients.is_idle(name) and not known[name].report.lacks]
+        self._idle_at = {name: now if name in idle else self._idle_at.get(name, now) for name in roster}
+        offers = {
+            name: Offer(
+                known[name].report,
+                self._clients.waited(name),
+                known[name].missed,
+                now < self._resting.get(name, now),
+            )
+            for name in idle
+        }
+        if now < self._resting.get("", now) or not (work := next_work(record, roster, offers, self._policy)):
+            self._say(" ".join(waits_for_clients(record, roster, known)) or "Waiting for photos.")
+            return None
+        # A client that has never connected may not have been installed yet.
+        seen = [name for name in roster if name in known]
+        absent = [name for name in seen if not known[name].is_connected]
+        if len(seen) - len(absent) < self._waiting.needed(len(seen)):
             self._say(f"Waiting for {listing(absent)}, to make up the quorum.")
             return None
-        if not work:
-            self._say(
-                " ".join(waits_for_contributors(record, roster, devices.known)) or "Waiting for photos."
-            )
-        is_settled = all(
-            name in ready or now - at >= _SECONDS_OF_GRACE for name, at in self._ready_at.items()
-        )
+        is_settled = all(name in idle or now - at >= _SECONDS_OF_GRACE for name, at in self._idle_at.items())
         return work if is_settled else None
-
-    def _offer(self, name: str) -> Offer:
-        device = self._devices.known[name]
-        if self._briefing.record.privacy.is_on:  # the device has applied the policy itself
-            return Offer(
-                int(device.report.offers), math.inf if device.report.offers else 0, False, device.missed
-            )
-        photos, waited = sum(device.report.waiting.values()), self._devices.waited(name)
-        return Offer(photos, waited, device.report.arriving > 0, device.missed)
 
     def _update(self, work: Work) -> None:
         update = self._briefing.new_update(work)
-        number, sites = update.version, sorted({*update.needed, *work.new})
+        policy = self._waiting.for_update(update.shares)
+        dispatcher = Dispatcher(self._clients, update.settings.fleet.members(), policy, self._display)
         self._brief(update)
-        self._say(f"Making version {number}, with {listing(sites) or 'no new photos'}.")
+        self._say(f"Making version {update.version}, with {listing(sorted(work.sites)) or 'no new photos'}.")
         try:
             self._briefing.check_update(self._briefing.record)
-            self._await_batches(update)
-            is_change = work.leaving or any(batch.classes for batch in update.batches.values())
-            version = self._make_version(update) if is_change else None
-            with self._folder.editing() as latest:
-                self._briefing.check_update(latest)
-                outcomes.record_outcome(latest, update, version, self._policy.keep)
-            if version:
-                say = self._display.note if version.outcome == "accepted" else self._display.warn
-                say(outcomes.describe(latest, number))
-                for warning in doubt_warnings(latest, version.batches):
-                    self._display.warn(warning)
-        except Abandoned as cause:
-            self._display.warn(f"Version {number} is put off, and none of it enters the model: {cause}")
-        self._count_misses(update)
+            self._await_batches(update, dispatcher)
+            is_change = (
+                work.leaving
+                or work.purpose == "edit classes"
+                or (work.purpose == "rebuild" and update.parent)
+            )
+            if is_change or any(batch.changes_model for batch in update.batches.values()):
+                self._make_version(update, dispatcher)
+            else:
+                self._record_outcome(update, None, None)
+        except PutOff as cause:
+            self._display.warn(
+                f"Version {update.version} is put off, and none of it enters the model: {cause}"
+            )
+        self._count_misses(update, dispatcher)
         self._brief(None)
 
-    def _await_batches(self, update: Update) -> None:
-        devices, end = self._devices, self._link.now() + _SECONDS_TO_HEAR + self._waiting.deadline
-        while unheard := {site for site in update.needed if not devices.has_reported(site)}:
+    def _await_batches(self, update: ServiceUpdate, dispatcher: Dispatcher) -> None:
+        """Wait for the clients to seal their batches, and note those in `update`."""
+        clients = self._clients
+        end = self._link.now() + _SECONDS_TO_HEAR + self._waiting.deadline
+        while unheard := {name for name in update.shares if not clients.has_joined(name)}:
             if self._link.now() >= end:
-                update.abandon_without(unheard, "sealing the batches")
-            self._link.pause(self._link.now() - devices.last_event)
-            devices.poll()
-        privacy = update.settings.privacy
-        for site, number in update.work.new.items():
-            if (earlier := self._briefing.record.batches.get(number)) and earlier.total:
-                update.batches[number] = earlier.model_copy(update={"state": "learnt", "reason": ""})
-                continue
-            report = devices.known[site].report
-            listed = dict.fromkeys(map(tidy, privacy.classes), 0) | (earlier.classes if earlier else {})
-            update.batches[number] = Batch(
-                site=site,
-                tier=update.settings.fleet.roster[site],
-                classes=listed if privacy.adds_noise else report.training,
-                held_out=report.held_out,
-                state="learnt",
-                is_forced=bool(earlier and earlier.is_forced),
+                dispatcher.go_on_without(unheard, "sealing the batches")
+            self._link.pause(self._link.now() - clients.last_event)
+            clients.poll()
+        reports = {name: clients.known[name].report for name in update.shares}
+        summaries = {name: report.sealed for name, report in reports.items() if report.sealed}
+        update.sealed = {name: summary.id for name, summary in summaries.items()}
+        for name, summary in summaries.items():  # before any sums, so that a restored client learns of them
+            self._briefing.copies.keep(name, reports[name], [summary.id])
+        is_secure = update.settings.privacy.secure_aggregation and update.work.purpose == "learn"
+        with self._folder.editing() as record:
+            self._briefing.check_update(record)
+            held = outcomes.hold_doubted(record, summaries)
+            update.batches = outcomes.number_batches(record, update.work, summaries)
+            brought = {
+                batch.site for batch in update.batches.values() if batch.changes_model or not is_secure
+            }
+            idle = update.shares.keys() - brought if update.work.purpose in ("learn", "erase") else set()
+            if not (is_secure and idle):
+                outcomes.list_as_sent(record, update.batches)
+        for number in held:
+            self._display.warn(
+                f"Batch {number} of {record.batches[number].site} is held. {record.batches[number].doubt}"
             )
-        if privacy.secure_aggregation:
-            self._form_totals(update)
-        elif privacy.adds_noise:
-            record_as_sent(self._folder, update.batches)
-
-    def _form_totals(self, update: Update) -> None:
-        """Say which batches go into which total. Every site was counted on, so an empty one ends it."""
-        if empty := {number: one.site for number, one in update.batches.items() if not one.classes}:
-            with self._folder.editing() as record:
-                for number in empty.keys() & record.batches.keys():
-                    outcomes.discard_as_corrected(record.batches[number])
-            self._resting |= dict.fromkeys(empty.values(), self._link.now() + _SECONDS_AFTER_MISS)
-            raise Abandoned(f"{listing(empty.values())} had no photo to train on after all.")
-        is_one_total = update.settings.privacy.adds_noise
-        for batch in update.batches.values() if update.settings.learner == "frozen" else ():
-            batch.total = min(
-                n for n, one in update.batches.items() if is_one_total or one.tier == batch.tier
-            )
+        if (
+            is_secure or not update.batches
+        ):  # a client that only announces photos would keep the server spinning
+            self._rest(idle - {record.batches[number].site for number in held}, _SECONDS_AFTER_MISS)
+        if is_secure and idle:
+            raise PutOff(f"{listing(sorted(idle))} had nothing for its total after all.")
 
     def _totals(self, batches: Mapping[int, Batch]) -> ServiceTotals:
         return ServiceTotals(self._folder, self._briefing.record.id, batches)
 
-    def _make_version(self, update: Update) -> Version:
-        folder, out = self._folder, self._folder.version(update.version)
-        dispatcher = UpdateDispatcher(
-            self._devices, self._waiting.deadline, update, self._totals(update.batches), self._display
-        )
-        source = UpdateClients(out, update, dispatcher, quiet := _ProgressOnly(self._display))
+    def _make_version(self, update: ServiceUpdate, dispatcher: Dispatcher) -> None:
+        out = self._folder.version(update.version)
+        quiet = _ProgressOnly(self._display)
+        clients = FleetClients(out, UpdateStart(update, dispatcher, self._totals(update.batches)), quiet)
+        record = self._briefing.record
+        learner = learner_for(update.settings)
+        kept = None
         try:
-            results = drive(update.settings, out, source, quiet)
-            is_judged = update.parent and not update.work.leaving
-            verdicts = source.judge(folder.version(update.parent), self._policy.margin) if is_judged else []
-            version = outcomes.decide(update, results, verdicts)
+            results = drive(learner, update.settings, out, clients, quiet)
+            judgement = None
+            if update.parent and update.work.purpose == "learn":
+                in_service = self._folder.version(update.parent)
+                judgement = judge_update(record, update, clients, in_service, out, self._policy.margin)
+                self._wait_for_judges(update, judgement, dispatcher)
+            version = outcomes.decide(update, results, judgement)
+            heard = dispatcher.answered - dispatcher.late
+            version.absent = [site for site in record.judges() if site not in heard and clients.clients_score]
             if version.outcome == "accepted":
                 build_patches(out, set(self._briefing.roster.values()), update.settings.plugins)
+                kept = outcomes.kept_version(record, update, judgement, dispatcher.answered)
+                kept.without_photos = learner.classes_without_photos(out)
+                version.classes -= len(kept.without_photos)
         except DrodError as error:
             self._link.online()  # raises if it is the link that failed
             if is_system_fault(error):
                 raise
-            return Version(parent=update.parent, outcome="refused", reason=" ".join(str(error).split()))
-        return version
+            version = Version(parent=update.parent, outcome="refused", reason=" ".join(str(error).split()))
+            kept = None
+            if update.work.purpose != "learn":  # no batch is set aside, so the same work is due again
+                self._rest(update.shares or [""], self._waiting.deadline)
+        self._record_outcome(update, version, kept)
 
-    def _count_misses(self, update: Update) -> None:
-        for name, device in self._devices.known.items():
-            if name in update.late:
-                device.missed += 1
-            elif name in update.joined:
-                device.missed = 0
-            if name in update.late & {*update.needed, *update.work.new}:
-                rest = min(_SECONDS_AFTER_MISS * 2 ** min(device.missed - 1, 20), self._waiting.deadline * 6)
-                self._resting[name] = self._link.now() + rest
-        for batch in update.batches.values():
-            if batch.is_empty:  # a site that only ever announces photos would keep the server spinning
-                self._resting[batch.site] = self._link.now() + _SECONDS_AFTER_MISS
-        late = sorted(update.late & self._devices.known.keys())
-        for warning in missed_warnings(self._briefing.record, self._devices.known, late):
+    def _wait_for_judges(self, update: ServiceUpdate, judgement: Judgement, dispatcher: Dispatcher) -> None:
+        """Put the update off if the gate lacked the images of clients that were away or late."""
+        absent = [
+            site
+            for site in judgement.unheard
+            if site in dispatcher.late or not self._clients.has_joined(site)
+        ]
+        if not absent or gate.refuses(judgement.verdicts) or outcomes.is_forced(update):
+            return
+        with self._folder.editing() as record:
+            self._briefing.check_update(record)
+            outcomes.await_judges(record, update, absent)
+        update.awaited = absent
+        raise PutOff(f"the gate cannot judge it without {listing(absent)}.")
+
+    def _record_outcome(self, update: ServiceUpdate, version: Version | None, kept: Kept | None) -> None:
+        with self._folder.editing() as record:
+            self._briefing.check_update(record)
+            outcomes.record_outcome(record, update, version, kept, self._policy.keep)
+        if version:
+            say = self._display.note if kept else self._display.warn
+            say(outcomes.describe(record, update.version))
+
+    def _rest(self, names: Iterable[str], seconds: float) -> None:
+        self._resting |= dict.fromkeys(names, self._link.now() + seconds)
+
+    def _count_misses(self, update: ServiceUpdate, dispatcher: Dispatcher) -> None:
+        """A client whose miss has put an update off rests, twice as long each time."""
+        for name, known in self._clients.known.items():
+            if name in dispatcher.late:
+                known.missed += 1
+            elif name in dispatcher.answered:
+                known.missed = 0
+            if name in dispatcher.late & {*update.shares, *update.awaited}:
+                rest = _SECONDS_AFTER_MISS * 2 ** min(known.missed - 1, 20)
+                self._rest([name], min(rest, self._waiting.deadline * 6))
+        late = sorted(dispatcher.late & self._clients.known.keys())
+        for warning in missed_warnings(self._briefing.record, self._clients.known, late):
             self._display.warn(warning)
 
-    def _brief(self, update: Update | None) -> None:
-        self._briefing.refresh()
-        self._briefing.update = update
-        self._devices.brief_again()
-        self._ready_at |= dict.fromkeys(self._devices.connected, self._link.now())
-        self._devices.files = self._briefing.encoders()
-        for revoked in self._devices.known.keys() - self._briefing.roster.keys():
-            del self._devices.known[revoked]
-        prune(self._folder, self._briefing.record)
-        self._totals({}).prune(self._briefing.record)
+    def _brief(self, update: ServiceUpdate | None) -> None:
+        """Have every client told of `update`, or that there is none, and delete what is no longer needed."""
+        briefing = self._briefing
+        briefing.refresh()
+        briefing.update = update
+        self._clients.greet_again()
+        self._clients.announce(None, self._folder.version(briefing.record.in_service))
+        self._idle_at |= dict.fromkeys(self._clients.connected, self._link.now())
+        for revoked in self._clients.known.keys() - briefing.roster.keys():
+            del self._clients.known[revoked]
+        prune(self._folder, briefing.record)
+        self._totals({}).prune(briefing.record)
+        briefing.copies.prune({batch.id for batch in briefing.record.batches.values()})
 
-    def _keep_up(self) -> None:
-        """Follow the commands, and keep the status current. It is called at every poll."""
-        if self._briefing.refresh():
-            if self._briefing.update:
-                self._briefing.check_update(self._briefing.record)
-            else:
-                self._brief(None)
-        content = self._activity.model_dump_json(exclude={"devices": {"__all__": {"last_contact"}}})
-        if content != self._written[0] or self._link.now() - self._written[1] >= _SECONDS_BETWEEN_WRITES:
+    def _on_poll(self) -> None:
+        """Follow the commands that have changed the record or the roster."""
+        has_changed = self._briefing.refresh()
+        if self._briefing.update:
+            self._briefing.check_update(self._briefing.record)
+        elif has_changed:
+            self._brief(None)
+        self._write_status()
+
+    def _write_status(self) -> None:
+        status = self._activity.to_json(with_times=False)
+        if status != self._written_status or self._link.now() - self._written_at >= _SECONDS_BETWEEN_WRITES:
             self._activity.write(self._folder.path)
-            self._written = content, self._link.now()
+            self._written_status = status
+            self._written_at = self._link.now()
 
     def _say(self, doing: str) -> None:
         if doing != self._activity.doing:

@@ -1,18 +1,17 @@
 """What `drod fleet status`, the page and the metrics show. It is read from files, so no server need run."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from pydantic import BaseModel
 
-from drod._utils.errors import DrodError, listing
+from drod._utils.errors import DrodError
 from drod._utils.files import locked
-from drod.fleet.service.activity import Device, read_activity
-from drod.fleet.service.commands import removal_obstacle
-from drod.fleet.service.policy import MISSES_IN_A_ROW
+from drod.fleet.server_app.client_manager import KnownClient
+from drod.fleet.service import advice
+from drod.fleet.service.activity import read_activity
 from drod.fleet.service.record import LOCK_FILE, Batch, ServiceFolder, ServiceRecord, Version
-from drod.results.labels import counted
+from drod.results.schema import read_results
 
 PRIVATE_COUNTS = ("waiting", "learnt", "set_aside", "unusable")
 
@@ -34,7 +33,16 @@ class DeviceStatus(BaseModel):
     missed: int
     """How many updates in a row it has missed a deadline in."""
     offers: bool = False
-    """Under privacy: whether it has enough photos for an update."""
+    """Whether it has photos for an update: under privacy, enough of them."""
+
+    erasure_waits: bool = False
+    holds_withdrawn: bool = False
+    """Whether its model was rolled back, or has photos that were forgotten or removed."""
+
+
+class NextStep(BaseModel):
+    reason: str
+    command: str
 
 
 class Status(BaseModel):
@@ -50,28 +58,30 @@ class Status(BaseModel):
     batches: dict[int, Batch]
     warnings: list[str]
     is_private: bool = False
+    notes: list[str] = []
+    next_steps: list[NextStep] = []
+    classes: list[str] = []
+    """Those that the version in service can answer with."""
+
+    classes_without_photos: list[str] = []
+    former_names: dict[str, str | None] = {}
+    """Each with the present name of its class, or None if that is retired."""
+
+    owed_erasure: list[str] = []
+    """The sites whose forgotten photos a restore may have put back in the version in service."""
 
 
 def read_status(folder: ServiceFolder) -> Status:
-    record, activity, is_running = folder.read(), read_activity(folder.path), _is_running(folder)
+    record = folder.read()
+    activity = read_activity(folder.path)
+    is_running = _is_running(folder)
     roster = record.roster()
-    known = {name: activity.devices.get(name, Device()) for name in roster}
-    warnings = [f"{name} cannot join. {device.fault}" for name, device in known.items() if device.fault]
-    warnings += [
-        f"{name} has {counted(count, 'file')} that it cannot read, or that lack a class. Its log names them."
-        for name, device in known.items()
-        if (count := device.report.unusable)
-    ]
-    warnings += missed_warnings(
-        record, known, [n for n, one in known.items() if one.missed >= MISSES_IN_A_ROW]
-    )
-    # Only while a rollback could still undo it, so that the warning does not stand for ever.
-    recent = (
-        n for n, one in record.batches.items() if one.is_in_model and one.version in list(record.kept)[1:]
-    )
-    warnings += doubt_warnings(record, recent)
-    if obstacle := removal_obstacle(record, roster):
-        warnings.append(obstacle)
+    known = {name: activity.devices.get(name, KnownClient()) for name in roster}
+    classes: tuple[str, ...] = ()
+    with suppress(DrodError):  # there is no version yet, or it has just been replaced
+        classes = read_results(folder.version(record.in_service)).classes
+    without_photos = record.kept[record.in_service].without_photos if record.kept else []
+    steps = advice.next_steps(record, roster, known, str(folder.path.absolute()))
     return Status(
         is_running=is_running,
         doing=activity.doing if is_running else "The server is not running.",
@@ -80,74 +90,38 @@ def read_status(folder: ServiceFolder) -> Status:
         devices=[_device(name, tier, known[name], record, is_running) for name, tier in roster.items()],
         versions=record.versions,
         batches=record.batches,
-        warnings=warnings,
+        warnings=list(advice.warnings(record, roster, known)),
         is_private=record.privacy.is_on,
+        notes=list(advice.notes(record, known)),
+        next_steps=[NextStep(**step._asdict()) for step in steps],
+        classes=sorted(set(classes) - set(without_photos)),
+        classes_without_photos=sorted(without_photos),
+        former_names=record.memo.aliases,
+        owed_erasure=[site for site in record.owed if site in roster],
     )
 
 
-def waits_for_contributors(
-    record: ServiceRecord, roster: Mapping[str, int], devices: Mapping[str, Device]
-) -> Iterator[str]:
-    """Under secure aggregation, a sentence for each total or tier that has too few sites."""
-    for number, batch in record.batches.items():
-        if batch.state == "to retry" and batch.total == number:
-            sites = sorted(one.site for one in record.summed_with(number).values())
-            if absent := [site for site in sites if not (site in devices and devices[site].is_connected)]:
-                yield (
-                    f"Batch {number} and the others in its total wait for {listing(absent)}, to open and "
-                    "judge it. If they will not return, try drod fleet retry --force, or else discard."
-                )
-    having = {name for name, device in devices.items() if device.report.offers and device.is_connected}
-    having |= {one.site for one in record.batches.values() if one.state == "to retry" and not one.total}
-    minimum = record.privacy.min_clients if record.privacy.secure_aggregation else 0
-    for tier, enrolled in sorted(Counter(roster.values()).items()):
-        if 0 < len(ready := sorted(name for name in having if roster.get(name) == tier)) < minimum:
-            way_out = f" That tier has only {enrolled}, so enrol more in it." if enrolled < minimum else ""
-            yield (
-                f"An update waits for more contributors: a secure total takes {minimum} sites of tier "
-                f"{tier}, and so far it has the photos of {listing(ready)}.{way_out}"
-            )
-
-
-def doubt_warnings(record: ServiceRecord, numbers: Iterable[int]) -> list[str]:
-    batches = ((number, record.batches[number]) for number in numbers)
-    return [f"Batch {n} of {one.site} is in doubt. {one.doubt}" for n, one in batches if one.doubt]
-
-
-def missed_warnings(
-    record: ServiceRecord, devices: Mapping[str, Device], late: Collection[str]
-) -> Iterator[str]:
-    """Names each `late` device, with the classes that no other has."""
-    held = {name: {*device.report.waiting, *device.report.training} for name, device in devices.items()}
-    for batch in record.batches.values():
-        if batch.site in held and batch.state not in ("set aside", "discarded"):
-            held[batch.site] |= batch.classes.keys()
-    for name in late:
-        elsewhere = {one.casefold() for other, classes in held.items() if other != name for one in classes}
-        own = sorted(one for one in held[name] if one.casefold() not in elsewhere)
-        missed = devices[name].missed
-        text = f"{name} has missed a deadline{f' in {missed} updates in a row' if missed > 1 else ''}."
-        if own:
-            text += f" It is the only holder of {listing(own)}. Raise --deadline, or check that device."
-        yield text
-
-
-def _device(name: str, tier: int, device: Device, record: ServiceRecord, is_running: bool) -> DeviceStatus:
-    report, batches = device.report, record.batches_of(name)
-    aside = {n: one.photos for n, one in batches.items() if one.state in ("set aside", "to retry")}
-    sealed = sum(report.training.values()) + report.held_out
+def _device(
+    name: str, tier: int, device: KnownClient, record: ServiceRecord, is_running: bool
+) -> DeviceStatus:
+    report = device.report
+    batches = record.batches_of(name)
+    aside = {number: batch.photos for number, batch in batches.items() if batch.is_pending}
+    learnt = sum(batch.photos for batch in batches.values() if batch.is_in_model)
     status = DeviceStatus(
         name=name,
         tier=tier,
         is_connected=is_running and device.is_connected,
         last_contact=datetime.fromtimestamp(round(device.last_contact), UTC) if device.last_contact else None,
         version=report.version or None,
-        waiting=sum(report.waiting.values()) + (0 if report.sealed in batches else sealed),
-        learnt=sum(batch.photos for batch in batches.values() if batch.is_in_model),
+        waiting=sum(report.waiting.values()),
+        learnt=learnt if report.learnt is None else report.learnt,
         set_aside=sum(report.set_aside.get(number, photos) for number, photos in aside.items()),
         unusable=report.unusable,
         missed=device.missed,
-        offers=report.offers,
+        offers=bool(report.ready),
+        erasure_waits=bool(report.erasing) or "erasures" in report.waits,
+        holds_withdrawn=advice.holds_withdrawn(record, device),
     )
     return status.model_copy(update=dict.fromkeys(PRIVATE_COUNTS)) if record.privacy.is_on else status
 

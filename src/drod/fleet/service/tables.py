@@ -4,11 +4,13 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from drod._utils.errors import listing
-from drod.fleet.service.record import Version
+from drod.fleet.service.record import Batch, TierScore, Version
 from drod.fleet.service.status import DeviceStatus, Status
 from drod.results.labels import counted
+from drod.runs.client_folder import REVIEW_FOLDER
 
 LATEST_SHOWN = 10
+_COMPARED = 5
 
 _NONE = "–"
 
@@ -26,71 +28,139 @@ def headline(status: Status) -> str:
 
 
 def summary(status: Status) -> str:
+    doing = [status.doing, *status.notes]
     if not status.version:
-        return status.doing
-    version, earlier = status.versions[status.version], status.kept[:-1]
+        return " ".join(doing)
+    version = status.versions[status.version]
+    earlier = status.kept[:-1]
     back = f" A rollback can return to {listing(earlier)}." if earlier else ""
     classes = counted(version.classes, "class")
-    return f"It knows {classes}, and dates from {_date(version.time)}.{back} {status.doing}"
+    return " ".join([f"It knows {classes}, and dates from {_date(version.time)}.{back}", *doing])
 
 
 def status_tables(status: Status) -> list[StatusTable]:
     """Those that have a row."""
-    tables = (_devices(status), _set_aside(status), _accuracy(status), _by_site(status), _decisions(status))
+    tables = (
+        _devices(status),
+        _pending(status),
+        _classes(status),
+        _comparisons(status),
+        _accuracy(status),
+        _by_site(status),
+        _decisions(status),
+    )
     return [table for table in tables if table.rows]
 
 
 def _devices(status: Status) -> StatusTable:
     rows = [
         [
-            one.name,
-            _contact(one),
-            *(str(one.tier), str(one.version or _NONE)),
+            client.name,
+            _contact(client),
+            *(str(client.tier), f"{client.version or _NONE}{', withdrawn' * client.holds_withdrawn}"),
             *(
-                ["yes" if one.offers else "no"]
+                ["yes" if client.offers else "no"]
                 if status.is_private
-                else [f"{one.waiting:,}", f"{one.learnt:,}"]
+                else [f"{client.waiting:,}", f"{client.learnt:,}"]
             ),
         ]
-        for one in status.devices
+        for client in status.devices
     ]
-    counts, caption = ["Waiting", "Learnt"], "Photos are counted as of the last contact."
+    counts = ["Waiting", "Learnt"]
+    caption = "Photos are counted as of the last contact."
     if status.is_private:
-        counts, caption = (
-            ["Has photos"],
-            "Under privacy, sites keep their counts and their accuracy to themselves.",
-        )
-    return StatusTable("Devices", caption, ["Device", "Last contact", "Tier", "Version", *counts], rows, 2)
+        counts = ["Has photos"]
+        caption = "Under privacy, sites keep their counts and their accuracy to themselves."
+    return StatusTable("Devices", caption, ["Device", "Contact", "Tier", "Version", *counts], rows, 2)
 
 
-def _set_aside(status: Status) -> StatusTable:
+def steps_table(status: Status) -> StatusTable:
+    rows = [[step.reason, step.command] for step in status.next_steps]
+    return StatusTable("Next steps", "Run a command on the server.", ["Aim", "Command"], rows, 2)
+
+
+def _pending(status: Status) -> StatusTable:
+    def text(number: int, batch: Batch) -> str:
+        came = f", from {_date(batch.time)}" if batch.time else ""
+        classes = f" Classes: {listing(batch.classes)}." if batch.classes else ""
+        is_listed = batch.state in ("held", "set aside")
+        files = f" In that client's folder, {REVIEW_FOLDER}/batch-{number}.txt lists the files." * is_listed
+        return f"{batch.state.capitalize()}: {batch.contents()}{came}. {batch.reason}{classes}{files}"
+
     rows = [
-        [str(number), f"{batch.contents()}, {batch.state}. {batch.reason}"]
+        [str(number), text(number, batch)]
         for number, batch in reversed(status.batches.items())
-        if batch.state not in ("learnt", "discarded")
+        if batch.is_pending or batch.state == "to remove"
     ]
-    caption = "To deal with one that is set aside, give its number to drod fleet retry or discard."
-    return StatusTable("Batches set aside or pending", caption, ["Batch", "State"], rows, 2)
+    caption = "A photo that is moved to another class leaves its batch, and is learnt with no command."
+    return StatusTable("Batches that wait", caption, ["Batch", "State"], rows, 2)
+
+
+def _classes(status: Status) -> StatusTable:
+    former = status.former_names.items()
+    kinds = {
+        "Known": status.classes,
+        "No photos left": status.classes_without_photos,
+        "Renamed": [f"{old} → {new}" for old, new in former if new],
+        "Retired": [old for old, new in former if not new],
+    }
+    rows = [[kind, ", ".join(names)] for kind, names in kinds.items() if names]
+    return StatusTable("Classes", "Folders with former names go on working.", ["Kind", "Names"], rows, 2)
+
+
+def _comparisons(status: Status) -> StatusTable:
+    judged = [(number, version) for number, version in _latest(status) if version.gate][:_COMPARED]
+    rows = [
+        [
+            str(number),
+            str(version.parent),
+            str(tier),
+            f"{old.images:,}",
+            _percent(old.before),
+            _percent(old.after),
+        ]
+        for number, version in judged
+        for tier, verdict in enumerate(version.gate)
+        for old in verdict.comparisons[:1]
+    ]
+    caption = (
+        "Accuracy in percent, of both versions on the same held-out images, among the older one's classes."
+    )
+    headers = ["Version", "Against", "Tier", "Images", "Before", "After"]
+    return StatusTable("Versions on the same images", caption, headers, rows)
 
 
 def _accuracy(status: Status) -> StatusTable:
+    def score(tier: TierScore) -> str:
+        return _NONE if tier.accuracy is None else f"{tier.accuracy:.1f} ({tier.images:,})"
+
     scored = [(number, version) for number, version in _latest(status) if version.tiers]
     rows = [
-        [str(number), version.outcome, *(_percent(tier.accuracy) for tier in version.tiers)]
+        [
+            f"{number}{f', without {listing(version.absent)}' * bool(version.absent)}",
+            *map(score, version.tiers),
+        ]
         for number, version in scored
+        if version.outcome == "accepted"
     ]
     tiers = [f"Tier {tier}" for tier in range(len(scored[0][1].tiers) if scored else 0)]
-    caption = "In percent of the images that were held out by then, so a later version faces more classes."
-    return StatusTable("Accuracy by tier", caption, ["Version", "Outcome", *tiers], rows, 2)
+    caption = (
+        "In percent, of so many held-out images. The images differ between versions, so rows do not compare."
+    )
+    return StatusTable("Accuracy by tier", caption, ["Version", *tiers], rows)
 
 
 def _by_site(status: Status) -> StatusTable:
-    served = [(n, one) for n, one in _latest(status) if one.outcome == "accepted"][:4]
+    served = [(n, version) for n, version in _latest(status) if version.outcome == "accepted"][:4]
     rows = [
-        [device.name, str(tier), *(_percent(one.tiers[tier].by_site.get(device.name)) for _, one in served)]
+        [
+            device.name,
+            str(tier),
+            *(_percent(version.tiers[tier].by_site.get(device.name)) for _, version in served),
+        ]
         for device in status.devices
         for tier in range(len(served[0][1].tiers) if served else 0)
-        if any(device.name in one.tiers[tier].by_site for _, one in served)
+        if any(device.name in version.tiers[tier].by_site for _, version in served)
     ]
     caption = "Each site scores its own tier and the smaller ones, on its own held-out images."
     return StatusTable("Accuracy by site", caption, ["Site", "Tier", *(f"v{n}" for n, _ in served)], rows)
@@ -114,7 +184,7 @@ def _latest(status: Status) -> list[tuple[int, Version]]:
 def _contact(device: DeviceStatus) -> str:
     if device.is_connected:
         return "connected"
-    return _date(device.last_contact) if device.last_contact else "never"
+    return f"away since {_date(device.last_contact)}" if device.last_contact else "never"
 
 
 def _date(moment: datetime) -> str:

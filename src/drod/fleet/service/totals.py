@@ -1,55 +1,48 @@
-"""A service's secure totals of frozen sums. Each outlasts its update, since no client sends it again."""
+"""A service's secure totals of photos. Each outlasts its update, so that a retry need not ask again."""
 
 from collections.abc import Mapping
-from typing import Literal
 
-from drod.fleet.server_app.totals import SecureTotal, TotalStore
+from drod.fleet.server_app.totals import StoredTotal, TotalFiles
 from drod.fleet.service.record import Batch, ServiceFolder, ServiceRecord
 
-TotalState = Literal["not summed", "masked", "opened"]
 
-
-class ServiceTotals(TotalStore):
-    """Other sums are not kept: an update that is cut short is made anew, under another name."""
+class ServiceTotals:
+    """The `Totals` of an update. Other sums are not kept: an update that is cut short is made anew."""
 
     def __init__(self, service: ServiceFolder, service_id: str, batches: Mapping[int, Batch]) -> None:
         """`batches` are those of the update under way."""
-        super().__init__(service.path / "totals")
-        self._service, self._prefix, self._batches = service, f"{service_id}-", batches
+        self._files = TotalFiles(service.path / "totals")
+        self._prefix = f"{service_id}-"
+        self._batches = batches
 
-    def photos_id(self, usual: str, tier: int | None) -> str:
-        own = (f"{self._prefix}{one.total}" for one in self._batches.values() if tier in (None, one.tier))
-        return next(own, usual)
+    def name_of_photos(self, usual: str, tier: int | None) -> str:
+        own = (batch for batch in self._batches.values() if batch.total and tier in (None, batch.tier))
+        return next((self._name(batch.total) for batch in own), usual)
 
-    def write(self, name: str, total: SecureTotal) -> None:
-        if name.startswith(self._prefix):
-            super().write(name, total)
-            number = int(name.removeprefix(self._prefix))
-            record_as_sent(self._service, {n: one for n, one in self._batches.items() if one.total == number})
+    def read(self, name: str) -> StoredTotal | None:
+        return self._files.read(name)
+
+    def write(self, name: str, stored: StoredTotal) -> None:
+        if stored.total.arrays and name.startswith(self._prefix):
+            self._files.write(name, stored)
+        else:  # one that could not be opened is asked for again, of the same clients
+            self._files.path(name).unlink(missing_ok=True)
 
     def forget_before(self, elapsed: int) -> None:
         """`prune` goes by the record."""
 
-    def state(self, number: int) -> TotalState:
-        if not self.path(name := f"{self._prefix}{number}").exists():
-            return "not summed"
-        return "masked" if self.is_masked(name) else "opened"
+    def is_stored(self, total: int) -> bool:
+        return self._files.path(self._name(total)).exists()
 
     def prune(self, record: ServiceRecord) -> None:
-        """Keep those that a retry or a rollback can need. One that the record lacks was never unmasked."""
-        oldest = min(record.kept, default=0)
+        """Keep those that a retry or a rollback can need."""
         needed = {
-            self.path(f"{self._prefix}{one.total}")
-            for one in record.batches.values()
-            if one.state != "discarded" and not (one.is_in_model and one.version <= oldest)
+            self._files.path(self._name(batch.total))
+            for batch in record.batches.values()
+            if batch.is_pending or (batch.is_in_model and not record.is_settled(batch))
         }
-        for path in set(self.folder.glob("*")) - needed:
+        for path in set(self._files.folder.glob("*")) - needed:
             path.unlink()
 
-
-def record_as_sent(service: ServiceFolder, batches: Mapping[int, Batch]) -> None:
-    """From now on their photos never wait again, whatever becomes of the update."""
-    with service.editing() as record:
-        for number, batch in batches.items():
-            cut_short = {"state": "to retry", "reason": "Its update has not ended."}
-            record.batches.setdefault(number, batch.model_copy(update=cut_short))
+    def _name(self, total: int) -> str:
+        return f"{self._prefix}{total}"

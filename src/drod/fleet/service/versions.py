@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from drod._utils.errors import DrodError, listing
-from drod._utils.files import remove_partial_files
+from drod._utils.files import make_private_folder, remove_partial_files, sync_tree
 from drod.fleet.folders.reading import ServerFolder
 from drod.fleet.model_patch import make_patch
 from drod.fleet.server_app.record import read_record
@@ -21,13 +21,12 @@ from drod.fleet.service.record import (
     TierScore,
     Version,
 )
-from drod.fleet.wire import Arrays
-from drod.frozen.features import encoder_file
+from drod.learners import open_model
+from drod.privacy.fixed_point import Arrays
 from drod.results.schema import Results, read_results
-from drod.runs import CHECKPOINT_FILE, CONFIG_FILE, ENCODERS_FOLDER
+from drod.runs import CHECKPOINT_FILE, CONFIG_FILE
 from drod.runs.array_file import read_arrays, read_header, write_arrays
 from drod.runs.extension.settings import check_outside, check_unchanged, privacy_changes
-from drod.runs.frozen_files import kept_encoders
 from drod.settings import Settings, load_settings
 
 PATCH_FORMAT = 1
@@ -50,17 +49,20 @@ def open_service(folder: ServiceFolder, home: ServerFolder, settings: Settings, 
         if extend:
             _check_start(folder, settings, extend)
         folder.write(record)
+    make_private_folder(folder.path)
     with folder.editing() as record:
         record.server = str(home.path.resolve())
         if extend and not record.versions:
             _start_from(folder, record, settings, extend)
         if record.in_service:
             _check_settings(folder.version(record.in_service), settings)
+            _note_first_version(record, read_results(folder.version(record.in_service)))
         if record.batches and (changes := privacy_changes(record.privacy, settings.privacy)):
             raise DrodError(
                 f"A service cannot change {listing(changes)}. Start a new one, with another --out."
             )
-        record.learner, record.privacy = settings.learner, settings.privacy
+        record.learner = settings.learner
+        record.privacy = settings.privacy
     folder.point_from(home.path)
 
 
@@ -79,14 +81,14 @@ def build_patches(run: Path, tiers: Iterable[int], plugins: Iterable[str]) -> No
     """Build the `model.onnx` of those `tiers` of a version that lack it. Each is checked against its tier."""
     if not (missing := [tier for tier in tiers if not _patch_file(run, tier).exists()]):
         return
-    encoders = [encoder_file(run / ENCODERS_FOLDER, one) for one in kept_encoders(run)]
+    model = open_model(run)
     with tempfile.TemporaryDirectory(dir=run) as scratch:
-        if encoders:
+        if model.encoder_files(0):
             export_here(run, Path(scratch), missing)
         else:
             export_in_child(run, Path(scratch), missing, plugins)
         for tier in missing:
-            patch = make_patch(Path(scratch, f"{tier}.onnx").read_bytes(), encoders[tier:])
+            patch = make_patch(Path(scratch, f"{tier}.onnx").read_bytes(), model.encoder_files(tier))
             write_arrays(_patch_file(run, tier), PATCH_FORMAT, {}, patch)
 
 
@@ -100,6 +102,13 @@ def prune(folder: ServiceFolder, record: ServiceRecord) -> None:
     for path in folder.version(1).parent.glob("[0-9]*"):
         if path.name.isdecimal() and int(path.name) not in record.kept:
             shutil.rmtree(path)
+
+
+def _note_first_version(record: ServiceRecord, results: Results) -> None:
+    """Keep, before any class is edited, what the clients' earlier files leave unsaid."""
+    if not (record.first_classes or record.memo.edits):
+        record.first_classes = list(results.classes)
+        record.inherited_tiers = dict(results.config.fleet.roster) if record.inherited else {}
 
 
 def _patch_file(run: Path, tier: int) -> Path:
@@ -122,10 +131,12 @@ def _check_start(folder: ServiceFolder, settings: Settings, run: Path) -> list[s
 
 
 def _start_from(folder: ServiceFolder, record: ServiceRecord, settings: Settings, run: Path) -> None:
-    record.inherited, results = _check_start(folder, settings, run), read_results(run)
+    record.inherited = _check_start(folder, settings, run)
+    results = read_results(run)
     record.inherited_batches = read_header(run / CHECKPOINT_FILE).get("accepted", {})
     prune(folder, record)
     shutil.copytree(run, folder.version(1))
+    sync_tree(folder.version(1))
     record.kept[1] = Kept()
     record.add_version(
         Version(

@@ -7,6 +7,7 @@ from drod.methods.continual.bic import BiC
 from drod.methods.continual.derpp import DerPP
 from drod.methods.continual.er import ER
 from drod.methods.continual.er_ace import ErAce
+from drod.methods.continual.er_lda import ErLda
 from drod.methods.continual.ewc import EWC
 from drod.methods.continual.feature_distill import FeatureDistill
 from drod.methods.continual.finetune import Finetune
@@ -24,6 +25,7 @@ CONTINUAL_METHODS = Registry(
         "bic": BiC,
         "ewc": EWC,
         "er_ace": ErAce,
+        "er_lda": ErLda,
         "lwf": LwF,
         "icarl": ICaRL,
         "feature_distill": FeatureDistill,

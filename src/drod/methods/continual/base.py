@@ -39,6 +39,8 @@ class Continual(Method):
     """Whether a reservoir keeps the logits that the client's own tier gave an image on admission."""
     distils: ClassVar[bool] = False
     """Whether clients get their tier of the previous task's final model as a teacher."""
+    imitates_start: ClassVar[bool] = False
+    """Whether clients of tier 0 get the pretrained network as a teacher, if they can run all of it."""
     pools_tasks: ClassVar[bool] = False
     """Whether all tasks are trained at once, in as many rounds and steps as they would take in turn."""
     averages_answers: ClassVar[bool] = False

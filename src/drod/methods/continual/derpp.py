@@ -16,7 +16,7 @@ class DerPP(Continual):
     """The weight of the squared error to stored logits."""
     beta: NonNegative = 0.5
     """The weight of the cross-entropy on a second, independent draw."""
-    one_pass: bool | None = None
+    one_pass: bool = False
     """Whether new and replayed images go through BatchNorm together, as they do under ER."""
 
     buffer = "reservoir"

@@ -1,39 +1,73 @@
 """One tier's budget: its target cost, and the shapes that a geometry may choose from."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
+from drod.methods.geometry.rounding import round_widths
 from drod.nn.backbones import Backbone
-from drod.nn.shape import Cost, Shape
+from drod.nn.shape import TOLERANCE, Cost, Shape
 
-TOLERANCE = 0.005
-"""A tier is matched when its cost is this near its target."""
+_BISECTIONS = 40
+# A second cost that misses by more than this on the curve could be met only by leaving the curve.
+_SECOND_COST_REACH = 0.08
+
+_PAPERS_NETWORK = ("resnet18", "small")
+_PAPERS_LEEWAY = 0.05
 
 
 @dataclass(frozen=True)
 class Allowance:
+    """What `Geometry.cut` gets for one tier. Most geometries return `allowance.fit(allowance.widest())`,
+    with arguments of their own.
+    """
+
     network: Backbone
+    """The whole network. `network.full` is its shape, and `network.cost(shape)` prices any other."""
     budget: float
+    """The tier's entry in `fleet.budgets`, above 0 and at most 1."""
     theta: float
+    """The setting `method.theta`, which a geometry may ignore."""
     match: Literal["flops", "params"]
+    """Which of the `target`'s two costs the tier must meet."""
     limit: Shape
-    """The next larger tier, which must contain this one."""
+    """The next larger tier, which must contain this one. For the largest tier it is the whole network."""
     inner_exits: tuple[int, ...] = ()
+    """The depths of the smaller tiers' classifiers, which this tier holds and pays for."""
 
     @cached_property
     def width_slice(self) -> Shape:
-        """The whole network at √budget of its width."""
+        """The whole network, narrowed evenly until it costs the target."""
+        return self._at_root_of_budget if self._follows_paper else self.fit(self.widest())
+
+    @cached_property
+    def target(self) -> Cost:
+        """The budget's share of the full network's cost."""
+        if self._follows_paper:
+            return self.network.cost(self._at_root_of_budget)
+        return self._share
+
+    @cached_property
+    def _share(self) -> Cost:
+        return Cost(*(max(1, round(self.budget * whole)) for whole in self.network.cost(self.network.full)))
+
+    @cached_property
+    def _follows_paper(self) -> bool:
+        """Whether the target is the paper's: on its network, the cost at √budget of the width."""
+        if self.budget == 1:
+            return True
+        if (self.network.name, self.network.stem) != _PAPERS_NETWORK:
+            return False
+        return abs(self.network.cost(self._at_root_of_budget).macs / self._share.macs - 1) <= _PAPERS_LEEWAY
+
+    @cached_property
+    def _at_root_of_budget(self) -> Shape:
         full, ratio = self.network.full, self.budget**0.5
         stream, hidden = (
             tuple(max(1, round(ratio * width)) for width in widths) for widths in (full.stream, full.hidden)
         )
         return replace(full, stream=stream, hidden=hidden)
-
-    @cached_property
-    def target(self) -> Cost:
-        return self.network.cost(self.width_slice)
 
     def misses(self, shape: Shape) -> tuple[float, float]:
         """How far `shape` is above the target, as a share of it: on the matched cost, then the other."""
@@ -58,6 +92,54 @@ class Allowance:
 
         With `both_costs`, the cost that is not matched is met as well where the curve passes near it.
         """
-        from drod.methods.geometry.drod import solve  # which imports this module
+        return _solve(self, widest, theta, both_costs)
 
-        return solve(self, widest, theta, both_costs)
+
+def ratios(rho: float, theta: float) -> tuple[float, float]:
+    """The stream's ratio s = ρ^((1−θ)/2) and the branch's ratio b = ρ^θ."""
+    return rho ** ((1 - theta) / 2), rho**theta
+
+
+def _solve(allowance: Allowance, widest: Shape, theta: float, both_costs: bool) -> Shape:
+    """The shape on the curve, within `widest`, whose counted cost meets the allowance's target.
+
+    b·s² leaves out the stem, the projections and the head, so ρ is found by bisection on the counted cost.
+    """
+    full = allowance.network.full
+    carriers = allowance.network.without_shortcut
+    limits, stages = widest.stream + widest.hidden, len(full.stream)
+
+    def on_curve(rho: float, scale: float = 1.0) -> list[float]:
+        s, b = ratios(rho, theta)
+        s *= scale
+        hidden = [s * width * (1 if block in carriers else b) for block, width in enumerate(full.hidden)]
+        ideal = [s * width for width in full.stream] + hidden
+        return [min(max(width, 1), limit) for width, limit in zip(ideal, limits, strict=True)]
+
+    def as_shape(widths: list[Any]) -> Shape:
+        return replace(widest, stream=tuple(widths[:stages]), hidden=tuple(widths[stages:]))
+
+    def misses(widths: list[Any]) -> tuple[float, float]:
+        return allowance.misses(as_shape(widths))
+
+    rho = _largest(lambda rho: misses(on_curve(rho))[0] <= 0)
+    # Near θ = 1 the stream alone can cost more than a small budget, and then it has to narrow too.
+    scale = _largest(lambda scale: misses(on_curve(rho, scale))[0] <= 0)
+    ideal = on_curve(rho, scale)
+    costs = 2 if both_costs and abs(misses(ideal)[1]) < _SECOND_COST_REACH else 1
+
+    def errors(widths: list[int]) -> list[float]:
+        return [abs(miss) / TOLERANCE for miss in misses(widths)[:costs]]
+
+    return as_shape(round_widths(ideal, limits, stages, errors))
+
+
+def _largest(affordable: Callable[[float], bool]) -> float:
+    """The largest affordable value in (0, 1], or nearly 0 if there is none."""
+    if affordable(1.0):
+        return 1.0
+    low, high = 0.0, 1.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if affordable(middle) else (low, middle)
+    return high

@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import drod
 from drod._utils.errors import DrodError, listing
-from drod.methods.geometry import TOLERANCE
 from drod.methods.plugins.definitions import is_shipped
 from drod.methods.plugins.loading import note_registered
 from drod.nn.backbones import BACKBONES, CLASSES, Backbone, Layout
@@ -22,7 +21,7 @@ from drod.nn.backbones.base import Role
 from drod.nn.engine import TorchKernels
 from drod.nn.ladder import Ladder
 from drod.nn.layers import NORM_EPS, NORM_MOMENTUM, TrainMode
-from drod.nn.shape import Shape
+from drod.nn.shape import TOLERANCE, Shape
 
 _LIBRARIES = tuple(str(Path(package.__file__ or "").parent) for package in (drod, torch))
 _IMAGES = 2

@@ -15,7 +15,6 @@ from drod.methods.server_rules import ServerRule
 from drod.nn.backbones import Layout
 from drod.nn.slicing import Selection
 from drod.nn.tensors import Tensors
-from drod.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,15 @@ class Assignment:
     """What the server knows when it picks one tier's weights for a round."""
 
     layout: Layout
+    """The tier's layers. `layout.widths` has the number of channels to pick in each group."""
     budget: float
     global_layout: Layout
+    """The largest tier's layers, whose channels are picked from."""
     weights: Mapping[str, Tensor]
+    """The global weights. Do not change them."""
     clock: Clock
     rng: np.random.Generator
+    """Seeded by the round, and alike for all tiers."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +66,15 @@ class Scheme(Method):
     replayable: ClassVar[bool] = False
     """Whether `loss` reads only tensors and tiers, so that a step can be captured as a CUDA graph."""
 
-    def check(self, settings: Settings) -> None:
-        """Raise `DrodError` if the scheme has no meaning under these settings."""
-
-    def check_settings(self, settings: Settings) -> None:
-        self.check(settings)
-
     def geometry(self, chosen: Geometry) -> Geometry:
+        """The geometry that shapes the tiers, given the one that `method.geometry` names."""
         return chosen
 
     def server_rule(self, chosen: ServerRule) -> ServerRule:
+        """The rule that merges the updates, given the one that `method.server` names.
+
+        A scheme may wrap or replace that rule, or refuse it with a `DrodError`.
+        """
         return chosen
 
     def recalibrates(self) -> bool:
@@ -84,15 +86,29 @@ class Scheme(Method):
         return False
 
     def select(self, assignment: Assignment) -> Selection:
+        """The global weights that one tier's clients get in this round. Runs on the server.
+
+        The default is the first channels of each layer. A scheme that `trains_smaller_tiers` must keep it.
+        """
         return Selection(assignment.layout)
 
     def draw_tiers(
         self, own: int, budgets: tuple[float, ...], steps: int, rng: np.random.Generator
     ) -> list[int]:
+        """The tier to train in each of a client's `steps` in this round. Runs on a client of tier `own`.
+
+        `budgets` has each tier's budget, largest first. Only a scheme that `trains_smaller_tiers` may draw
+        a tier after `own`. The default is `own` in every step.
+        """
         return [own] * steps
 
     def loss(self, step: Step) -> Tensor:
+        """The scalar that a step minimises. The default sums the objective over the drawn tier's exits."""
         return torch.stack([step.objective(logits) for logits in step.exits(step.drawn)]).sum()
 
     def adjust_gradients(self, gradients: Tensors, weights: Tensors, selection: Selection) -> None:
-        """Change `gradients` in place before the optimiser sees them."""
+        """Change `gradients` in place before the optimiser sees them.
+
+        `gradients` and `weights` are by name, at the sizes of the largest tier that the step ran.
+        `selection` is what `select` gave the client's tier.
+        """

@@ -22,7 +22,7 @@ class Fiarse(Scheme):
 
     weighs_by_examples = False
 
-    def check(self, settings: Settings) -> None:
+    def check_settings(self, settings: Settings) -> None:
         if self.level == "weight" and settings.method.geometry != "width":
             raise DrodError(
                 "FIARSE at weight level masks single weights of the whole network, so it cannot follow "

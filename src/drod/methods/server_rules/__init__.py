@@ -4,6 +4,7 @@ from drod.methods.registry import Registry
 from drod.methods.server_rules.base import ServerRule
 from drod.methods.server_rules.mean import Mean
 from drod.methods.server_rules.orthogonal import Orthogonal
+from drod.methods.server_rules.tiered import Tiered
 from drod.nn.merge import Update, merge
 
 SERVER_RULES = Registry(
@@ -12,5 +13,6 @@ SERVER_RULES = Registry(
     {
         "mean": Mean,
         "orthogonal": Orthogonal,
+        "tiered": Tiered,
     },
 )

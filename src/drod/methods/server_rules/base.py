@@ -1,6 +1,6 @@
 """The base class of server rules."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from drod.methods.clock import Clock
@@ -19,6 +19,10 @@ class ServerRule(Method):
 
     def for_layout(self, layout: Layout) -> "ServerRule":
         """The rule to use for a global model of that layout, if it treats some layers differently."""
+        return self
+
+    def for_tiers(self, layouts: Sequence[Layout], budgets: Sequence[float]) -> "ServerRule":
+        """The rule to use for those tiers, largest first, if it treats their weights differently."""
         return self
 
     def aggregate(

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from drod._utils.errors import DrodError
 from drod.methods.clock import Clock
 from drod.methods.server_rules.base import ServerRule
 from drod.nn.backbones import Layout
@@ -37,7 +38,7 @@ class Orthogonal(ServerRule):
     """The share of a task's rounds before the step starts to fall, in a straight line."""
     final: Share = 0.12
     """What share of the step is left in a task's last round."""
-    task_decay: NonNegative | None = None
+    task_decay: NonNegative = 0.0
     """After t tasks, the step is divided by √(1 + this · t), since ever more is there to be forgotten."""
     momentum: BelowOne = 0.5
     iterations: CountOrZero = 5
@@ -49,20 +50,21 @@ class Orthogonal(ServerRule):
     """The number of outputs of each weight that takes this step. The others take the mean."""
 
     def for_layout(self, layout: Layout) -> ServerRule:
-        rule, weights = self.model_copy(), layout.hidden_weights.items()
+        rule = self.model_copy()
+        weights = layout.hidden_weights.items()
         rule._rows = {name: math.prod(layout.sizes[name][: weight.output_axes]) for name, weight in weights}
         return rule
 
     def aggregate(
         self, weights: Tensors, updates: Iterable[Update], clock: Clock, memory: Tensors
     ) -> Tensors:
+        if self._rows is None:
+            raise DrodError("This orthogonal rule knows no layers. Use the copy that its for_layout returns.")
         merging = Merge(weights, updates)
         merged = merging.result()
-        outputs = self._rows
-        if outputs is None:  # a copy that a plugin built for itself, which steps the convolutions
-            outputs = {name: len(weight) for name, weight in weights.items() if weight.dim() == 4}
-        for name in filter(outputs.__contains__, weights):
-            weight, rows = weights[name], outputs[name]
+        for name, weight in weights.items():
+            if (rows := self._rows.get(name)) is None:
+                continue
             change = merged[name] - weight
             memory[name] = change + self.momentum * memory.get(name, 0.0)
             ahead = change + self.momentum * memory[name]  # Nesterov's form
@@ -78,7 +80,7 @@ class Orthogonal(ServerRule):
             direction = orthogonalise(ahead.reshape(rows, -1), self.iterations).view_as(change)
             length = torch.minimum(self.step * weight.norm(), stretch * change.norm())
             # The mask keeps out the weights that no client moved.
-            return _resized(direction * (change != 0), self._schedule(clock) * length)
+            return resized(direction * (change != 0), self._schedule(clock) * length)
 
         moved = weight + step(weight, change, ahead, self.stretch)
         if self.shared_stretch and (shared := totals == totals.max()).float().mean() <= 0.5:
@@ -88,17 +90,21 @@ class Orthogonal(ServerRule):
         return _as_long_as(weight, moved, totals > 0)
 
     def _schedule(self, clock: Clock) -> float:
-        progress = clock.round / (clock.rounds - 1) if clock.rounds > 1 else 0.5
-        in_task = 1 - (1 - self.final) * max(0.0, progress - self.hold) / (1 - self.hold)
-        return in_task / math.sqrt(1 + (self.task_decay or 0) * clock.task)
+        return step_share(clock, self.hold, self.final) / math.sqrt(1 + self.task_decay * clock.task)
+
+
+def step_share(clock: Clock, hold: float, final: float) -> float:
+    """1 for the share `hold` of a task's rounds, and then a straight line down to `final`."""
+    progress = clock.round / (clock.rounds - 1) if clock.rounds > 1 else 0.5
+    return 1 - (1 - final) * max(0.0, progress - hold) / (1 - hold)
 
 
 def _as_long_as(old: Tensor, new: Tensor, part: Tensor) -> Tensor:
     """`new`, at the length of `old`, where `part` is true; and `old` elsewhere."""
-    return _resized(new * part, (old * part).norm()).where(part, old)
+    return resized(new * part, (old * part).norm()).where(part, old)
 
 
-def _resized(tensor: Tensor, length: Tensor) -> Tensor:
+def resized(tensor: Tensor, length: Tensor) -> Tensor:
     return tensor.mul(length / tensor.norm().clamp(min=_TINY))
 
 

@@ -21,7 +21,7 @@ from drod.nn.tensors import Tensors
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from drod.nn.engine import AnyKernels
+    from drod.nn.engine.kernels import AnyKernels
 
 CLASSES = "classes"
 """The group of a classifier's outputs. It is never cut, and is always a tensor's first axis."""
@@ -43,11 +43,18 @@ class Backbone:
     """Whether its layers are `Unit`s that the kernels run. Otherwise it gets tensors in PyTorch's layout."""
     mixed_precision: ClassVar[bool] = False
     """Whether it computes in `kernels.dtype`. Otherwise it runs in float32 alone."""
+    shrinks_images: ClassVar[bool] = False
+    """Whether its layouts follow `Shape.side`."""
 
     @property
     def stages(self) -> tuple[int, ...]:
         """The stage of each residual block. The blocks of a stage share one stream."""
         raise NotImplementedError
+
+    @property
+    def without_shortcut(self) -> frozenset[int]:
+        """The blocks that have no shortcut, so that the whole stream passes through their hidden layer."""
+        return frozenset()
 
     @property
     def full(self) -> Shape:

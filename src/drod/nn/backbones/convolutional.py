@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from drod.nn.backbones.base import CLASSES, Exit, Parameter, Wiring
+from drod.nn.backbones.base import CLASSES, Exit, Layout, Parameter, Wiring
 from drod.nn.layers import NORM_EPS, TrainMode, Unit
 from drod.nn.shape import Cost
 from drod.nn.tensors import Tensors
@@ -12,7 +12,7 @@ from drod.nn.tensors import Tensors
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from drod.nn.engine import AnyKernels
+    from drod.nn.engine.kernels import AnyKernels
 
 IMAGE = "image"
 """The group of the three colour channels."""
@@ -36,8 +36,15 @@ class ConvWiring(Wiring):
     exits: tuple[PooledExit, ...]
 
     def __init__(
-        self, stem: Sequence[Unit], blocks: list[Block], exits: list[PooledExit], max_pool: bool = False
+        self,
+        stem: Sequence[Unit],
+        blocks: list[Block],
+        exits: list[PooledExit],
+        max_pool: bool = False,
+        image_side: int = 0,
     ) -> None:
+        """With an `image_side`, images are shrunk to that side before the stem."""
+        self.image_side = image_side
         self.stem, self.stem_units, self.max_pool = stem[0], tuple(stem), max_pool
         self.blocks, self.exits = tuple(blocks), tuple(exits)
         in_blocks = [unit for block in blocks for unit in (*block.branch, block.projection) if unit]
@@ -79,7 +86,7 @@ class ConvWiring(Wiring):
             return kernels.run(unit, x, residual, weights, train)
 
         wanted = {head.depth: head for head in (self.exits if all_exits else self.exits[-1:])}
-        stream = kernels.activations(images)
+        stream = kernels.activations(shrunk(images, self.image_side) if self.image_side else images)
         for unit in self.stem_units:
             stream = run(unit, stream)
         if self.max_pool:
@@ -111,6 +118,12 @@ class ConvWiring(Wiring):
         return folded
 
 
+def conv_wiring(layout: Layout) -> ConvWiring:
+    """For the code that prepares pretrained networks, which are all convolutional."""
+    assert isinstance(layout.wiring, ConvWiring)
+    return layout.wiring
+
+
 def exit_units(depth: int, group: str, side: int, convs: int) -> tuple[Unit, ...]:
     """An early exit's 3×3 convolutions. Each puts out a group of its own name."""
     units = []
@@ -119,6 +132,13 @@ def exit_units(depth: int, group: str, side: int, convs: int) -> tuple[Unit, ...
         units.append(Unit(name, group, name, 3, 1, side))
         group = name
     return tuple(units)
+
+
+def shrunk(images: "Tensor", side: int) -> "Tensor":
+    """[N, 3, S, S] to [N, 3, side, side]. Every runtime has this scaling, which is smooth down to S / 2."""
+    from torch.nn.functional import interpolate
+
+    return interpolate(images, (side, side), mode="bilinear", align_corners=False)
 
 
 def strided(side: int, stride: int) -> int:

@@ -25,11 +25,15 @@ _RELU6 = 6.0
 class MobileNetV2(Backbone):
     """`width` / 64 is the width multiplier. The `small` stem leaves out the first two of five strides."""
 
-    uses_kernels = mixed_precision = True
+    uses_kernels = mixed_precision = shrinks_images = True
 
     @cached_property
     def stages(self) -> tuple[int, ...]:
         return tuple(stage for stage, blocks in enumerate(_BLOCKS) for _ in range(blocks))
+
+    @cached_property
+    def without_shortcut(self) -> frozenset[int]:
+        return frozenset(self.stages.index(stage) for stage in self.stages)
 
     @cached_property
     def full(self) -> Shape:
@@ -43,7 +47,8 @@ class MobileNetV2(Backbone):
         widths |= {f"hidden{block}": width for block, width in enumerate(shape.hidden) if width}
         if not shape.stream[0]:
             raise DrodError(f"{self.name} needs a stream in stage 0, which its stem puts out.")
-        wiring = _wire(self, tuple(width > 0 for width in shape.hidden), shape.exits, shape.exit_convs)
+        kept = tuple(width > 0 for width in shape.hidden)
+        wiring = _wire(self, kept, shape.exits, shape.exit_convs, shape.side)
         for head in wiring.exits:
             stream = shape.stream[self.stages[head.depth - 1]]
             widths |= {unit.outputs: stream for unit in head.units} | {head.inputs: _FEATURE_RATIO * stream}
@@ -52,10 +57,10 @@ class MobileNetV2(Backbone):
 
 @lru_cache(maxsize=256)  # solving a budget counts thousands of shapes that differ only in width
 def _wire(
-    network: MobileNetV2, kept: tuple[bool, ...], exits: tuple[int, ...], exit_convs: int
+    network: MobileNetV2, kept: tuple[bool, ...], exits: tuple[int, ...], exit_convs: int, image_side: int
 ) -> ConvWiring:
     stem_stride = 2 if network.stem == "imagenet" else 1
-    strides, side = (1, stem_stride, *_STRIDES[2:]), strided(network.image_size, stem_stride)
+    strides, side = (1, stem_stride, *_STRIDES[2:]), strided(image_side or network.image_size, stem_stride)
     stem = (
         Unit("stem", IMAGE, "stem", 3, stem_stride, side, ceiling=_RELU6),
         *_filter_and_project("stem", "stem", "stream0", 1, side),
@@ -77,7 +82,7 @@ def _wire(
         group = stream
         if (depth := block + 1) in exits:
             heads.append(_exit(depth, stream, side, exit_convs if depth < len(network.stages) else 0))
-    return ConvWiring(stem, blocks, heads)
+    return ConvWiring(stem, blocks, heads, image_side=image_side)
 
 
 def _filter_and_project(name: str, hidden: str, outputs: str, stride: int, side: int) -> tuple[Unit, Unit]:

@@ -47,12 +47,6 @@ class ResNet(Backbone):
         return Layout(wiring, widths)
 
 
-def resnet_wiring(layout: Layout) -> ConvWiring:
-    """For the code that loads pretrained ResNets."""
-    assert isinstance(layout.wiring, ConvWiring)
-    return layout.wiring
-
-
 @lru_cache(maxsize=256)  # solving a budget counts thousands of shapes that differ only in width
 def _wire(network: ResNet, kept: tuple[bool, ...], exits: tuple[int, ...], exit_convs: int) -> ConvWiring:
     downsamples = network.stem == "imagenet"

@@ -16,7 +16,7 @@ from drod.nn.tensors import Tensors
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from drod.nn.engine import AnyKernels
+    from drod.nn.engine.kernels import AnyKernels
 
 _LAYERS, _HEADS, _MLP_RATIO = 12, 3, 4
 _PATCH_SIDES = {"small": 4, "imagenet": 16}

@@ -91,12 +91,12 @@ class TorchKernels(Kernels[Tensor]):
         )
 
     def train(self, unit: Unit, x: Tensor, residual: Tensor | None, weight: Tensor, norm: Norm) -> Tensor:
-        (mean, variance), y = norm.running, self._convolve(unit, x, weight)
+        (mean, variance), y = norm.running, self.convolve(unit, x, weight)
         y = F.batch_norm(y, mean, variance, norm.scale, norm.shift, True, norm.momentum, norm.eps)
         return _finish(unit, y, residual)
 
     def infer(self, unit: Unit, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor) -> Tensor:
-        return _finish(unit, self._convolve(unit, x, weight, bias.to(self.dtype)), residual)
+        return _finish(unit, self.convolve(unit, x, weight, bias.to(self.dtype)), residual)
 
     def max_pool(self, x: Tensor) -> Tensor:
         return F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
@@ -104,7 +104,7 @@ class TorchKernels(Kernels[Tensor]):
     def average(self, x: Tensor) -> Tensor:
         return x.float().mean(dim=(2, 3))
 
-    def _convolve(self, unit: Unit, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def convolve(self, unit: Unit, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = weight.to(self.dtype).contiguous(memory_format=self.memory_format)
         if unit.kernel == 1 and self.memory_format == torch.channels_last:
             # On AVX2, PyTorch 2.13 corrupts the heap in the gradient of a narrow, strided 1×1 convolution.

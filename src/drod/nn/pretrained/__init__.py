@@ -1,1 +1,1 @@
-"""Starting from timm's ResNets: finding the weights, sorting their channels, and cutting the tiers."""
+"""Starting from timm's MobileNetV2 and ResNets: finding the weights and sorting their channels."""

@@ -6,7 +6,7 @@ import torch
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from drod._utils.errors import DrodError
-from drod.nn.backbones.resnet import resnet_wiring
+from drod.nn.backbones.convolutional import conv_wiring
 from drod.nn.model import TierModel
 from drod.nn.preprocessing import MEAN, STD
 from drod.settings.section import Positive
@@ -39,7 +39,7 @@ def read_input_scale(config: Path | None) -> InputScale:
 
 def for_our_inputs(model: TierModel, theirs: InputScale) -> TierModel:
     """`model` with the difference folded into its stem. Only the colour of the padding then differs."""
-    name, std = resnet_wiring(model.layout).stem.name, torch.tensor(theirs.std)
+    name, std = conv_wiring(model.layout).stem.name, torch.tensor(theirs.std)
     # Their input is ours times `gain`, plus `offset`.
     gain, offset = torch.tensor(STD) / std, (torch.tensor(MEAN) - torch.tensor(theirs.mean)) / std
     filters, (mean, variance) = model.weights[f"{name}.weight"], model.statistics[name]

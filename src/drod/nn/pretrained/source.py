@@ -11,10 +11,16 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import as_path
 from drod._utils.hub import hub_file
-from drod.settings.model import ModelSettings
+from drod.settings.model import DEFAULT_WEIGHTS, ModelSettings
 
 _HUB_FILE, _HUB_CONFIG = "model.safetensors", "config.json"
-_EXAMPLE = "timm/resnet18.a1_in1k"
+# timm's architectures, and our name for each.
+_BACKBONES = {
+    "mobilenetv2_100": "mobilenetv2",
+    "resnet18": "resnet18",
+    "resnet34": "resnet34",
+    "resnet50": "resnet50",
+}
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
@@ -24,13 +30,13 @@ def network_settings(name: str) -> dict[str, Any]:
         return _network_in(path, name)
     if not name.startswith("timm/"):
         return {}
-    backbone = name.removeprefix("timm/").partition(".")[0]
-    if backbone not in ("resnet18", "resnet34", "resnet50"):
+    architecture = name.removeprefix("timm/").partition(".")[0]
+    if architecture not in _BACKBONES:
         raise DrodError(
-            f"model.pretrained names a {backbone}, and drod has resnet18, resnet34 and resnet50. "
-            f"Choose weights of one of those, such as {_EXAMPLE}."
+            f"model.pretrained names a {architecture}, and drod has {listing(_BACKBONES)}. "
+            f"Choose weights of one of those, such as {DEFAULT_WEIGHTS}."
         )
-    return {"model.backbone": backbone, "model.width": 64, "model.stem": "imagenet"}
+    return {"model.backbone": _BACKBONES[architecture], "model.width": 64, "model.stem": "imagenet"}
 
 
 def check_network(model: ModelSettings) -> None:
@@ -41,7 +47,10 @@ def check_network(model: ModelSettings) -> None:
 def fetch(model: ModelSettings, display: Display) -> Path:
     """The file of `model.pretrained`, downloaded if need be, and checked against the other settings."""
     check_network(model)
-    hint = f"Check the name, or set model.pretrained to a local copy of its {_HUB_FILE}."
+    hint = (
+        f"Check the name and the connection. Or pass --set model.pretrained=FILE with a local copy of its "
+        f"{_HUB_FILE}, or --set model.pretrained= to train from nothing."
+    )
     path = _local_file(model.pretrained) or hub_file(model.pretrained, _HUB_FILE, "model", display, hint)
     _require(_network_in(path, model.pretrained), model)
     return path
@@ -58,10 +67,10 @@ def fetch_config(name: str, display: Display) -> Path | None:
         return None
 
 
-def not_a_resnet(name: str, fault: str) -> DrodError:
+def unknown_layout(name: str, fault: str) -> DrodError:
     return DrodError(
-        f"model.pretrained: {name} is not a plain ResNet in timm's layout: {fault}. "
-        f"Use weights such as {_EXAMPLE}."
+        f"model.pretrained: {name} is not a MobileNetV2 or a plain ResNet in timm's layout: {fault}. "
+        f"Use weights such as {DEFAULT_WEIGHTS}."
     )
 
 
@@ -86,7 +95,9 @@ def _local_file(name: str) -> Path | None:
         if os.path.isfile(candidate):  # noqa: PTH113 (Path's own raises on a name that is too long)
             return candidate
     if name.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise DrodError(f"model.pretrained: {name} is neither a file nor a hub name such as {_EXAMPLE}.")
+        raise DrodError(
+            f"model.pretrained: {name} is neither a file nor a hub name such as {DEFAULT_WEIGHTS}."
+        )
     return None
 
 
@@ -98,8 +109,10 @@ def _network_in(path: Path, name: str) -> dict[str, Any]:
         raise DrodError(
             f"model.pretrained: {path} is not a readable safetensors file. Get it again."
         ) from error
+    if len(stem := sizes.get("conv_stem.weight", ())) == 4:
+        return {"model.backbone": "mobilenetv2", "model.width": 2 * stem[0], "model.stem": "imagenet"}
     if len(stem := sizes.get("conv1.weight", ())) != 4:
-        raise not_a_resnet(name, "it has no convolution named conv1")
+        raise unknown_layout(name, "it has no convolution named conv_stem or conv1")
     basic = "resnet34" if "layer1.2.conv1.weight" in sizes else "resnet18"
     return {
         "model.backbone": "resnet50" if "layer1.0.conv3.weight" in sizes else basic,

@@ -1,4 +1,4 @@
-"""Rescales a trained ResNet's weights, so that plain SGD can train them all with one learning rate.
+"""Rescales a trained network's weights, so that plain SGD can train them all with one learning rate.
 
 BatchNorm and ReLU make some sizes irrelevant to what a network computes, but not to how it learns. A step
 turns a filter by the rate over its squared length, and moves a classifier's logits by the rate times the
@@ -9,7 +9,7 @@ ones, and faint features. Both would stand nearly still, and the smaller tiers w
 import torch
 
 from drod._utils.seeds import generator
-from drod.nn.backbones.resnet import resnet_wiring
+from drod.nn.backbones.convolutional import conv_wiring
 from drod.nn.engine import TorchKernels
 from drod.nn.layers import NORM_EPS
 from drod.nn.model import TierModel, training_pass
@@ -21,9 +21,9 @@ _FEATURE_LENGTH = 16.0
 _PROBE_SIZE = (16, 3, 64, 64)
 
 
-def rescaled(model: TierModel) -> TierModel:
-    """`model` with shorter filters. It computes the same features, up to one positive factor."""
-    return _with_shorter_filters(_with_features_times(model, _FEATURE_LENGTH / _feature_length(model)))
+def with_usual_features(model: TierModel) -> TierModel:
+    """A ResNet that computes the same features as `model`, up to one positive factor."""
+    return _with_features_times(model, _FEATURE_LENGTH / _feature_length(model))
 
 
 @torch.no_grad()
@@ -43,7 +43,7 @@ def _feature_length(model: TierModel) -> float:
 
 def _with_features_times(model: TierModel, factor: float) -> TierModel:
     last, weights = model.layout.wiring.exits[-1].inputs, dict(model.weights)
-    for unit in resnet_wiring(model.layout).units:
+    for unit in conv_wiring(model.layout).units:
         if unit.outputs == last:
             weights |= {name: factor * weights[name] for name in (f"{unit.name}.scale", f"{unit.name}.shift")}
         if unit.inputs == last:
@@ -51,7 +51,8 @@ def _with_features_times(model: TierModel, factor: float) -> TierModel:
     return TierModel(model.layout, weights, model.statistics)
 
 
-def _with_shorter_filters(model: TierModel) -> TierModel:
+def with_shorter_filters(model: TierModel) -> TierModel:
+    """It computes the same function as `model`."""
     weights, statistics = dict(model.weights), {}
     for name, (mean, variance) in model.statistics.items():
         filters = weights[f"{name}.weight"]

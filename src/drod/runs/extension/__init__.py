@@ -1,1 +1,1 @@
-"""Going on from a finished run with new images: its settings, its data, and its state with a larger head."""
+"""Going on from a finished run with new images: the new run's settings and data."""

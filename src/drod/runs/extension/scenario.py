@@ -1,5 +1,6 @@
 """An extension's scenario: the finished run's tasks and held-out images, followed by the new data's."""
 
+from collections import defaultdict
 from dataclasses import replace
 from itertools import chain, compress
 
@@ -8,6 +9,7 @@ import numpy as np
 from drod.data import Scenario, cache
 from drod.data.checks.copies import is_among
 from drod.data.dataset import Images, Integers, Keys, Seen
+from drod.data.digests import as_keys, digests
 from drod.data.mapped import in_chunks
 from drod.data.names import key_of
 from drod.data.scenario import HeldOut
@@ -27,6 +29,7 @@ def after_earlier_tasks(
     no_rows = new.scored_labels[:0]
     old = old or HeldOut(new.scored_images[:0], no_rows, ())
     old = old._replace(by_task=old.by_task + (no_rows,) * (len(old_tasks) - len(old.by_task)))
+    old = _with_corrections(old, old_tasks, new)
     old_keys = _keys(old.images, old.labels)
     new = _without_trained(new, seen)
     held_out = _joined(old, old_keys, old_tasks, new)
@@ -52,6 +55,23 @@ def after_earlier_tasks(
         warnings=tuple(warnings),
         seen_before=seen,
     )
+
+
+def _with_corrections(old: HeldOut, old_tasks: Tasks, new: Scenario) -> HeldOut:
+    """The held-out images that the `new` data has under another label take that, and stay held out."""
+    given: dict[bytes, set[int]] = defaultdict(set)
+    for images, labels in ((new.images, new.labels), (new.scored_images, new.scored_labels)):
+        for key, label in zip(as_keys(digests(images)), labels.tolist(), strict=True):
+            given[key] |= {label} - {-1}
+    pairs = zip((given[key] for key in as_keys(digests(old.images))), old.labels.tolist(), strict=True)
+    labels = np.array([min(own) if own and label not in own else label for own, label in pairs], np.int64)
+    moved = np.flatnonzero(labels != old.labels)
+    by_task = []
+    for rows, classes in zip(old.by_task, old_tasks, strict=False):
+        is_taught = np.isin(labels[moved], classes)
+        by_task.append(np.concatenate([rows[labels[rows] == old.labels[rows]], moved[is_taught]]))
+        moved = moved[~is_taught]
+    return old._replace(labels=labels, by_task=tuple(by_task))
 
 
 def _without_trained(new: Scenario, seen: Seen | None) -> Scenario:

@@ -19,7 +19,7 @@ from drod.settings.privacy import PrivacySettings
 
 NOT_INHERITED: dict[str, Any] = {"data.tasks": 1, "data.class_order": "shuffled"}
 """The finished run's values describe its own data."""
-_ONE_DOMAIN = {"data.scenario": "class", "data.domain_order": "shuffled"}
+ONE_DOMAIN = {"data.scenario": "class", "data.domain_order": "shuffled"}
 
 # These shaped the weights, the buffers, a method's stored state, or the scores that the new ones continue.
 _FIXED = (
@@ -40,14 +40,15 @@ _FIXED = (
 
 
 def extension_settings(run: Path, source: str, overrides: Mapping[str, Any], display: Display) -> Settings:
-    finished, given = read_results(run).config, flatten(overrides)
+    finished = read_results(run).config
+    given = flatten(overrides)
     if finished.plugins and "plugins" not in given:
         raise DrodError(
             f"{run} was trained with the plugins {listing(finished.plugins)}, and a stored run cannot make "
             "drod run code. If you trust them, name them again with --set plugins=[...]."
         )
     own = {"data.source": source, "data.extends": str(run)}
-    settings = load_settings(finished, NOT_INHERITED | _ONE_DOMAIN | given | own)
+    settings = load_settings(finished, NOT_INHERITED | ONE_DOMAIN | given | own)
     check_unchanged(finished, settings)
     if settings.privacy.adds_noise:  # nothing is chosen from the photos
         return settings
@@ -89,7 +90,7 @@ def check_unchanged(finished: Settings, settings: Settings) -> None:
         for key, (before, after) in differences(finished, settings).items()
         if key.startswith(fixed)
         and key not in HEAD_KEYS
-        and before is not None  # an option that is newer than the run has no value
+        and before is not None  # a plugin's option that is newer than the run has no value
     ]
     changes += privacy_changes(finished.privacy, settings.privacy)
     if changes:

@@ -1,23 +1,25 @@
 """A study's figures: the θ curve, the buffer curve, and accuracy against cost and over tasks."""
 
 import math
+import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import ScaledTranslation
 
 from drod.results.document import Chart, batches
 from drod.results.figures import COLOURS, MARKERS, PAGE_INCHES
-from drod.results.labels import cost_and_target, cost_name
+from drod.results.labels import cost_and_target, cost_name, one_line, shortened
 from drod.results.metrics import mean
 from drod.results.schema import Results
 from drod.studies.report.conditions import Condition, Study
 from drod.studies.report.curves import Line, buffer_lines, theta_lines
-from drod.studies.report.legend import Legend, wrapped
 from drod.studies.report.seed_statistics import BySeed, mean_and_sd
 from drod.studies.report.series import Series, grouped
 from drod.studies.report.tables import scored_on
@@ -34,6 +36,7 @@ _SHIFT_POINTS, _MOST_SPREAD_POINTS = 3.0, 14.0
 _DASHES = ("-", "--", ":", "-.")
 
 Styles = Mapping[str, dict[str, Any]]
+_LONGEST_LABEL = 100
 
 
 def theta_curves(study: Study) -> list[Chart]:
@@ -219,3 +222,37 @@ def _arm_styles(study: Study) -> Styles:
 
 def _omitted(total: int, shown: int, what: str) -> str:
     return f" Only {shown} of the {total} {what} are drawn." if shown < total else ""
+
+
+def wrapped(text: str, width: int) -> str:
+    """`text` wrapped to `width`, at commas where possible, so that a setting stays with its value."""
+    lines: list[str] = []
+    for words in re.split(r"(?<=,) ", shortened(one_line(text), _LONGEST_LABEL)):
+        if lines and len(lines[-1]) + len(words) < width:
+            lines[-1] += f" {words}"
+        else:
+            lines += textwrap.wrap(words, width)
+    return "\n".join(lines)
+
+
+class Legend:
+    """A legend below the axes, in as many columns as fit. `inches` is its height, known before drawing."""
+
+    _CHARACTERS_PER_INCH = 15
+    _HANDLE_CHARACTERS = 7
+
+    def __init__(self, labels: Sequence[str], styles: Sequence[dict[str, Any]], width: float) -> None:
+        room = int(width * self._CHARACTERS_PER_INCH)
+        self.styles = styles
+        self._labels = [wrapped(label, room - self._HANDLE_CHARACTERS) for label in labels]
+        longest = max(len(line) for label in self._labels for line in label.split("\n"))
+        self._columns = max(1, min(len(labels), room // (longest + self._HANDLE_CHARACTERS)))
+        lines = sum(label.count("\n") + 1 for label in self._labels)
+        self.inches = 0.1 + 0.17 * math.ceil(lines / self._columns) if any(labels) else 0.0
+
+    def draw(self, figure: Figure) -> None:
+        if self.inches:
+            handles = [Line2D([], [], **style) for style in self.styles]
+            figure.legend(
+                handles, self._labels, loc="outside lower center", ncols=self._columns, columnspacing=1.2
+            )

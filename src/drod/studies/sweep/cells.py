@@ -32,18 +32,23 @@ class Cell:
 
 def expand(grid: Grid, base: Config, pins: Changes, out: Path, display: Display | None = None) -> list[Cell]:
     """The grid's distinct cells, seed by seed, so that an interrupted sweep has some seeds complete."""
+    from drod.runs.folder import StoredRuns
+
     cells: dict[Path, Cell] = {}
-    arms, load = grid.arms or {"": {}}, _loader(base, display or Display())
+    arms = grid.arms or {"": {}}
+    load = _loader(base, display or Display())
+    stored = StoredRuns(out.glob("*-seed*"))
     for values, (arm, own) in product(product(*grid.axes.values()), arms.items()):
         swept = {key: value for changes in values for key, value in changes.items()}
         name = arm if _keeps_name(grid, own, pins) else ""
         try:
-            cell = _resolve(load, grid.settings, swept | own, pins, name, out)
+            settings, plugin_digests = _resolve(load, grid.settings, swept | own, pins)
         except DrodError as error:
             raise DrodError(
                 f"{error}\nThat is in {grid.path.name}, {_cell_description(arm, swept, pins)}."
             ) from error
-        cells.setdefault(cell.folder, cell)
+        folder = stored.find(settings, out / folder_name(settings))
+        cells.setdefault(folder, Cell(folder, settings, name, dict(plugin_digests)))
     return list(cells.values())
 
 
@@ -58,18 +63,18 @@ def _keeps_name(grid: Grid, own: Changes, pins: Changes) -> bool:
     return not grid.shipped and all(pins.get(key, value) == value for key, value in own.items())
 
 
-def _resolve(load: _Load, fixed: Changes, varied: Changes, pins: Changes, arm: str, out: Path) -> Cell:
+def _resolve(load: _Load, fixed: Changes, varied: Changes, pins: Changes) -> tuple[Settings, dict[str, str]]:
     settings, plugin_digests = load(fixed | varied | pins)
     # Varying a setting that this cell ignores would only run it again under another name.
     if unused := ignored_keys(settings) & varied.keys():
         varied = {key: value for key, value in varied.items() if key not in unused}
         settings, plugin_digests = load(fixed | varied | pins)
-    return Cell(out / folder_name(settings), settings, arm, dict(plugin_digests))
+    return settings, plugin_digests
 
 
 def _loader(base: Config, display: Display) -> _Load:
-    from drod.runs.auto_settings import load_with_choices
-    from drod.runs.learner import learner_for
+    from drod.choices import load_with_choices
+    from drod.learners import learner_for
 
     choices: dict[str, Changes] = {}
 
@@ -87,13 +92,14 @@ def _cell_description(arm: str, swept: Changes, pins: Changes) -> str:
 
 
 def folder_name(settings: Settings) -> str:
-    """A cell's folder name. It depends only on the settings, so different grids share equal cells."""
-    ignored, method = ignored_keys(settings), settings.method
+    """A new cell's folder name. It depends only on the settings, so different grids share equal cells."""
+    ignored = ignored_keys(settings)
+    method = settings.method
     theta = f"{method.theta:g}" if method.geometry == "drod" else ""
     geometry = "" if "method.geometry" in ignored else method.geometry + theta
     methods = _slug(f"{geometry}-{method.scheme}-{settings.continual.method}")
-    if settings.learner == "frozen":
-        methods = "frozen"
+    if "method.scheme" in ignored:
+        methods = settings.learner
     return f"{methods}-seed{settings.seed}-{digest(settings)}"
 
 
@@ -106,9 +112,8 @@ def manifest_name(grid: Grid, base: Config, pins: Changes) -> str:
 
 
 def manifest_of(cells: Sequence[Cell]) -> Manifest:
-    return Manifest(
-        cells=tuple(ExpectedCell(folder=one.folder.name, settings=one.settings, arm=one.arm) for one in cells)
-    )
+    expected = (ExpectedCell(folder=cell.folder.name, settings=cell.settings, arm=cell.arm) for cell in cells)
+    return Manifest(cells=tuple(expected))
 
 
 def _slug(text: str) -> str:

@@ -1,6 +1,5 @@
 """Runs cells as tasks on a Ray cluster that is up already."""
 
-import importlib.util
 import logging
 import math
 import socket
@@ -11,7 +10,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from drod._utils.errors import DrodError
+from drod._utils.extras import require_extra
+from drod.learners import learner_for
 from drod.settings import Settings
+from drod.settings.learners import is_unused
 from drod.studies.sweep.cells import Cell
 from drod.studies.sweep.node import pack_cell, run_remote_cell, write_folder
 from drod.studies.sweep.worker import Failure
@@ -20,7 +22,6 @@ RETRIES = 3
 """Retries of a cell whose worker or node dies. An error in the cell itself would only recur."""
 
 _CONNECT_SECONDS = 10
-_FROZEN_BYTES = 11 * 10**8  # as measured with the default encoders and up to 1,000 classes
 
 
 def require_cluster(address: str) -> None:
@@ -32,8 +33,7 @@ def require_cluster(address: str) -> None:
         host = port = None
     if address != "auto" and not (host and port):
         raise DrodError(f"--ray takes HOST:PORT, ray://HOST:PORT or auto, not {address!r}.")
-    if importlib.util.find_spec("ray") is None:
-        raise DrodError("--ray needs Ray, here and on every node. Install it with: pip install 'drod[ray]'")
+    require_extra("ray", "--ray", "Every node needs it too.")
     if host and port:
         try:
             socket.create_connection((host, port), _CONNECT_SECONDS).close()
@@ -75,7 +75,7 @@ def request_for(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> tup
     """A cell's settings limited to its Ray resources, and those: cores, memory, and a GPU if any."""
     runtime = settings.runtime
     cores = 1 if runtime.cores == "auto" else runtime.cores
-    any_gpu = settings.learner == "trained" and any(node.get("GPU", 0) for node in nodes)
+    any_gpu = not is_unused("runtime.device", settings) and any(node.get("GPU", 0) for node in nodes)
     gpus = int(runtime.device.startswith("cuda") or (runtime.device == "auto" and any_gpu))
     # A cluster with no cores at all may be one that starts its workers on demand.
     fitting = [node for node in nodes if node.get("CPU", 0) >= cores and node.get("GPU", 0) >= gpus]
@@ -88,21 +88,10 @@ def request_for(settings: Settings, nodes: Sequence[Mapping[str, float]]) -> tup
     confined = runtime.model_copy(update={"cores": cores, "device": "cuda" if gpus else "cpu"})
     # Ray would queue for ever a task that asks for more than any node has. The cell checks for itself.
     most = max((node.get("memory", math.inf) for node in fitting), default=math.inf)
-    resources = {"num_cpus": cores, "num_gpus": gpus, "memory": int(min(_cell_bytes(settings, cores), most))}
+    # From the settings alone, since the data may be only on the nodes.
+    needed = learner_for(settings).simulation_bytes(settings, cores)
+    resources = {"num_cpus": cores, "num_gpus": gpus, "memory": int(min(needed, most))}
     return settings.model_copy(update={"runtime": confined}), resources
-
-
-def _cell_bytes(settings: Settings, cores: int) -> int:
-    """An estimate from the settings alone, since the data may be only on the nodes."""
-    if settings.learner == "frozen":
-        return _FROZEN_BYTES
-    from drod.federated.memory import LIBRARY_BYTES, run_bytes
-    from drod.methods.experiment import assemble
-
-    experiment = assemble(settings)
-    largest = experiment.ladder(classes=2).layouts[0]
-    images = sum(experiment.buffer_slots)
-    return LIBRARY_BYTES + run_bytes(experiment, largest, cores, settings.train.batch, images)
 
 
 def _store_result(reply: Any, cell: Cell) -> Failure | None:

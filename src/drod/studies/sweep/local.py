@@ -18,6 +18,7 @@ from drod._utils.display import Display
 from drod._utils.machine import usable_cores
 from drod._utils.processes import ChildProcess, same_import_path
 from drod.settings import Settings
+from drod.settings.learners import is_unused
 from drod.studies.sweep.cells import Cell
 from drod.studies.sweep.worker import Failure
 
@@ -43,7 +44,7 @@ class Share(NamedTuple):
         if (
             settings.runtime.device in ("auto", "cuda")
             and self.gpu is not None
-            and settings.learner == "trained"
+            and not is_unused("runtime.device", settings)
         ):
             chosen["device"] = f"cuda:{self.gpu}"
         return settings.model_copy(update={"runtime": settings.runtime.model_copy(update=chosen)})

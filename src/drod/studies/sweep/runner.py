@@ -1,6 +1,8 @@
 """`drod sweep`: checks every cell, runs the unfinished ones, and collects the results and failures."""
 
+import json
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -10,17 +12,20 @@ from typing import Any
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import Source, as_path, write_text
+from drod._utils.machine import usable_cores
+from drod.data import load_dataset, make_scenario
 from drod.results.labels import counted
 from drod.results.schema import Results, read_results
 from drod.settings import load_settings
 from drod.settings.config_file import require_known
-from drod.settings.keys import flatten
+from drod.settings.data import READING_KEYS, DataSettings
+from drod.settings.keys import as_flat, derived, differences, flatten
+from drod.settings.learners import data_as_used
 from drod.studies.manifest import failure_file
 from drod.studies.sweep.cells import Cell, expand, manifest_name, manifest_of, shadowed_arms
-from drod.studies.sweep.checks import check_data, check_machine, finished_results
 from drod.studies.sweep.cluster import require_cluster, run_on_ray
 from drod.studies.sweep.grid import read_grid
-from drod.studies.sweep.local import run_locally
+from drod.studies.sweep.local import divide_machine, run_locally
 from drod.studies.sweep.worker import Failure
 
 DEFAULT_OUT = Path("runs", "sweeps")
@@ -143,3 +148,41 @@ def _outdated(cells: Sequence[Cell], finished: Mapping[Path, Results], display: 
             "Delete that folder to run it again."
         )
     return tuple(cell.folder for cell in outdated)
+
+
+def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
+    """Load and split each cell's data, and return its fingerprint by folder. This also fills the cache."""
+    by_data: dict[DataSettings, list[Cell]] = {}
+    for cell in cells:
+        by_data.setdefault(data_as_used(cell.settings), []).append(cell)
+    fingerprints: dict[Path, str] = {}
+    for data, sharing in by_data.items():
+        dataset = load_dataset(data, display)
+        for cell in {cell.settings.fleet.model_dump_json(): cell for cell in sharing}.values():
+            make_scenario(dataset, cell.settings)
+        fingerprints |= {cell.folder: dataset.fingerprint for cell in sharing}
+    return fingerprints
+
+
+def check_machine(cells: Sequence[Cell], jobs: int, display: Display) -> None:
+    """Raise now if a cell would fail as it starts, as with a model that is too large or a missing GPU."""
+    from drod.learners import learner_for
+
+    share = divide_machine(jobs, usable_cores(), gpus=[])[-1]
+    distinct = {json.dumps(as_flat(cell.settings) | {"seed": None}): cell for cell in cells}
+    with tempfile.TemporaryDirectory() as empty:  # a fault in one cell's own folder must not stop the others
+        for cell in distinct.values():
+            try:
+                learner_for(cell.settings).check_setup(share.applied_to(cell.settings), Path(empty), display)
+            except DrodError as error:
+                raise DrodError(f"{error}\nThat is in the cell {cell.folder.name}.") from error
+
+
+def finished_results(cell: Cell, fingerprint: str | None) -> Results | None:
+    """The results in the cell's folder if they match its settings and data, or else None."""
+    try:
+        results = read_results(cell.folder)
+    except DrodError:
+        return None
+    differing = differences(results.config, cell.settings).keys() - {*derived(cell.settings), *READING_KEYS}
+    return results if not differing and fingerprint in (None, results.data_fingerprint) else None

@@ -28,10 +28,11 @@ class Failure(NamedTuple):
 
 
 def attempt(settings: Settings, folder: Path, display: Display) -> Failure | None:
+    from drod.learners import learner_for
     from drod.runs.simulator import simulate
 
     try:
-        simulate(settings, folder, display)
+        simulate(learner_for(settings), settings, folder, display)
     except DrodError as error:
         return Failure(str(error))
     except (Exception, SystemExit) as error:  # a fault in a plugin must cost one cell, not the sweep

@@ -1,1 +1,0 @@
-"""Clients, the server and the messages between them. Nothing here touches a file or a network."""

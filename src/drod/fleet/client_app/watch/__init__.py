@@ -1,1 +1,0 @@
-"""A client under `--watch`: it follows a folder of photos, and keeps a record of which are learnt."""

@@ -1,0 +1,107 @@
+"""Running and exporting the tiers of frozen encoders."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from drod._utils.errors import DrodError
+from drod._utils.extras import require_extra
+from drod._utils.machine import usable_cores
+from drod.data.dataset import Images
+from drod.data.digests import digests
+from drod.frozen.features import (
+    INPUT,
+    Extractor,
+    encoder_file,
+    encoders_for,
+    open_session,
+    read_encoder,
+)
+from drod.frozen.model import FrozenModel, read_model
+from drod.privacy.fixed_point import Arrays
+from drod.runs.model import Floats, input_batches
+
+
+def open_model(path: Path) -> "FrozenTiers":
+    return FrozenTiers(path)
+
+
+class FrozenTiers:
+    """The `Model` of frozen encoders."""
+
+    def __init__(self, path: Path) -> None:
+        require_extra("onnxruntime", "A frozen encoder")
+        self._model = model = read_model(path)
+        self.classes = model.classes
+        self.image_size = model.image_size
+        self.resize = model.resize
+        self.intensity_range = model.intensity_range
+        self.tiers = len(model.heads)
+        self.first_tier = model.first_tier
+        self._extractor = Extractor(model.encoders, model.folder, usable_cores())
+
+    def tier(self, index: int) -> "_Tier":
+        return _Tier(self._model, index, self._extractor)
+
+    def tier_arrays(self, index: int) -> Arrays:
+        return self._model.tier_arrays(index)
+
+    def encoder_files(self, index: int) -> list[Path]:
+        return [encoder_file(self._model.folder, encoder) for encoder in self._model.encoders[index:]]
+
+    def check_format(self, kind: str) -> None:
+        if kind != "onnx":
+            raise DrodError(
+                f"Frozen encoders are ONNX files, so they cannot be exported as {kind}. Use onnx."
+            )
+        require_extra("onnx", "Exporting to ONNX")
+
+
+class _Tier:
+    def __init__(self, model: FrozenModel, index: int, extractor: Extractor) -> None:
+        self._model = model
+        self._head = model.heads[index]
+        self._extractor = extractor
+        fitted = model.calibrations[index]
+        self.threshold = (
+            (math.inf if fitted.calibrated else None) if fitted.threshold is None else fitted.threshold
+        )
+
+    def logits(self, images: Images, cache: bool = True) -> Floats:
+        head = self._head
+        extractor = self._extractor
+        if cache:
+            return head.logits(
+                extractor.features(head.width, images, np.arange(len(images)), digests(images))
+            )
+        return np.concatenate(
+            [head.logits(extractor.uncached(head.width, inputs)) for inputs in input_batches(images)]
+        )
+
+    def write(
+        self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None
+    ) -> Callable[[Floats], Floats]:
+        import onnx
+
+        from drod.frozen import graphs
+
+        model = self._model
+        head = self._head
+        used = encoders_for(model.encoders, head.width)
+        parts = [onnx.load_model_from_string(read_encoder(model.folder, encoder)) for encoder in used]
+        joined = graphs.with_head(parts, head.weights, head.bias, model.image_size)
+        own = {
+            "calibrated": json.dumps(self.threshold is not None),
+            "threshold": str(math.inf if self.threshold is None else self.threshold),
+            "encoders": json.dumps(
+                {Path(encoder.name).name: encoder.licence or None for encoder in used}, ensure_ascii=False
+            ),
+        }
+        onnx.helper.set_model_props(joined, metadata | own)
+        content = (joined if int8 is None else graphs.with_int8_weights(joined)).SerializeToString()
+        path.write_bytes(content)
+        session = open_session(content, usable_cores())
+        return lambda inputs: session.run([graphs.OUTPUT], {INPUT: inputs})[0]

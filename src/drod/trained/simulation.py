@@ -1,0 +1,66 @@
+"""The trained learner's simulated clients. Each request is a job on a worker thread."""
+
+from collections.abc import Iterator, Mapping
+
+from drod.data import Scenario
+from drod.exchange.transport import Contribution, Instruction, Response
+from drod.methods.experiment import Experiment
+from drod.nn.engine import Runtime, Workers
+from drod.nn.ladder import Ladder
+from drod.nn.preprocessing import resident
+from drod.trained.local import ClientState, Responder, Shard
+from drod.trained.messages import Reply, Request
+from drod.trained.rounds.checks import check_reply
+from drod.trained.summation import contribution_of
+
+
+class SimulatedClients:
+    """The `LocalClients` of this learner."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        ladder: Ladder,
+        states: list[ClientState],
+        scenario: Scenario,
+        runtime: Runtime,
+        workers: Workers,
+    ) -> None:
+        """`states` has each client's, and is kept up to date in place."""
+        self._experiment = experiment
+        self._ladder = ladder
+        self._states = states
+        self._scenario = scenario
+        self._device = runtime.device
+        self._workers = workers
+        self._responder = Responder(experiment, ladder, runtime, workers.stopping)
+        self._images = resident(scenario.images, runtime.device)
+        self._ids = {name: client for client, name in enumerate(experiment.client_names)}
+
+    def responses(
+        self, instructions: Mapping[str, Instruction]
+    ) -> Iterator[tuple[tuple[str, ...], Response]]:
+        for name, _, reply in self._replies(instructions):
+            yield (name,), reply.to_response()
+
+    def contributions(
+        self, instructions: Mapping[str, Instruction]
+    ) -> Iterator[tuple[str, Contribution | None]]:
+        for name, request, reply in self._replies(instructions):
+            check_reply(request, reply, name)  # here, since the total would not say who has diverged
+            yield name, contribution_of(request, reply, self._experiment, self._ladder)
+
+    def _replies(self, instructions: Mapping[str, Instruction]) -> Iterator[tuple[str, Request, Reply]]:
+        classes = self._ladder.network.classes
+        requests = (
+            Request.of(question, payload, self._ids[name], classes, self._device)
+            for name, (question, payload, _) in instructions.items()
+        )
+        for request, reply, state in self._workers.map(self._work, requests):
+            self._states[request.client] = state
+            yield self._experiment.client_names[request.client], request, reply
+
+    def _work(self, request: Request) -> tuple[Request, Reply, ClientState]:
+        rows = self._scenario.shards[request.clock.task][request.client]
+        shard = Shard(self._images, rows, self._scenario.labels[rows])
+        return request, *self._responder.handle(request, shard, self._states[request.client])
