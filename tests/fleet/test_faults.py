@@ -202,7 +202,7 @@ def test_the_last_task_waits_for_every_client_and_one_that_missed_a_task_makes_i
     real = MemoryFleet(tmp_path, {name: sites.files[name] for name in ("hall", "porch")})
     with pytest.raises(StillWaiting):
         real.run(deadline=10)
-    assert real.said.notes[-1].startswith("Waiting for shed, whose images the last task needs.")
+    assert real.said.notes[-1].startswith("Waiting for shed, whose images the run needs.")
     real.longest_run *= 2
     real.switch_on("shed", sites.files["shed"])
     real.run(deadline=10)

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import tiny
 import toy_encoders as toy
-from fleet.in_memory import MemoryFleet
+from fleet.in_memory import MemoryFleet, StillWaiting
 
 import drod
 from drod import fleet
 from drod.data import load_dataset, make_scenario
-from drod.exchange.messages import SumsRequest
+from drod.exchange.messages import GateRequest, SumsRequest
 from drod.fleet.wire import File, pack, unpack
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -106,6 +106,16 @@ def test_an_extension_corrects_moved_photos_and_a_worse_one_reaches_no_client(
     assert (memory.folders["hall"] / "model.safetensors").read_bytes() == model
     extend("wrong", lambda labels: labels[::-1], margin=100)
     assert (memory.folders["hall"] / "model.safetensors").read_bytes() != model
+
+
+def test_an_extension_waits_for_a_judge_that_leaves_after_its_last_task(memory, dealt, tmp_path):
+    memory.run()
+    for site, file in dealt[1].items():
+        memory.switch_on(site, relabelled(file, tmp_path / f"{site}.npz", lambda labels: labels[::-1]))
+    memory.once(GateRequest, memory.switch_off)
+    with pytest.raises(StillWaiting):
+        memory.run(out=tmp_path / "wrong", extend=memory.out)
+    assert memory.said.notes[-1].startswith("Waiting for hall, whose images")
 
 
 SPOILT = {

@@ -175,6 +175,7 @@ class WatchedFleet(MemoryFleet):
         config = drod.read_results(self.version()).config
         names, keys, labels = zip(*(photo for photo in photos if photo[2]), strict=True)
         same = {"data.extends": "", "privacy.secure_aggregation": False, "data.near_copies": "ignore"}
+        same["fleet.roster"] = config.fleet.roster | self.server.fleet_file().roster
         drod.run(
             drod.load_settings(config, same),
             data=(np.stack([self.images[key] for key in keys]), list(labels)),

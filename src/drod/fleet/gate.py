@@ -45,6 +45,7 @@ _ODDS_OF_DOUBT = 1000
 _USUAL_SHARE = 0.85
 _MOST_EXPECTED = 0.9
 _FEWEST_FOR_FALL = 3
+_FEWEST_FOR_COLLAPSE = 5  # with fewer, `_compare_class` finds no loss clear
 _CLASS = "the class "
 
 
@@ -192,6 +193,17 @@ def judge(
     return TierVerdict(
         outcome="passed" if is_enough else "too few images", images=every[0], comparisons=comparisons
     )
+
+
+def lacks_images(counts: Integers, scored: Sequence[int]) -> bool:
+    """Whether one tier's `paired_counts` are too few to judge it, or to see one of its classes collapse.
+
+    `scored` are the images of each class on which the older version was scored.
+    """
+    images = counts[:, 0].tolist()
+    pairs = zip(images, scored, strict=False)
+    is_unseen = any(now == 0 and earlier >= _FEWEST_FOR_COLLAPSE for now, earlier in pairs)
+    return is_unseen or sum(images) < FEWEST_IMAGES
 
 
 def fallen_classes(verdicts: Sequence[TierVerdict]) -> list[str]:

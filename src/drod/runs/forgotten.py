@@ -19,6 +19,7 @@ from drod.settings.data import DataSettings
 FORGOTTEN_FILE = "forgotten.json"
 FORGOTTEN_FORMAT = 1
 _EDITING_SECONDS = 60
+_MOST_PIXEL_BYTES = 2**30
 
 
 class Forgotten(NamedTuple):
@@ -55,6 +56,8 @@ def read_given(paths: Sequence[Path], data: DataSettings) -> GivenPhotos:
     if not paths:
         raise DrodError("Name the photos to forget: files, or folders of them.")
     files = [file for path in paths for file in _files_in(path)]
+    if len(files) > (most := _MOST_PIXEL_BYTES // (3 * data.image_size**2)):
+        raise DrodError(f"These are {len(files):,} photos. Name up to {most:,} at a time.")
     found = {}
     unreadable = []
     batches = decode_all(files, len(files), data.image_size, data.resize, Display(), data.intensity_range)

@@ -45,9 +45,9 @@ def test_it_ends_within_five_points_of_one_run_and_passes_the_gate(
     given = {"fleet.roster": ROSTER, "data.tasks": 1, "model.width": 16, "runtime.cores": 1, "seed": seed}
     settings, verdicts, judge = resolve_settings(None, str(whole), given, drod.Display()), [], gate.judge
 
-    def note_the_default_verdict(counts, taught, new_classes, margin, in_doubt):
-        verdicts.append(judge(counts, taught, new_classes, UpdatePolicy.margin, in_doubt))
-        return judge(counts, taught, new_classes, margin, in_doubt)
+    def note_the_default_verdict(counts, classes, taught, new_classes, margin, debt):
+        verdicts.append(judge(counts, classes, taught, new_classes, UpdatePolicy.margin, debt))
+        return judge(counts, classes, taught, new_classes, margin, debt)
 
     monkeypatch.setattr(gate, "judge", note_the_default_verdict)
     with closing(WatchedFleet(tmp_path, {}, settings, margin=100)) as made:

@@ -1,5 +1,6 @@
 """Moved photos, edited classes, forgotten photos, changed tiers, and restores of either side."""
 
+import shlex
 import shutil
 import sqlite3
 import threading
@@ -128,6 +129,27 @@ def test_a_forgotten_photo_leaves_every_file_and_no_restore_brings_it_back(froze
         assert status.devices[2].learnt == 59
         assert not files_with(features, frozen.folders["shed"], cache_folder() / "features")
     frozen.assert_totals_are_one_runs()
+
+
+def test_a_restore_does_not_bring_back_what_a_revoked_site_forgot(frozen, command):
+    copy = frozen.back_up()
+    drod.forget(frozen.folders["shed"], frozen.trained_files("shed")[0])
+    frozen.settle()
+    fleet.revoke(frozen.server.path, "shed")
+    status = frozen.restore(copy).settle()
+    assert (status.version, status.owed_erasure) == (1, ["shed"])
+    assert {device.version for device in status.devices} == {2}
+    assert command(*shlex.split(status.next_steps[0].command)[1:])[0] == 0
+    status = frozen.settle()
+    assert (status.kept, status.warnings, {device.version for device in status.devices}) == ([3], [], {3})
+    del frozen.folders["shed"]
+    frozen.assert_totals_are_one_runs()
+
+
+def test_too_many_photos_to_forget_at_once_are_refused(frozen, monkeypatch):
+    monkeypatch.setattr("drod.runs.forgotten._MOST_PIXEL_BYTES", 10 * 8 * 8 * 3)
+    with pytest.raises(drod.DrodError, match=r"These are 60 photos\. Name up to 10"):
+        drod.forget(frozen.folders["shed"], frozen.photos_of("shed"))
 
 
 def test_a_restored_server_regains_corrections_edits_and_photos_that_were_deleted_since(frozen):

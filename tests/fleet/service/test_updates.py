@@ -336,6 +336,20 @@ def test_no_update_starts_below_the_quorum_or_passes_without_its_judges(frozen):
     assert frozen.settle().version == 2
 
 
+def test_an_update_waits_for_the_only_judge_of_a_class(make_fleet):
+    made = make_fleet("frozen", {"fleet.roster": dict.fromkeys(SITES, 1)})
+    made.drop("hall", CLASSES, 50)
+    made.drop("shed", ["elk"], 50)
+    made.settle()
+    made.switch_off("shed")
+    made.drop("porch", ["elk"], 200, ["moose"])
+    status = made.settle()
+    assert (status.version, status.doing.startswith("Updates wait for shed")) == (1, True)
+    made.switch_on("shed")
+    status = made.settle()
+    assert (status.version, status.batches[3].state) == (1, "set aside")
+
+
 def test_a_class_whose_only_holder_keeps_missing_deadlines_is_named(frozen):
     frozen.policy["margin"] = 100
     frozen.start()

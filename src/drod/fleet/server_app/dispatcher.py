@@ -264,7 +264,7 @@ class _Wait:
                 else "to make up the quorum"
             )
             if is_last_task:
-                until = "whose images the last task needs. To finish without them, use drod fleet revoke"
+                until = "whose images the run needs. To finish without them, use drod fleet revoke"
             if (text := f"Waiting for {listing(awaited) or 'a client'}, {until}.") != self._last_text:
                 self._display.note(text)
                 self._last_text = text

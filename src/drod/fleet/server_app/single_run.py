@@ -49,7 +49,7 @@ def run_server(
         clients = FleetClients(out, start, display)
         results = drive(learner_for(settings), settings, out, clients, display)
         display.note(f"The model, the results and report.html are in {out}.")
-        _require_no_worse(clients, results.config, out, margin)
+        _require_no_worse(clients, results.config, out, margin, display)
         start.totals.clear()
         _send_owed_models(clients, out, settings.fleet.members(), display)
         return results
@@ -96,7 +96,9 @@ class RunStart:
         return (new_run_id(),)
 
 
-def _require_no_worse(clients: FleetClients, settings: Settings, out: Path, margin: float) -> None:
+def _require_no_worse(
+    clients: FleetClients, settings: Settings, out: Path, margin: float, display: Display
+) -> None:
     """Put an extension through the gate, unless its clients have begun to get it."""
     record = clients.record
     if not (record and settings.data.extends) or record.delivered or margin >= gate.NO_GATE:
@@ -123,6 +125,9 @@ def _require_no_worse(clients: FleetClients, settings: Settings, out: Path, marg
             f"{gate.explain(verdicts)}\nCheck the new labels, and extend again into another --out. To send "
             f"it all the same, repeat this command with --margin {gate.NO_GATE}."
         )
+    display.note(gate.explain(verdicts))
+    if fallen := gate.fallen_classes(verdicts):
+        display.warn(f"This model has lost half or more of its right answers for {listing(fallen)}.")
 
 
 def _send_owed_models(clients: FleetClients, out: Path, tiers: Mapping[str, int], display: Display) -> None:

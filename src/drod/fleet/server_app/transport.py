@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 
 from drod._utils.display import Display
-from drod.exchange.messages import NoisySumsRequest, Question, RoundRequest, SumsRequest
+from drod.exchange.messages import GateRequest, NoisySumsRequest, Question, RoundRequest, SumsRequest
 from drod.exchange.payload import prefixed, to_arrays
 from drod.exchange.transport import Check, Instruction, Response, SecureSum, SecureTotal
 from drod.fleet.server_app.dispatcher import Dispatcher, Incoming, Outgoing
@@ -27,11 +27,12 @@ class FleetTransport:
         display: Display,
         last_task: int | None = None,
     ) -> None:
-        """`last_task` does not end without every client's images."""
+        """A single run gives its `last_task`. Neither that nor its gate ends without a client's images."""
         self.run = run
         self._dispatcher = dispatcher
         self._totals = totals
         self._secure = SecureSums(dispatcher, totals, settings.privacy.min_clients, display)
+        self._is_single_run = last_task is not None
         is_optional = settings.fleet.participation < 1 or settings.privacy.dropouts
         self._last_task = None if is_optional else last_task
         self._trained_in_last_task: set[str] = set()
@@ -87,6 +88,8 @@ class FleetTransport:
                 awaited = set(self.awaited(task))
             case RoundRequest(kind="train", clock=clock) if clock.round == clock.rounds - 1:
                 awaited = set(self.awaited(clock.task)) - self._trained_in_last_task
+            case GateRequest() if self._is_single_run:
+                awaited = set(self._dispatcher.needed_in_last_task())
             case _:
                 awaited = set()
         return [name for name in instructions if name in awaited]

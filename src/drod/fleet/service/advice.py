@@ -89,10 +89,12 @@ def warnings(record: ServiceRecord, roster: Roster, clients: Clients) -> Iterato
             yield f"Batch {number} of {batch.site} is held, since its labels are in doubt. {batch.doubt}"
     if record.in_service and (fallen := gate.fallen_classes(record.versions[record.in_service].gate)):
         yield f"Version {record.in_service} has lost half or more of its right answers for {listing(fallen)}."
-    if owed := [site for site in record.owed if site in roster]:
+    if owed := record.owed_erasure(roster):
+        is_stuck = record.inherited and not roster.keys() >= set(owed)
         yield (
             f"The version in service may hold photos that were forgotten at {listing(owed)}, as after a "
             "restore. No device gets it until they are out."
+            + (" A revoked site's cannot be: restore a later copy, or start anew." if is_stuck else "")
         )
     for tier, rebuild in rebuilds(record, roster, (client.report for client in clients.values())).items():
         fault = f"Photos must leave tier {tier} whose features are gone, so its totals must be made anew"
@@ -125,10 +127,12 @@ def next_steps(record: ServiceRecord, roster: Roster, clients: Clients, where: s
             yield Step(f"To put batch {number} in service unjudged", fleet("retry", number, "--force"))
         if batch.state != "to retry" or number in lacking or batch.awaits:
             yield Step(f"To give batch {number} up", fleet("discard", number))
+    revoked = set(record.owed_erasure(roster)) - roster.keys()
     for rebuild in rebuilds(record, roster, (client.report for client in clients.values())).values():
-        if rebuild.revoked and not record.inherited:
-            sites = (f"--site={site}" for site in rebuild.revoked)
-            yield Step(f"To take out the photos of {listing(rebuild.revoked)}", fleet("remove", *sites))
+        revoked.update(rebuild.revoked)
+    if revoked and not record.inherited:
+        sites = (f"--site={site}" for site in sorted(revoked))
+        yield Step(f"To take out the photos of {listing(sorted(revoked))}", fleet("remove", *sites))
     if record.in_service and (empty := record.kept[record.in_service].without_photos):
         command = shlex.join(["drod", "classes", where, *(f"--retire={name}" for name in empty)])
         yield Step("To drop the classes that have no photos left", command)

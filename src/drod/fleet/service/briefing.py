@@ -171,9 +171,8 @@ class Briefing:
 
     def plan_in_service(self) -> Plan | None:
         """None also while the version may hold a photo that was forgotten, as after a restore."""
-        is_owed = not self.roster.keys().isdisjoint(self.record.owed)
-        is_withheld = is_owed or any(self._is_ahead(known.report) for known in self._known.values())
-        return None if is_withheld else self._plan
+        is_behind = any(self._is_ahead(known.report) for known in self._known.values())
+        return None if is_behind or self.record.owed_erasure(self.roster) else self._plan
 
     def model_in_service(self, name: str) -> tuple[wire.FinalModel, Arrays]:
         run = self._folder.version(self.record.in_service)

@@ -4,7 +4,7 @@ A change counts once this one file is replaced. The server and the commands all 
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -216,6 +216,11 @@ class ServiceRecord(BaseModel):
             b.site for b in self.batches.values() if b.is_in_model and (b.held_out or self.privacy.is_on)
         )
         return sorted({*having, *self.inherited_tiers})
+
+    def owed_erasure(self, roster: Collection[str]) -> list[str]:
+        """Those of `owed` that can yet answer, and the revoked ones while the model has photos of theirs."""
+        holders = {batch.site for batch in self.batches.values() if batch.is_in_model}
+        return [site for site in self.owed if site in {*roster, *holders, *self.inherited_tiers}]
 
     def is_settled(self, batch: Batch) -> bool:
         return batch.is_in_model and batch.version <= min(self.kept, default=-1)

@@ -97,7 +97,7 @@ def read_status(folder: ServiceFolder) -> Status:
         classes=sorted(set(classes) - set(without_photos)),
         classes_without_photos=sorted(without_photos),
         former_names=record.memo.aliases,
-        owed_erasure=[site for site in record.owed if site in roster],
+        owed_erasure=record.owed_erasure(roster),
     )
 
 

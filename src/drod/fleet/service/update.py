@@ -19,6 +19,7 @@ from drod.fleet.server_app.totals import Totals
 from drod.fleet.service.policy import Work
 from drod.fleet.service.record import Batch, ServiceRecord
 from drod.learners import open_model
+from drod.results.schema import read_results
 from drod.runs.learner import Server, Update
 from drod.settings import Settings
 
@@ -53,7 +54,7 @@ class Judgement(NamedTuple):
     verdicts: list[gate.TierVerdict]
     debts: list[gate.Debt]
     unheard: list[str]
-    """The clients that were not counted for a tier that had too few images without them."""
+    """The clients that were not counted for a tier which lacked images without them."""
 
 
 class UpdateStart:
@@ -119,13 +120,15 @@ def judge_update(
         np.arange(len(before.classes)), places_among(renamed, before.classes, update.aliases)
     )
     debts = record.kept[update.parent].debts or [gate.Debt()] * after.tiers
+    scored = read_results(in_service).tiers
     judgement = Judgement([], [], [])
     for tier, (counts, counted) in enumerate(count_pairs(clients, update.settings, before, after, new)):
+        lacks_images = gate.lacks_images(counts, scored[tier].test_images)
         counts = counts * is_judged[:, np.newaxis]
         verdict = gate.judge(counts, before.classes, taught.tolist(), new_classes, margin, debts[tier])
         judgement.verdicts.append(verdict)
         judgement.debts.append(debts[tier].after(counts, before.classes))
-        if verdict.outcome == "too few images" and clients.clients_score and margin < gate.NO_GATE:
+        if lacks_images and clients.clients_score and margin < gate.NO_GATE:
             able = (
                 site for site in record.judges() if update.settings.fleet.roster.get(site, tier + 1) <= tier
             )
