@@ -252,3 +252,10 @@ class TestChangesInPlace:
 
         with pytest.raises(drod.DrodError, match=r"in place.*change_batch"):
             self.trained(kernels, drod.methods.ER, loss=loss)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_example_of_prototypes_learns(patterns, tmp_path):
+    example = {"plugins": [MIXUP["plugins"][0].replace("mixup", "prototypes")], "method.client": "prototypes"}
+    longer = {"data.tasks": 1, "model.width": 8, "train.rounds": 8, "train.recalibrate": True}
+    assert tiny.run(patterns, tmp_path, example | longer).fleet.class_il > 50  # chance is 17

@@ -3,6 +3,7 @@ import tiny
 
 import drod
 from drod.methods.experiment import assemble
+from drod.studies.sweep.worker import attempt
 
 PLUGIN = """
 from drod.methods import Continual, register
@@ -107,6 +108,35 @@ def test_a_run_warns_of_a_changed_plugin_and_its_outputs_open_without_it(pattern
     assert "has changed" in notes.warnings[0]
     (tmp_path / "changing.py").unlink()
     assert drod.read_results(tmp_path / "run") == results
+
+
+@pytest.mark.usefixtures("no_report")
+def test_an_unfinished_run_never_mixes_two_versions_of_a_plugin(patterns, tmp_path):
+    def stop_then_edit(out):
+        with pytest.raises(KeyboardInterrupt):
+            tiny.run(patterns, out, write(2.0), tiny.Notes(stop_after=1))
+        return drod.load_settings(out / "config.toml", write(0.5))
+
+    def write(factor):
+        (tmp_path / "scaled.py").write_text(
+            CELL.replace("1.0", str(factor)).replace("test_in_notebook", "mixed")
+        )
+        return {"plugins": [str(tmp_path / "scaled.py")], "continual.method": "mixed", "data.tasks": 1}
+
+    settings = stop_then_edit(tmp_path / "cell")
+    with pytest.raises(drod.DrodError, match=r"earlier definition of .*scaled\.py"):
+        drod.run(settings, out=tmp_path / "cell")
+    assert attempt(settings, tmp_path / "cell", notes := tiny.Notes()) is None
+    assert "starts again" in notes.warnings[0]
+    drod.run(settings, out=tmp_path / "clean")
+    assert tiny.same_tensors(*map(tiny.final_tensors, (tmp_path / "cell", tmp_path / "clean")))
+
+
+def test_only_a_plugin_that_a_run_may_depend_on_is_tracked(tmp_path):
+    used, idle = (write_plugin(tmp_path, name, 1)["plugins"][0] for name in ("used", "idle"))
+    (patch := tmp_path / "patch.py").write_text("")
+    experiment = assembled({"plugins": [used, idle, str(patch)], "continual.method": "used"})
+    assert experiment.plugin_digests.keys() == {used, str(patch)}
 
 
 def test_versions_of_a_plugin_that_share_their_names_each_run_their_own_code(tmp_path):

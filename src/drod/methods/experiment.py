@@ -14,7 +14,7 @@ from drod.methods.geometry import GEOMETRIES, Geometry, solve_tiers
 from drod.methods.plugins import load_plugin
 from drod.methods.plugins.backbones import add_backbone, checked_ladder
 from drod.methods.plugins.definitions import definition_digest, is_shipped
-from drod.methods.plugins.loading import is_from_plugin
+from drod.methods.plugins.loading import is_from_plugin, is_idle
 from drod.methods.registry import M, Method, Registry
 from drod.methods.schemes import SCHEMES, Scheme
 from drod.methods.server_rules import SERVER_RULES, ServerRule
@@ -45,7 +45,7 @@ class Experiment:
     """Under `client` the one that `method.client` names, unless it is plain. Under `continual` that method,
     if it is a client rule too."""
     plugin_digests: dict[str, str]
-    """Of each plugin's source, and of each class in use that the caller registered itself."""
+    """Of the source of each plugin in use, and of each class in use that the caller registered itself."""
 
     @cached_property
     def client_tiers(self) -> tuple[int, ...]:
@@ -135,7 +135,10 @@ def assemble(settings: Settings) -> Experiment:
 
     used: dict[str, dict[str, Any]] = {}
 
+    names_in_use = set()
+
     def note_definition(name: str, definition: type) -> None:
+        names_in_use.add(name)
         if not (is_shipped(definition) or is_from_plugin(name)):
             digests[name] = definition_digest(definition)
 
@@ -165,7 +168,11 @@ def assemble(settings: Settings) -> Experiment:
         server_rule,
         continual,
         rules,
-        digests,
+        {
+            name: digest
+            for name, digest in digests.items()
+            if not (name in settings.plugins and is_idle(name, names_in_use))
+        },
     )
     if settings.privacy.secure_aggregation:
         check_totals_suffice(settings, scheme.server_rule(server_rule), continual)

@@ -25,6 +25,10 @@ from drod.runs.round_log import OnRound, round_log, round_numbers
 from drod.settings import Settings
 
 
+class MethodChanged(DrodError):
+    """A run cannot go on, since its result would be neither the old method's nor the new one's."""
+
+
 def drive(
     learner: Learner,
     settings: Settings,
@@ -127,13 +131,14 @@ def _read_saved(
                 "Restore the data, or choose another --out."
             )
         for plugin, digest in server.plugin_digests.items():
-            if plugin in settings.plugins:
-                if saved.plugin_digests.get(plugin) != digest:
-                    display.warn(f"The plugin {plugin} has changed since this run began.")
-            elif saved.plugin_digests.get(plugin, digest) != digest:
-                raise DrodError(
+            if saved.plugin_digests.get(plugin, digest) == digest:
+                continue
+            if isinstance(saved, Results) and plugin in settings.plugins:
+                display.warn(f"The plugin {plugin} has changed since this run began.")
+            else:
+                raise MethodChanged(
                     f"{out} holds a run of an earlier definition of {plugin}. "
-                    "Choose another out, or delete that folder."
+                    "Restore that, choose another --out, or delete the folder."
                 )
 
     missing = [name for name in (RESULTS_FILE, MODEL_FILE, REPORT_FILE) if not (out / name).exists()]

@@ -1,6 +1,7 @@
 """Finds a run's folder, checks that it is new or holds the same run, and locks it for this process."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -102,6 +103,15 @@ def check_same_settings(folder: Path, stored: Settings, settings: Settings, reso
         if not (folder / RESULTS_FILE).exists() and not (folder / FLEET_FILE).exists():
             message += f" To resume that run as it began, give drod run its {CONFIG_FILE}."
         raise DrodError(message)
+
+
+def discard_progress(folder: Path) -> None:
+    """Make the unfinished run in `folder` start again."""
+    with locked(folder / _LOCK_FILE, "Wait for it."):
+        # The checkpoint goes first, since a run resumes only if that is there.
+        for name in (CHECKPOINT_FILE, ROUNDS_FILE, MODEL_FILE, REPORT_FILE, CONFIG_FILE):
+            (folder / name).unlink(missing_ok=True)
+        shutil.rmtree((folder / CHECKPOINT_FILE).parent)
 
 
 @contextmanager

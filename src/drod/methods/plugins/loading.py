@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Collection
 from pathlib import Path
 
 from drod._utils.errors import DrodError
@@ -51,6 +52,13 @@ def note_registered(name: str) -> None:
 
 def is_from_plugin(name: str) -> bool:
     return _owners.get(name) is not None
+
+
+def is_idle(plugin: str, names_in_use: Collection[str]) -> bool:
+    """Whether a loaded plugin offers methods, and none is in use. One that offers none may do anything."""
+    path = locate(stand_ins.get(plugin, plugin))
+    offered = {name for name, owner in _owners.items() if owner == path}
+    return bool(offered) and offered.isdisjoint(names_in_use)
 
 
 def _import(plugin: str, path: Path, sources: list[Path]) -> None:

@@ -107,8 +107,8 @@ def _data_settings(series: Series) -> dict[str, Any]:
 
 
 def _own_code(series: Series) -> list[str]:
-    """Its plugins, and the methods that were registered without one."""
-    return sorted({*series.settings.plugins, *(series.example.plugin_digests if series.example else ())})
+    """The plugins that it used, and the methods that were registered without one."""
+    return sorted(series.example.plugin_digests if series.example else series.settings.plugins)
 
 
 def _plugin_source(run: Results) -> str:

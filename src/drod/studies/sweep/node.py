@@ -115,5 +115,6 @@ def _install_plugins(remote: RemoteCell, folder: Path) -> None:
             stand_ins[plugin] = str(home / next(iter(files)))
         else:
             sys.path.append(str(home))  # last, since an installed package may hold more than its sources
-        if load_plugin(plugin) != remote.plugin_digests[plugin]:
+        digest = load_plugin(plugin)
+        if remote.plugin_digests.get(plugin, digest) != digest:
             raise DrodError(f"The plugin {plugin} is not the one that the sweep began with. Update it there.")

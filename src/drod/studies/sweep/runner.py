@@ -42,7 +42,7 @@ class SweepOutcome:
     failed: dict[Path, str]
     """The reason for each failure."""
     outdated: tuple[Path, ...]
-    """Finished cells that began before the source of one of their plugins changed."""
+    """Finished cells that began before the source of a plugin that they use changed."""
 
 
 def sweep(
@@ -135,19 +135,16 @@ def _record(cell: Cell, failure: Failure | None) -> None:
 
 
 def _outdated(cells: Sequence[Cell], finished: Mapping[Path, Results], display: Display) -> tuple[Path, ...]:
-    outdated = [
-        cell
-        for cell in cells
-        if cell.folder in finished and finished[cell.folder].plugin_digests != cell.plugin_digests
-    ]
-    for cell in outdated:
+    outdated = []
+    for cell in (cell for cell in cells if cell.folder in finished):
         then = finished[cell.folder].plugin_digests
-        changed = [name for name, digest in cell.plugin_digests.items() if then.get(name) != digest]
-        display.warn(
-            f"{cell.folder} was run before the source of {listing(changed or then)} changed. "
-            "Delete that folder to run it again."
-        )
-    return tuple(cell.folder for cell in outdated)
+        if changed := [name for name, digest in cell.plugin_digests.items() if then.get(name) != digest]:
+            outdated.append(cell.folder)
+            display.warn(
+                f"{cell.folder} was run before the source of {listing(changed)} changed. "
+                "Delete that folder to run it again."
+            )
+    return tuple(outdated)
 
 
 def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:

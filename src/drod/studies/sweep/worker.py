@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from drod._utils.display import Advance, Display
 from drod._utils.errors import DrodError
+from drod.results.schema import RESULTS_FILE
 from drod.settings import Settings
 
 _SECONDS_BETWEEN_NOTES = 120.0
@@ -29,10 +30,19 @@ class Failure(NamedTuple):
 
 def attempt(settings: Settings, folder: Path, display: Display) -> Failure | None:
     from drod.learners import learner_for
+    from drod.runs.driver import MethodChanged
+    from drod.runs.folder import discard_progress
     from drod.runs.simulator import simulate
 
     try:
-        simulate(learner_for(settings), settings, folder, display)
+        try:
+            simulate(learner_for(settings), settings, folder, display)
+        except MethodChanged:
+            if (folder / RESULTS_FILE).exists():
+                raise
+            display.warn("A plugin of this unfinished cell has changed, so the cell starts again.")
+            discard_progress(folder)
+            simulate(learner_for(settings), settings, folder, display)
     except DrodError as error:
         return Failure(str(error))
     except (Exception, SystemExit) as error:  # a fault in a plugin must cost one cell, not the sweep
