@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 ADDED: dict[str, Any] = {
     "data.layout": "auto",
+    "data.class_level": 0,
     "data.path_column": "",
+    "data.group_column": "",
+    "data.reader": 1,
     "data.max_skipped": 0.1,
     "data.near_copies": "ignore",
     "data.intensity_range": [],

@@ -240,7 +240,8 @@ def test_subfolders_that_may_be_classes_get_a_warning_unless_a_model_settles_it(
 
 def test_sites_with_a_single_class_do_not_become_classes_in_silence(tmp_path):
     write_images(tmp_path, [f"{site}/emu/{n}.png" for site in ("barn", "gate") for n in range(5)])
-    assert "emu. If those are the classes, set data.layout=sites" in load(tmp_path).warnings[0]
+    with pytest.raises(DrodError, match=r"--set data\.layout=sites\n.*: emu"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -130,9 +130,9 @@ def test_whole_numbers_have_one_spelling(manifest):
 
 
 def test_unused_columns_and_names_that_look_like_gaps_are_pointed_out(manifest):
-    notes = manifest(PLAIN.replace("group", "burst").replace("dog", "NaN")).notes
+    notes = manifest(PLAIN.replace("group", "lens").replace("dog", "NaN")).notes
     assert notes[:2] == (
-        "These columns of list.csv are not used: burst.",
+        "These columns of list.csv are not used: lens.",
         "In list.csv, NaN counts as a label like any other, not as a gap.",
     )
 

@@ -75,7 +75,7 @@ def test_a_file_of_the_first_release_gets_the_values_of_its_day(tmp_path):
     wanted = {"method.recipe": "plus", "continual.method": "derpp"}
     table = as_first_release(resolved(wanted))
     assert "task_decay" not in table["options"]["orthogonal"]
-    then = resolved(wanted | {"data.near_copies": "ignore"})
+    then = resolved(wanted | {"data.near_copies": "ignore", "data.reader": 1})
     assert from_stored(table) == drod.load_settings(write_config(tmp_path, table)) == then
     assert ExpectedCell(folder="cell", settings=table).settings == then
 

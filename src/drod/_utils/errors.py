@@ -53,6 +53,6 @@ def printable(text: str) -> str:
 
 def listing(items: Iterable[object]) -> str:
     """Join items with commas, cutting a long list short so that a message stays readable."""
-    names = [str(item) for item in items]
+    names = [str(item).replace("\n", "\\n") for item in items]
     rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(names[:_MOST_LISTED]) + rest

@@ -78,7 +78,7 @@ def _print(found: "Inspection") -> None:
         "Copies": f"{copies if found.copies else 'none'} [{setting('near_copies')}]",
     }
     print_line("".join(f"{title:<12}{text}\n" for title, text in facts.items() if text))
-    rows = [[name, f"{own['train']:,}", f"{own['test']:,}"] for name, own in found.classes.items()]
+    rows = [[listing([name]), f"{own['train']:,}", f"{own['test']:,}"] for name, own in found.classes.items()]
     print_table([f"{len(rows):,} classes", "Training", "Test"], rows[:_MOST_ROWS])
     if len(rows) > _MOST_ROWS:
         print_line(f"…and {len(rows) - _MOST_ROWS:,} more, which --json lists.")

@@ -17,7 +17,7 @@ from drod._utils import machine
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import PARTIAL_SUFFIX, replacing, write_text
-from drod.data.catalog import Part
+from drod.data.catalog import MAX_FILE_BYTES, Part
 from drod.data.dataset import RECORD, Images, Integers, Keys, Records
 from drod.data.decode import Batch, decode_all
 from drod.data.digests import as_keys, digests
@@ -45,7 +45,8 @@ def decoded(part: Part, settings: DataSettings, display: Display, *, to_divide: 
         settings.resize,
         settings.intensity_range,
     )
-    name = _name(_VERSION, content_name(part.files), part.member, size, resize, levels)
+    largest = MAX_FILE_BYTES if part.has_a_file_each else math.inf
+    name = _name(_VERSION, content_name(part.files, largest), part.member, size, resize, levels)
 
     def batches() -> Iterator[Batch]:
         return decode_all(part.pictures(), count, size, resize, display, levels)
@@ -126,8 +127,11 @@ def _name(*ingredients: object) -> str:
     return hashlib.sha256(ascii(ingredients).encode()).hexdigest()[:32]
 
 
-def content_name(files: Sequence[Path]) -> str:
-    """Hash the files' bytes, or recall that hash if no file has been touched since it was made."""
+def content_name(files: Sequence[Path], largest: float = math.inf) -> str:
+    """Hash the files' bytes, or recall that hash if no file has been touched since it was made.
+
+    A file of over `largest` bytes is not read.
+    """
     stamps, newest = hashlib.sha256(), 0.0
     for path in files:
         stamps.update(os.fsencode(path) + b"\0")
@@ -143,7 +147,7 @@ def content_name(files: Sequence[Path]) -> str:
     settled = time.time() - newest > _SETTLED_SECONDS
     content = hashlib.sha256()
     for path in files:
-        digest = _file_digest(path)
+        digest = _file_digest(path, largest)
         settled &= bool(digest)
         content.update(digest or bytes(32))
     if settled:
@@ -152,10 +156,10 @@ def content_name(files: Sequence[Path]) -> str:
     return content.hexdigest()
 
 
-def _file_digest(path: Path) -> bytes | None:
-    """None for a file that cannot be opened, which decoding will report."""
+def _file_digest(path: Path, largest: float) -> bytes | None:
+    """None for a file that is too large or cannot be opened, which decoding will report."""
     with suppress(OSError):
-        if path.is_file():
+        if path.is_file() and path.stat().st_size <= largest:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").digest()
     return None

@@ -4,7 +4,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,9 @@ from drod.data.names import Role, distinct_spellings, in_natural_order, known_sp
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
 MAX_PIXELS = 128_000_000
+MAX_JPEG_PIXELS = 4 * MAX_PIXELS
 MAX_SIDE = 1_000_000
+MAX_FILE_BYTES = 2**30
 
 
 class TooManySkippedError(DrodError):
@@ -48,6 +50,8 @@ class Part:
     clients: Sequence[str] | None = None
     tasks: Sequence[str] | None = None
     groups: Sequence[str] | None = None
+    ids: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """A table's columns that may say which images belong together, by their titles."""
     has_a_file_each: bool = False
     """Whether `files` lists the images themselves, in order."""
 
@@ -70,6 +74,8 @@ class Catalog:
     """Black and white of arrays whose scale was guessed from their values."""
     is_scale_guessed: bool = False
     """Also where the guess is a customary range, so that there is no `own_range`."""
+    has_columns: bool = False
+    """Whether the labels come from a table."""
 
     def parts(self) -> list[Part]:
         return [part for part in (self.train, self.test) if part]
@@ -90,9 +96,9 @@ def image_files(paths: Sequence[Path], labels: Sequence[str]) -> Part:
 
 
 def shown(path: Path, root: Path) -> str:
-    """`path` from `root`, as text that JSON can hold."""
+    """`path` from `root`, as one line of text that JSON can hold."""
     inside = path.relative_to(root) if path.is_relative_to(root) else path
-    return os.fsencode(inside).decode(errors="backslashreplace")
+    return os.fsencode(inside).decode(errors="backslashreplace").replace("\n", "\\n")
 
 
 def make_catalog(

@@ -69,7 +69,7 @@ class Fault(IntEnum):
             "",
             "lacks its last bytes",
             "damaged, or in a format that drod does not read",
-            f"over the limit of {MAX_PIXELS // 10**6} million pixels, or too long or large to decode here",
+            f"over the limit of {MAX_PIXELS // 10**6} million pixels or 1 GB, or too large to decode here",
             "missing, or not open to this user",
         )[self]
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,6 +13,8 @@ from drod.data.catalog import MAX_IMAGES
 
 MAX_DEPTH = 32
 MAX_ENTRIES = 2 * MAX_IMAGES
+MAX_WAYS = 32
+"""How often links may lead to one folder. Folders that link to each other multiply the ways."""
 
 # JPEG XL counts although it cannot be decoded, so that such photos are reported, not skipped.
 IMAGE_SUFFIX = r"\.(?:jpe?g?|jfif|png|bmp|gif|tiff?|webp|p[bgpn]m|jp2|avif|hei[cf]|hif|jxl)"
@@ -43,6 +46,7 @@ class Folder:
     path: Path
     images: list[Path] = field(default_factory=list)
     thumbnails: list[Path] = field(default_factory=list)
+    masks: list[Path] = field(default_factory=list)
     other_files: list[Path] = field(default_factory=list)
     subfolders: list["Folder"] = field(default_factory=list)
     holds_outputs: bool = False
@@ -76,12 +80,18 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
 
 def scan(root: Path, skips_thumbnails: bool = True) -> Folder:
     """List everything under `root`, following links. What is a thumbnail depends on the files beside it."""
-    entries_seen = count(1)
+    entries_seen, ways = count(1), Counter[Path]()
 
     def visit(path: Path, ancestors: tuple[Path, ...]) -> Folder:
         if len(ancestors) > MAX_DEPTH:
             raise DrodError(f"{root} nests folders over {MAX_DEPTH} deep, which is the limit. Flatten it.")
         folder, lineage = Folder(path), (*ancestors, path.resolve())
+        ways[lineage[-1]] += 1
+        if ways[lineage[-1]] > MAX_WAYS:
+            raise DrodError(
+                f"Links in {root} lead to {lineage[-1]} in over {MAX_WAYS} ways, which is the limit. "
+                "Remove the links between its folders."
+            )
         with os.scandir(path) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         if ancestors and _is_output({entry.name for entry in entries}):

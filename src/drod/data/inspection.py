@@ -20,8 +20,10 @@ from drod.settings.learners import data_as_used
 
 _SHOWN_SETTINGS = (
     "layout",
+    "class_level",
     "label_column",
     "path_column",
+    "group_column",
     "image_size",
     "resize",
     "flip",

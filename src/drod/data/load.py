@@ -19,6 +19,7 @@ from drod.data.decode import Batch, is_readable
 from drod.data.formats import open_source
 from drod.data.formats.builtin import CIFAR100_SUPERCLASSES, CLASS_COUNTS
 from drod.data.formats.folders import SITES
+from drod.data.formats.readings import ChoiceError
 from drod.data.holdout import hold_out, hold_out_of_update
 from drod.data.names import folded, in_natural_order, known_spellings, text_keys
 from drod.settings.data import DataSettings
@@ -177,8 +178,13 @@ def training_part(catalog: Catalog, source: str, known_classes: Sequence[str] = 
 
 
 def _open(settings: DataSettings, display: Display, known_classes: Sequence[str]) -> Catalog:
-    """A model's `known_classes` tell `CLASS/SUBFOLDER` from `SITE/CLASS`."""
-    catalog, known = open_source(settings, display), set(map(folded, known_classes))
+    """A model's `known_classes` settle a doubt, and tell `CLASS/SUBFOLDER` from `SITE/CLASS`."""
+    try:
+        catalog, known = open_source(settings, display), set(map(folded, known_classes))
+    except ChoiceError as doubt:
+        if change := doubt.change_for(known_classes):
+            return open_source(settings.model_copy(update=change), display)
+        raise
     if (
         settings.layout == "auto"
         and catalog.layout == SITES

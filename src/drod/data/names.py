@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -29,6 +30,11 @@ def tidy(name: str) -> str:
 def from_file_name(name: str) -> str:
     """A folder's name as a class name. Bytes that are not UTF-8 are spelled out, so that JSON can hold it."""
     return tidy(os.fsencode(name).decode(errors="backslashreplace")) or repr(name)
+
+
+def folder_path(folder: Path, root: Path) -> list[str]:
+    """The names of the folders from below `root` down to `folder`. None if it lies elsewhere."""
+    return list(map(from_file_name, folder.relative_to(root).parts)) if folder.is_relative_to(root) else []
 
 
 def letters(name: str) -> str:

@@ -29,7 +29,8 @@ _SPLITS = ("drawn", "train", "test")
 
 def load_per_photo(data: DataSettings, classes: Sequence[str], display: Display) -> Dataset:
     """As `load_dataset`, with nothing guessed from the images. The tasks that the data names are dropped."""
-    data = data.model_copy(update={"near_copies": "ignore", "flip": False})
+    # The second reader weighs all the images to find groups and masks.
+    data = data.model_copy(update={"near_copies": "ignore", "flip": False, "reader": 1})
     by_paths = _by_paths(data.source, list(map(tidy, classes)))
     catalog = by_paths or open_source(data, display)
     if catalog.is_scale_guessed:
@@ -62,7 +63,7 @@ def _by_paths(source: str, classes: Sequence[str]) -> Catalog | None:
     """
     if source in builtin.CLASS_COUNTS or stored.is_stored(source):
         return None
-    if (root := as_path(source)).is_file() and root.suffix.casefold() == ".zip":
+    if (root := as_path(source)).is_file() and archive.is_archive(root):
         root = archive.unpacked(root)
     if not root.is_dir():
         return None

@@ -3,9 +3,11 @@
 import importlib
 import importlib.util
 import io
+import math
 import re
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from drod._utils import machine
 from drod.data import thumbnails
-from drod.data.catalog import MAX_PIXELS, MAX_SIDE, Encoded, Picture
+from drod.data.catalog import MAX_FILE_BYTES, MAX_JPEG_PIXELS, MAX_PIXELS, MAX_SIDE, Encoded, Picture
 from drod.data.dataset import RECORD, Fault, Range
 from drod.data.names import key_of
 
@@ -26,6 +28,7 @@ _HEIF_HEADER = re.compile(rb".{4}ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.S)
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _MOST_LOST = 0.1
 _BYTES_PER_PIXEL = 20  # of the copies that decoding makes, with room for the rest of the process
+_MOST_READS_OF_A_HEADER = 200_000
 _STRAY_PIXELS = 0.0005
 _BLANK = np.zeros(RECORD["thumbnail"].shape, np.uint8)
 
@@ -67,12 +70,8 @@ def decode_without_thumbnail(
 def upright_rgb(picture: Picture, intensity_range: Range = ()) -> Upright:
     if isinstance(picture, np.ndarray):
         return _as_rgb(Image.fromarray(picture), intensity_range)
-    if isinstance(picture, Path) and picture.is_fifo():  # opening one would wait for a writer
-        raise UnreadableError(Fault.DAMAGED)
     try:
-        return _read(
-            io.BytesIO(picture.content) if isinstance(picture, Encoded) else picture, intensity_range
-        )
+        return _read(picture, intensity_range)
     except Image.DecompressionBombError as error:
         raise UnreadableError(Fault.TOO_LARGE) from error
     except MemoryError:  # no fault of the file's, so it must not be cached as one
@@ -97,44 +96,64 @@ def picture_size(picture: Picture) -> tuple[int, int]:
     """Its two sides, from the header alone; or zeros, if decoding is going to report a fault."""
     if isinstance(picture, np.ndarray):
         return picture.shape[1], picture.shape[0]
-    with suppress(Exception):  # on damaged files, Pillow raises errors of many kinds
-        if isinstance(picture, Encoded) or picture.is_file():
-            file = io.BytesIO(picture.content) if isinstance(picture, Encoded) else picture
-            with _open(file) as image:
-                return image.size
+    # On damaged files, Pillow raises errors of many kinds.
+    with suppress(Exception), open_image(picture) as image:
+        return image.size
     return 0, 0
 
 
 def looks_like_an_image(path: Path) -> bool:
     try:
-        with _open(path):
+        with open_image(path):
             return True
-    except (UnidentifiedImageError, ValueError):
+    except (UnidentifiedImageError, SyntaxError, ValueError):
         return False
     except (OSError, Image.DecompressionBombError):  # decoding it will report the cause
         return True
 
 
-def _open(file: Path | io.BytesIO) -> Image.Image:
-    """Read an image's header. The native decoder of HEIC is loaded only for a file that needs it."""
+class _Stream(io.BufferedReader):
+    """Limits the reads of a header, since Pillow seeks a damaged one's end a byte at a time."""
+
+    reads_left: float = _MOST_READS_OF_A_HEADER
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads_left -= 1
+        if self.reads_left < 0:
+            raise UnidentifiedImageError("its header has no end")
+        return super().read(size)
+
+
+@contextmanager
+def open_image(picture: Path | Encoded) -> Iterator[Image.Image]:
+    """The image, of which only the header has been read."""
+    if isinstance(picture, Path) and picture.is_fifo():  # opening one would wait for a writer
+        raise UnidentifiedImageError
+    raw: Any = io.FileIO(picture) if isinstance(picture, Path) else io.BytesIO(picture.content)
+    with _Stream(raw) as stream, _identified(stream) as image:
+        stream.reads_left = math.inf
+        yield image
+
+
+def _identified(stream: _Stream) -> Image.Image:
+    head = stream.peek(12)
+    if head.startswith(_JPEG_START):  # `Image.open` refuses the largest, which can be decoded smaller
+        from PIL.JpegImagePlugin import JpegImageFile
+
+        return JpegImageFile(stream)
     try:
-        return Image.open(file, formats=_formats())
+        return Image.open(stream, formats=_formats())
     except UnidentifiedImageError:
-        if not _is_heif(file):
+        if not _HEIF_HEADER.match(head):
             raise
-    _load_heif_decoder()
-    return Image.open(file, formats=["HEIF"])
+    _load_heif_decoder()  # a native library, which only such a file needs
+    return Image.open(stream, formats=["HEIF"])
 
 
 @cache
 def _formats() -> tuple[str, ...]:
     Image.init()
     return tuple(known for known in _FORMATS if known in Image.OPEN)
-
-
-def _is_heif(file: Path | io.BytesIO) -> bool:
-    with file.open("rb") if isinstance(file, Path) else io.BytesIO(file.getvalue()) as stream:
-        return bool(_HEIF_HEADER.match(stream.read(12)))
 
 
 @cache
@@ -144,13 +163,24 @@ def _load_heif_decoder() -> None:
 
 
 @cache
-def _most_pixels() -> int:
-    return min(MAX_PIXELS, machine.memory_bytes() // _BYTES_PER_PIXEL)
+def _memory() -> int:
+    return machine.memory_bytes()
 
 
-def _read(file: Path | io.BytesIO, intensity_range: Range) -> Upright:
-    with _open(file) as image:
-        if image.width * image.height > _most_pixels() or max(image.size) > MAX_SIDE:
+def _fits(image: Image.Image) -> bool:
+    most = min(MAX_PIXELS, _memory() // _BYTES_PER_PIXEL)
+    return image.width * image.height <= most and max(image.size) <= MAX_SIDE
+
+
+def _read(picture: Path | Encoded, intensity_range: Range) -> Upright:
+    if isinstance(picture, Path) and picture.stat().st_size > min(MAX_FILE_BYTES, _memory() // 8):
+        raise Image.DecompressionBombError
+    with open_image(picture) as image:
+        # A progressive JPEG is held whole while it is decoded, at any scale.
+        most = min(MAX_JPEG_PIXELS, _memory() // 12) if image.info.get("progressive") else MAX_JPEG_PIXELS
+        if not _fits(image) and image.width * image.height <= most:
+            image.draft(None, (image.width // 4, image.height // 4))  # which only a JPEG heeds
+        if not _fits(image):
             raise Image.DecompressionBombError
         image.load()
         # Cameras write malformed EXIF often. Like a viewer, turn the picture if we can, and go on.
@@ -164,7 +194,7 @@ def _completed_jpeg(picture: Path | Encoded) -> Image.Image | None:
     with suppress(OSError, ValueError, SyntaxError):
         content = picture.content if isinstance(picture, Encoded) else picture.read_bytes()
         if content.startswith(_JPEG_START):
-            image = _read(io.BytesIO(content + _JPEG_END), ()).image
+            image = _read(Encoded("", content + _JPEG_END), ()).image
             if (np.asarray(image) == 128).all(axis=2).mean() <= _MOST_LOST:
                 return image
     return None

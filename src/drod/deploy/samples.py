@@ -82,8 +82,9 @@ def _read(run: Path, trained: Model, source: str, label_column: str, display: Di
     )
     stored = _data_settings(run)
     own = {"label_column": label_column or stored.label_column, "path_column": stored.path_column}
+    own |= stored.model_dump(include={"layout", "class_level"})
     lenient = plain.model_copy(update={"max_skipped": stored.max_skipped})
-    if (as_in_run := lenient.model_copy(update=own | {"layout": stored.layout})) != lenient:
+    if (as_in_run := lenient.model_copy(update=own)) != lenient:
         with suppress(DrodError):
             data = load_labelled(as_in_run, display, trained.classes)
             if (_head_indices(data.classes, trained.classes) >= 0).any():

@@ -14,7 +14,7 @@ from drod.results.schema import REPORT_FILE, RESULTS_FILE
 from drod.runs import CHECKPOINT_FILE, CONFIG_FILE, MODEL_FILE
 from drod.runs.round_log import ROUNDS_FILE
 from drod.settings import Settings, load_settings, to_toml
-from drod.settings.data import READING_KEYS
+from drod.settings.data import READING_KEYS, DataSettings
 from drod.settings.keys import defining, derived, differences, flatten, with_true_counts
 
 FLEET_FILE = Path("checkpoint", "fleet.json")
@@ -53,6 +53,12 @@ def stored_settings(folder: Path) -> Settings | None:
     with suppress(DrodError, OSError):
         return load_settings(folder / CONFIG_FILE)
     return None
+
+
+def data_as_begun(folder: Path, data: DataSettings) -> DataSettings:
+    """`data` under the reader that the run in `folder` began with, so that it keeps its held-out images."""
+    stored = stored_settings(folder)
+    return data.model_copy(update={"reader": stored.data.reader}) if stored else data
 
 
 def is_from_first_release(folder: Path) -> bool:

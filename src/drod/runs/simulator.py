@@ -22,7 +22,7 @@ from drod.exchange.transport import Transport
 from drod.results.schema import RESULTS_FILE, Results
 from drod.runs.driver import drive
 from drod.runs.extension.scenario import after_earlier_tasks
-from drod.runs.folder import check_holds_buffers, is_from_first_release
+from drod.runs.folder import check_holds_buffers, data_as_begun, is_from_first_release
 from drod.runs.held_out import read_held_out, read_seen
 from drod.runs.learner import Learner, Server, State
 from drod.runs.round_log import OnRound
@@ -63,13 +63,13 @@ class PartitionedData:
             check_holds_buffers(as_path(settings.data.extends))
 
     def class_count(self, settings: Settings) -> int:
-        return class_count(settings.data, self._display)
+        return class_count(data_as_begun(self._out, settings.data), self._display)
 
     def scenario(self, server: Server) -> Scenario:
         settings = server.settings
         parent = server.parent
         display = self._display
-        data = data_as_used(settings)
+        data = data_as_begun(self._out, data_as_used(settings))
         known = learnt = parent.history.classes if parent else ()
         if is_from_first_release(self._out):
             data = as_first_release_read(data)

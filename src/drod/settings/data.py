@@ -6,8 +6,14 @@ from pydantic import AfterValidator, Field
 
 from drod.settings.section import BelowOne, Count, CountOrZero, Integer, Number, Positive, Section
 
-READING_KEYS = ("data.layout", "data.path_column", "data.max_skipped", "data.near_copies")
+READER_KEY = "data.reader"
+READING_KEYS = (
+    *("data.layout", "data.class_level", "data.path_column", "data.group_column"),
+    *("data.max_skipped", "data.near_copies", READER_KEY),
+)
 """They concern one source, and not how its images look to the model."""
+
+NO_GROUPS = "none"
 
 
 def _check_range(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -22,11 +28,17 @@ class DataSettings(Section):
     """A finished run's folder. If it is set, training continues from that run on the new data."""
     layout: Literal["auto", "table", "folders", "sites", "names"] = "auto"
     """Where the labels of a folder of images come from."""
+    class_level: CountOrZero = 0
+    """Which level of nested folders holds the classes, from 1. With 0 it is the first, unless in doubt."""
     label_column: str = ""
     path_column: str = ""
+    group_column: str = ""
+    """The column that says which images belong together. If it is empty, drod seeks such groups itself."""
     max_skipped: Annotated[Number, Field(ge=0, le=1)] = 0.1
     """The share of images that may be unreadable, missing or unlabelled before reading stops."""
     near_copies: Literal["group", "ignore"] = "group"
+    reader: Literal[1, 2] = 2
+    """The version of the rules that choose and hold out images. A stored run keeps its own."""
     intensity_range: Annotated[tuple[Number, ...], AfterValidator(_check_range)] = ()
     """The values shown as black and as white, in images of more than 8 bits."""
     image_size: Annotated[Integer, Field(ge=4, le=1024)] = 32

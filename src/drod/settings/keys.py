@@ -8,6 +8,7 @@ from typing import Any
 
 from drod import migrations
 from drod._utils.errors import DrodError
+from drod.settings.data import READER_KEY
 from drod.settings.schema import Settings
 
 MAX_NESTING = 8
@@ -16,7 +17,10 @@ BUFFER_CAP_KEY = "continual.buffer_cap"
 # Its keys are users' client names, which may hold dots.
 _ROSTER = "fleet.roster"
 # These name files and columns, where TOML would read 2024_01 as a number and 2024-01-05 as a date.
-_NAMES = ("data.source", "data.extends", "data.label_column", "data.path_column", "model.pretrained")
+_NAMES = (
+    *("data.source", "data.extends", "model.pretrained"),
+    *("data.label_column", "data.path_column", "data.group_column"),
+)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -53,6 +57,7 @@ def as_flat(settings: Settings) -> dict[str, Any]:
 def defining(settings: Settings) -> dict[str, Any]:
     """The flat settings that define the experiment. `runtime.*`, an idle cap and unused privacy do not."""
     flat = as_flat(settings)
+    del flat[READER_KEY]  # where it makes a difference, the data's fingerprint shows that
     if not (settings.data.extends and settings.continual.buffer_cap):
         del flat[BUFFER_CAP_KEY]
     left_out = ("runtime.",) if settings.privacy.is_on else ("runtime.", "privacy.")

@@ -20,7 +20,7 @@ def read(settings: DataSettings, display: Display) -> Catalog:
     if settings.source == "digits":
         return npz.read(_DIGITS)
     files = [_fetch(settings.source, split, display) for split in ("train", "test")]
-    return parquet.read(files[0].parent, files, settings.label_column)
+    return parquet.read(files[0].parent, files, settings)
 
 
 def _fetch(name: str, split: str, display: Display) -> Path:

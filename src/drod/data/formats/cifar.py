@@ -1,9 +1,7 @@
-"""The official CIFAR-10 and CIFAR-100 downloads: Python or binary version, packed or unpacked."""
+"""The official CIFAR-10 and CIFAR-100 downloads: Python or binary version."""
 
-import tarfile
-import zlib
 from collections.abc import Collection, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +12,7 @@ from drod.data.catalog import Catalog, Part, make_catalog
 from drod.data.formats import pickles
 from drod.data.names import Role, tidy
 
-ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 MAX_BYTES = 2**29
-MAX_MEMBERS = 100
 
 _IMAGE_BYTES = 3 * 32 * 32
 
@@ -56,36 +52,12 @@ def is_unpacked(files: Sequence[Path]) -> bool:
 def read_unpacked(folder: Path, files: Sequence[Path], label_column: str) -> Catalog:
     files = [path for path in files if path.name in _FILE_NAMES]
     try:
-        _require_small(folder, sum(path.stat().st_size for path in files), len(files))
+        if sum(path.stat().st_size for path in files) > MAX_BYTES:
+            raise DrodError(f"{folder} is not a CIFAR download, which has at most {MAX_BYTES >> 20} MB.")
         contents = {path.name: path.read_bytes() for path in files}
     except OSError as error:
         raise DrodError(f"Cannot read {error.filename}: {error.strerror}.") from error
     return _catalog(folder, contents, files, label_column)
-
-
-def read_archive(path: Path, label_column: str) -> Catalog:
-    """Members are read into memory, so no path in the archive is ever written to."""
-    contents, total_bytes = {}, 0
-    try:
-        with tarfile.open(path) as archive:
-            for number, member in enumerate(archive, 1):
-                _require_small(path, total_bytes := total_bytes + member.size, number)
-                name = PurePosixPath(member.name).name
-                if name in _FILE_NAMES and member.isfile() and (file := archive.extractfile(member)):
-                    contents[name] = file.read()
-            # gzip verifies its checksum only on reaching the end.
-            archive.fileobj.read(tarfile.RECORDSIZE * 100)
-    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise DrodError(f"{path} is damaged, or is not a tar archive. Download it again.") from error
-    return _catalog(path, contents, [path], label_column)
-
-
-def _require_small(source: Path, total_bytes: int, members: int) -> None:
-    if total_bytes > MAX_BYTES or members > MAX_MEMBERS:
-        raise DrodError(
-            f"{source} is not a CIFAR download, which has at most {MAX_MEMBERS} files and "
-            f"{MAX_BYTES >> 20} MB. If it is an archive of images, unpack it."
-        )
 
 
 def _version_of(names: Collection[str]) -> _Version | None:
@@ -93,8 +65,8 @@ def _version_of(names: Collection[str]) -> _Version | None:
 
 
 def _catalog(source: Path, contents: dict[str, bytes], files: Sequence[Path], label_column: str) -> Catalog:
-    if (version := _version_of(contents)) is None:
-        raise DrodError(f"{source} is not a CIFAR download. If it is an archive of images, unpack it.")
+    version = _version_of(contents)
+    assert version is not None
     columns = list(version.name_files)
     column = label_column or columns[-1]
     if column not in columns:

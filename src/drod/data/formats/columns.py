@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from drod._utils.errors import DrodError, listing, suggestion
 from drod.data.file_tree import IMAGE_NAME
+from drod.data.formats.groups import is_id_column, is_subject_column
 from drod.data.formats.paths import PathResolver
+from drod.data.formats.readings import Change, DoubtError
 from drod.data.formats.table import Table
 from drod.data.names import ROLES, letters
-from drod.settings.data import DataSettings
+from drod.settings.data import NO_GROUPS, DataSettings
 
 # Each column's headers, of which the earliest that a table has is the one used.
 _HEADERS = {
@@ -33,13 +35,22 @@ _NEVER_A_LABEL = re.compile(
 _YES = {"1", "1.0", "1,0", "1.00", "1,00", "true", "x", "yes"}
 _NO = {"", "0", "0.0", "0,0", "0.00", "0,00", "-1", "false", "no"}
 _SAMPLE = 64
+_MOST_GRADES = 10
 
 
 class NotLabelsError(DrodError):
     """The table does not label images."""
 
 
-class AmbiguousError(DrodError):
+class NoLabelColumnError(NotLabelsError):
+    """The table names images, in the column `path_place`, but gives them no labels."""
+
+    def __init__(self, fault: str, table: Table | None = None, path_place: int = 0) -> None:
+        super().__init__(fault)
+        self.table, self.path_place = table, path_place
+
+
+class AmbiguousError(DoubtError):
     """Several columns could be meant."""
 
 
@@ -108,13 +119,56 @@ def choose_columns(table: Table, path: Path, resolver: PathResolver, settings: D
     if not named and len(flags) > 1 and candidates and set(candidates) <= set(flags):
         return Columns(places, flags)  # which will be refused as multi-label
     candidates = _without_equivalents(candidates, others)
+    if not named:  # ids of patients and boxes around objects recur too, but are the last to be labels
+        facts = {
+            *_box_columns(others),
+            *(place for place in candidates if _is_group(table.header[place], settings)),
+        }
+        candidates = [place for place in candidates if place not in facts] or candidates
     if len(candidates) == 1:
         return Columns(places | {"label": candidates[0]}, [], is_guess=not named)
     titles = listing(table.header[place] for place in candidates or others)
     hint = f"Set data.label_column to one of: {titles}." if titles else "Add one."
     if candidates:
-        raise AmbiguousError(f"Several columns of {path} could hold the labels. {hint}")
-    raise NotLabelsError(f"{path} seems to have no column of labels. {hint}")
+        raise AmbiguousError(
+            f"Several columns of {path} could hold the labels. {hint}", _each("label", table, candidates)
+        )
+    raise NoLabelColumnError(f"{path} seems to have no column of labels. {hint}", table, places["path"])
+
+
+def other_label_columns(table: Table, columns: Columns) -> list[Change]:
+    """The changes that would take the labels from one column alone."""
+    places = [
+        place
+        for place, title in enumerate(table.header)
+        if title
+        and (place == columns.places.get("label") or place not in columns.places.values())
+        and _is_categorical([row.cells[place] for row in table.rows])
+        and not _NEVER_A_LABEL.fullmatch(letters(title))
+    ]
+    return _each("label", table, [place for place in places if place not in columns.one_hot] or places)
+
+
+def id_columns(table: Table, path_place: int, settings: DataSettings) -> list[int]:
+    return [
+        place
+        for place, title in enumerate(table.header)
+        if place != path_place and is_id_column(title, settings)
+    ]
+
+
+def _each(column: str, table: Table, places: list[int]) -> list[Change]:
+    return [{f"{column}_column": table.header[place]} for place in places]
+
+
+def _is_group(title: str, settings: DataSettings) -> bool:
+    return is_id_column(title, settings) if settings.group_column else is_subject_column(title)
+
+
+def _box_columns(cells: dict[int, list[str]]) -> list[int]:
+    """The last four columns, if they are whole numbers that follow a column of words."""
+    are_numbers = [all(map(str.isdecimal, own)) for own in list(cells.values())[-5:]]
+    return list(cells)[-4:] if are_numbers == [False, True, True, True, True] else []
 
 
 def is_ticked(cell: str) -> bool:
@@ -124,6 +178,8 @@ def is_ticked(cell: str) -> bool:
 def _by_header(header: list[str], settings: DataSettings) -> dict[str, int]:
     chosen = {"path": settings.path_column, "label": settings.label_column}
     headers = _HEADERS | {column: (letters(title),) for column, title in chosen.items() if title}
+    if settings.group_column == NO_GROUPS:
+        del headers["group"]
     place_of = {letters(title): place for place, title in enumerate(header)}
     found = {
         column: [place_of[name] for name in names if name in place_of] for column, names in headers.items()
@@ -170,7 +226,8 @@ def _path_column(table: Table, places: dict[str, int], path: Path, resolver: Pat
     if len(best) > 1:
         titles = listing(table.header[place] for place in sorted(best))
         raise AmbiguousError(
-            f"Several columns of {path} name images. Set data.path_column to one of: {titles}."
+            f"Several columns of {path} name images. Set data.path_column to one of: {titles}.",
+            _each("path", table, sorted(best)),
         )
     return best[0]
 
@@ -178,7 +235,9 @@ def _path_column(table: Table, places: dict[str, int], path: Path, resolver: Pat
 def _is_categorical(cells: list[str]) -> bool:
     values = set(cells) - {""}
     has_fractions = any(re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", value) for value in values)
-    return 0 < len(values) <= max(2, 0.8 * len(cells)) and not has_fractions
+    # Fractions are measurements, unless they are a few grades.
+    most = min(_MOST_GRADES, len(cells) / 4) if has_fractions else max(2, 0.8 * len(cells))
+    return 0 < len(values) <= most
 
 
 def _without_equivalents(candidates: list[int], cells: dict[int, list[str]]) -> list[int]:

@@ -4,6 +4,12 @@ import re
 
 from drod.data.names import ROLES, letters, role_in_any_spelling, words
 
+PATIENTS = "patient|case|lesion|slide|specimen"
+SUBJECTS = f"{PATIENTS}|subject|participant|person|session|video|clip|burst"
+"""What several related images are of, or come from."""
+
+_SUBJECT = re.compile(rf"(?<![a-z])({SUBJECTS})[-_ ]?(?:id)?[-_ ]?0*([0-9]+)", re.I)
+_MASKS = re.compile(r".*(mask|segment|annotation|groundtruth|trimap).*|(gt|seg|label|anno)s?")
 _CONTAINER = r"im(age|g)s?|photos?|pictures?|pics|jpe?gs?|pngs?|data(set)?|sets?|raw|all|files|original"
 _GENERIC = re.compile(rf"({_CONTAINER}|{'|'.join(ROLES)}|masks?|labels?|annotations?|unknown|[0-9])+")
 _UNLABELLED = re.compile(
@@ -49,6 +55,24 @@ def is_unlabelled(name: str) -> bool:
 def is_batch(name: str) -> bool:
     """Such as `part 2`, `cam_a`, `2024-05` or `100CANON`."""
     return bool(_BATCH.fullmatch(name))
+
+
+def is_for_masks(name: str) -> bool:
+    """Such as `masks`, `SegmentationClass` or `gt`. Only the pixels can tell such a folder from a class."""
+    return bool(_MASKS.fullmatch(letters(name)))
+
+
+def may_be_finer_class(name: str) -> bool:
+    """Such as `Gala` or `012.Albatross`, but not an id, a date or a variant."""
+    is_words = re.fullmatch(r"[\d\W_]*[^\W\d_]\D*", name)
+    is_part = is_batch(name) or is_variant(name) or is_generic(name) or is_unlabelled(name)
+    return bool(is_words) and not is_part and not re.match(rf"({SUBJECTS})([\W_]|$)", name, re.I)
+
+
+def subject_in(path: str) -> str:
+    """The first id such as `patient 12` in a path, or nothing."""
+    found = _SUBJECT.search(path)
+    return f"{found[1].casefold()} {found[2]}" if found else ""
 
 
 def is_variant(name: str) -> bool:

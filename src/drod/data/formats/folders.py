@@ -1,22 +1,28 @@
 """Images in one folder for each class, with or without folders for the splits and the sites."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Part, image_files
 from drod.data.file_tree import Folder
-from drod.data.formats import folder_names
-from drod.data.formats.sites import recurring_names, site_parts
+from drod.data.formats import folder_names, levels
+from drod.data.formats.readings import DoubtError
+from drod.data.formats.sites import site_parts
 from drod.data.formats.text import read_text
 from drod.data.names import ROLES, Role, from_file_name, in_natural_order, role_in
+from drod.settings.data import DataSettings
 
 SITES = "SITE/CLASS folders"
 CLASS_FOLDERS = "class folders"
 TINY_IMAGENET_LABELS = "val_annotations.txt"
 # Loaders that insist on class folders lead people to put unlabelled images in a folder like these.
 _NOT_CLASSES = {"images", "unknown", "unlabeled", "unlabelled", *ROLES}
+_NEARLY_ALL = 0.9
 _DOUBTFUL = {"images", "imgs", "data", "dataset", "unknown", "annotations", "labels", "test", "val"}
 
 
@@ -27,18 +33,54 @@ class FolderLabels(NamedTuple):
     notes: list[str]
     warnings: list[str]
     is_weak: bool = False
-    """Whether there is only one folder, or the names look like those of batches or dates."""
+    """Whether one folder has nearly all the images, or the names look like those of batches or dates."""
+    doubt: DoubtError | None = None
+    """If inner folders could as well be the classes."""
 
 
-def read(tree: Folder, layout: str) -> FolderLabels | None:
-    """None if the folders' names are not labels. With the `layout` folders, nothing is second-guessed."""
+def read(tree: Folder, settings: DataSettings) -> FolderLabels | None:
+    """None if the folders' names are not labels. With the layout `folders`, nothing is second-guessed."""
+    found = _read(tree, settings)
+    if not found or found.layout != CLASS_FOLDERS:
+        return found
+    if settings.class_level < 2:
+        first = found.parts.get("train") or next(iter(found.parts.values()))
+        return found._replace(doubt=levels.doubt_of_level(first, tree.path))
+    paths = {role: levels.lineages(part.files, part.labels, tree.path) for role, part in found.parts.items()}
+    names = levels.classes_at(settings.class_level, paths.values())
+    parts = {
+        role: replace(found.parts[role], labels=[names[path] for path in own]) for role, own in paths.items()
+    }
+    return found._replace(parts=parts, warnings=[], is_weak=False)
+
+
+def datasets_inside(tree: Folder) -> list[Path]:
+    """The folders below `tree` that have split folders of their own."""
+    with_splits = (
+        folder
+        for folder in tree.walk()
+        if sum(
+            child.path.name.casefold() in ROLES and bool(child.with_images()) for child in folder.subfolders
+        )
+        > 1
+    )
+    most = _NEARLY_ALL * len(tree.all_images())  # such a folder is found anyway
+    return [folder.path for folder in with_splits if len(folder.all_images()) < most]
+
+
+def _read(tree: Folder, settings: DataSettings) -> FolderLabels | None:
+    layout = settings.layout
     root = _inside_wrappers(tree, layout != "folders")
     notes = [] if root is tree else [f"The images are read from {root.path}."]
     splits = _split_folders(root)
     tops: dict[Role, Folder] = {role: _unwrapped(folder) for role, folder in splits.items()} or {
         "train": root
     }
-    if layout != "folders" and (parts := site_parts(tops, layout == "sites")):
+    may_have_sites = layout == "sites" or (layout != "folders" and not settings.class_level)
+    if may_have_sites and (parts := site_parts(tops, layout == "sites")):
+        if layout != "sites" and settings.reader > 1 and _are_patients(parts):
+            parts = {role: replace(part, clients=None) for role, part in parts.items()}
+            return FolderLabels(parts, "PATIENT/CLASS folders", [], notes, [])
         return _with_sites(parts, notes, layout == "sites")
     if layout == "sites" and tree.path in (root.path, root.path.parent):  # a lone site looks like a wrapper
         lone = site_parts(_split_folders(tree) or {"train": tree}, is_chosen=True)
@@ -57,13 +99,13 @@ def read(tree: Folder, layout: str) -> FolderLabels | None:
     # A lone folder called train can be a class that extends a run.
     if layout == "sites" or (folder_names.are_generic(labels) and labels != {"train"}):
         return None
-    if inner := recurring_names(tops):
-        found.warnings.append(
-            f"The outer folders are read as the classes, although these names recur inside them: "
-            f"{listing(inner)}. If those are the classes, set data.layout=sites, and else "
-            "data.layout=folders."
-        )
     return _without_other_images(found, labels, [] if splits else class_folders)
+
+
+def _are_patients(parts: dict[Role, Part]) -> bool:
+    """A patient is no client, and belongs on one side of the hold-out."""
+    sites = {site for part in parts.values() for site in part.clients or () if site}
+    return all(re.match(folder_names.PATIENTS, folder_names.subject_in(site)) for site in sites)
 
 
 def _with_sites(parts: dict[Role, Part], notes: list[str], is_chosen: bool) -> FolderLabels:
@@ -72,7 +114,8 @@ def _with_sites(parts: dict[Role, Part], notes: list[str], is_chosen: bool) -> F
     classes = in_natural_order(label for part in parts.values() for label in part.labels)
     text = (
         f"The same classes recur under {listing(sites)}, so those are sites. "
-        "If they are the classes, set data.layout=folders."
+        "If they are the classes, set data.layout=folders. "
+        "To hold sites out whole, set data.group_column=client."
     )
     if is_chosen or len(classes) > len(sites) or all(map(folder_names.is_batch, sites)):
         return FolderLabels(parts, SITES, [], [*notes, text], [])
@@ -123,7 +166,9 @@ def _without_other_images(found: FolderLabels, labels: set[str], beside: list[Fo
             f"{listing(in_natural_order(doubtful))}. If they are none, move them or add a table of labels. "
             "data.layout=folders silences this."
         )
-    return found._replace(parts=parts, warnings=warnings, is_weak=are_batches or len(classes) == 1)
+    sizes = Counter(label for part in parts.values() for label in part.labels)
+    is_lone = len(classes) == 1 or max(sizes.values(), default=0) > 0.99 * sizes.total()  # beside a figure
+    return found._replace(parts=parts, warnings=warnings, is_weak=are_batches or is_lone)
 
 
 def _inside_wrappers(folder: Folder, past_others: bool) -> Folder:
@@ -135,7 +180,11 @@ def _inside_wrappers(folder: Folder, past_others: bool) -> Folder:
             sizes = [len(child.all_images()) for child in children]
             main = children[sizes.index(max(sizes))]
             holds_classes = len(main.with_images()) > 1 and not main.images
-            if folder_names.is_container(main.path.name) and holds_classes and max(sizes) >= 0.9 * sum(sizes):
+            if (
+                folder_names.is_container(main.path.name)
+                and holds_classes
+                and max(sizes) >= _NEARLY_ALL * sum(sizes)
+            ):
                 children = [main]
         if len(children) != 1:
             break

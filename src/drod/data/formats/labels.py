@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from drod._utils.errors import DrodError
-from drod.data.formats.columns import Columns, is_ticked
+from drod.data.formats.columns import Columns, is_ticked, other_label_columns
+from drod.data.formats.readings import DoubtError
 from drod.data.formats.table import Table, column_values
 from drod.data.formats.text import read_text
 from drod.data.names import letters, one_spelling, tidy
@@ -22,7 +23,7 @@ def read_labels(table: Table, columns: Columns, path: Path, is_chosen: bool) -> 
         names = {place: tidy(table.header[place]) for place in columns.one_hot}
         names = {place: name for place, name in names.items() if letters(name) != "unlabeled"}
         cells = [[name for place, name in names.items() if is_ticked(row.cells[place])] for row in table.rows]
-        hint = "Tick one column in each row, or set data.label_column to one of them."
+        hint = "Tick one column in each row, or set data.label_column."
     else:
         values = column_values(table.rows, columns.places["label"], "label", path)
         distinct = set(values)
@@ -38,7 +39,10 @@ def read_labels(table: Table, columns: Columns, path: Path, is_chosen: bool) -> 
             f"{' and '.join(several[0][1])} in line {several[0][0]}."
         )
         if not is_chosen:
-            raise DrodError(f"{fault}\ndrod learns one class for each image. {hint}")
+            raise DoubtError(
+                f"{fault}\ndrod learns one class for each image, and no detection boxes. {hint}",
+                other_label_columns(table, columns),
+            )
         warnings.append(f"{fault} Each combination is a class of its own.")
         labels = [value if len(own) > 1 else "".join(own) for value, own in zip(values, cells, strict=True)]
     else:

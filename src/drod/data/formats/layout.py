@@ -3,52 +3,76 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, TooManySkippedError, make_catalog, shown
 from drod.data.file_tree import Folder
-from drod.data.formats import file_names, folders, table
-from drod.data.formats.columns import AmbiguousError, NotLabelsError
-from drod.data.formats.folder_names import is_unlabelled
+from drod.data.formats import file_names, folders, foreign, table
+from drod.data.formats.account import take_account
+from drod.data.formats.columns import AmbiguousError, NoLabelColumnError, NotLabelsError
 from drod.data.formats.folders import FolderLabels
-from drod.data.formats.manifest import Entry, Manifest, catalog_of, read_manifest
-from drod.data.formats.paths import ImageIndex
+from drod.data.formats.manifest import (
+    Entry,
+    Ids,
+    Manifest,
+    catalog_of,
+    ids_without_labels,
+    read_manifest,
+    with_ids,
+)
+from drod.data.formats.paths import ImageIndex, PathResolver
+from drod.data.formats.readings import Change, DoubtError
 from drod.data.formats.text import UnreadableTableError
-from drod.data.names import Role, folded, from_file_name, role_in_any_spelling
+from drod.data.names import ROLES, Role, folded, from_file_name, role_in_any_spelling
 from drod.settings.data import DataSettings
 
 OTHER_SHEETS = (".xls", ".ods", ".numbers")
+LIKELY_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", *OTHER_SHEETS)
 
 _MOST_TABLES_IN_A_FOLDER = 30
-_NEVER_LABELS = re.compile(
-    rf"submission|^predictions?\b|^~\$|^(readme|licen[cs]e)|^{folders.TINY_IMAGENET_LABELS}|_boxes\.txt", re.I
-)
+_NEVER_LABELS = re.compile(r"submission|^predictions?\b|^~\$|^(readme|licen[cs]e)|_boxes\.txt", re.I)
 _NAMED_LIKE_LABELS = re.compile(r"label|annot|class|train|truth|target|^gt", re.I)
-_LIKELY_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", *OTHER_SHEETS)
-_MANY_LOST = 0.25
+_LARGE_FOLDER = 0.2
 _SAMPLE = 500
 
 
-class NoLabelsError(DrodError):
+class NoLabelsError(DoubtError):
     pass
 
 
 def read(tree: Folder, settings: DataSettings) -> Catalog:
-    layout = settings.layout
-    by_folders = folders.read(tree, layout) if layout != "names" else None
-    manifests, doubts = _find_tables(tree, settings, by_folders) if layout in ("auto", "table") else ([], [])
+    try:
+        return _read(tree, settings)
+    except DoubtError as doubt:
+        doubt.changes += [{"source": str(path)} for path in folders.datasets_inside(tree)]
+        raise
+
+
+def _read(tree: Folder, settings: DataSettings) -> Catalog:
+    layout: str = settings.layout
+    by_folders = folders.read(tree, settings) if layout != "names" else None
+    ids: list[Ids] = []
+    manifests, doubts = (
+        _find_tables(tree, settings, by_folders, ids) if layout in ("auto", "table") else ([], [])
+    )
+    if by_folders and layout == "auto" and settings.class_level:
+        manifests, doubts = [], []
     if manifests and by_folders and layout == "auto":
-        manifests = _tables_that_override_folders(manifests, by_folders, doubts)
+        manifests = _tables_that_override_folders(manifests, by_folders, doubts, tree, settings)
+    may_ask = settings.reader > 1 and not (settings.class_level or settings.label_column)
 
     if manifests:
         try:
-            catalog = _from_tables(tree, manifests, by_folders, is_chosen=layout == "table")
+            is_chosen = layout == "table" or bool(settings.label_column)
+            catalog = _from_tables(tree, manifests, by_folders, is_chosen)
         except DrodError as error:
-            raise _add_layout_hint(error, by_folders) from error
+            raise _with_folders_offered(error, by_folders) from error
+        layout = "table"
     elif doubts and (layout == "table" or not (by_folders or file_names.read(tree, is_chosen=False))):
-        raise doubts[0]
+        raise _no_labels(tree, settings) if _foreign_data(tree) else doubts[0]
     elif (
         layout in ("auto", "names")
         and _names_come_first(by_folders)
@@ -59,7 +83,10 @@ def read(tree: Folder, settings: DataSettings) -> Catalog:
             "Check the classes. data.layout=names silences this."
         )
         catalog = make_catalog(tree.path, parts, warnings=[guess] * (layout == "auto"), layout="file names")
+        layout = "names"
     elif by_folders and layout != "table":
+        if may_ask and layout == "auto":
+            _require_clear_folders(tree, by_folders, doubts)
         catalog = make_catalog(
             tree.path,
             by_folders.parts,
@@ -68,48 +95,108 @@ def read(tree: Folder, settings: DataSettings) -> Catalog:
             warnings=[*by_folders.warnings, *(_names_warning(by_folders) if layout == "auto" else ())],
             layout=by_folders.layout,
         )
+        layout = _layout_of(by_folders)
     else:
-        raise _no_labels(tree, layout)
+        raise _no_labels(tree, settings)
+
+    from_folders = by_folders.parts.values() if by_folders and layout in ("folders", "sites") else None
+    used = {path for part in from_folders or catalog.parts() for path in part.files}
+    used |= {entry.file for manifest in manifests for entry in manifest.entries}
+    account = take_account(tree, used, {manifest.path for manifest in manifests})
+    if may_ask and (fault := account.fault(f"Read by {catalog.layout}, {tree.path}")):
+        if settings.layout == "auto":
+            raise DoubtError(fault, _other_readings(tree, layout))
+        if open_doubts := [doubt for doubt in doubts if isinstance(doubt, DoubtError)]:
+            raise open_doubts[0]
     unused = [f"A table is not used. {doubt}" for doubt in doubts]
-    notes, lost = _left_out(tree, catalog, by_folders if not manifests else None, manifests)
-    return replace(catalog, notes=(*notes, *catalog.notes), warnings=(*catalog.warnings, *unused, *lost))
+    notes, warnings = (*account.notes, *catalog.notes), (*catalog.warnings, *unused, *account.warnings())
+    return with_ids(replace(catalog, notes=notes, warnings=warnings), ids)
+
+
+def _require_clear_folders(tree: Folder, by_folders: FolderLabels, doubts: list[DrodError]) -> None:
+    if by_folders.is_weak and (boxes := foreign.detection_boxes(_other_files(tree), tree.all_images())):
+        raise DoubtError(f"{tree.path} has no classes. {boxes}", [{"layout": "folders"}])
+    if by_folders.doubt:
+        by_folders.doubt.changes += [{"layout": "table"}] * bool(doubts)
+        raise by_folders.doubt
+
+
+def _other_readings(tree: Folder, layout: str) -> list[Change]:
+    """Besides the `layout` that was found: the others that may apply, and each large folder by itself."""
+    layouts = [layout, "table", "folders", *["names"] * bool(file_names.read(tree, is_chosen=False))]
+    changes: list[Change] = [{"layout": name} for name in dict.fromkeys(layouts)]
+    least = _LARGE_FOLDER * len(tree.all_images())
+    return changes + [
+        {"source": str(child.path)} for child in tree.subfolders if len(child.all_images()) >= least
+    ]
 
 
 def _find_tables(
-    tree: Folder, settings: DataSettings, by_folders: FolderLabels | None
+    tree: Folder, settings: DataSettings, by_folders: FolderLabels | None, ids: list[Ids]
 ) -> tuple[list[Manifest], list[DrodError]]:
-    """The tables that label images of `tree`, and what keeps others from being read."""
+    """The tables that label images of `tree`, and what keeps others from being read. Fills `ids`."""
     index, manifests = ImageIndex(tree.all_images), []
     doubts: list[DrodError] = []
     unlikely: list[DrodError] = []
     for path in _candidates(tree):
-        is_likely = _NAMED_LIKE_LABELS.search(path.name) or path.name.casefold().endswith(_LIKELY_SUFFIXES)
+        is_likely = _is_likely(path)
         try:
             if path.name.casefold().endswith(OTHER_SHEETS):
                 raise UnreadableTableError(f"If {path} holds the labels, save it as .xlsx or as CSV UTF-8.")
             manifests.append(read_manifest(path, index, settings, _role_of(path, tree)))
+            ids.append(manifests[-1].ids)
         except NotLabelsError as error:
-            unlikely += [error] * bool(is_likely)
+            if isinstance(error, NoLabelColumnError) and error.table:
+                resolver = PathResolver(path.parent, index)
+                ids.append(ids_without_labels(error.table, error.path_place, resolver, settings))
+            unlikely += [error] * is_likely
         except (AmbiguousError, UnreadableTableError) as error:
             (doubts if is_likely else unlikely).append(error)
+            if by_folders and _may_correct_folders(error, path, by_folders, index, settings):
+                raise _with_folders_offered(error, by_folders) from error
         except DrodError as error:
             if isinstance(error, TooManySkippedError) and by_folders and settings.layout == "auto":
                 # Deleting images from class folders leaves such a table behind.
                 lenient = settings.model_copy(update={"max_skipped": 1})
                 if not _tables_that_override_folders(
-                    [read_manifest(path, index, lenient, _role_of(path, tree))], by_folders, []
+                    [read_manifest(path, index, lenient, _role_of(path, tree))],
+                    by_folders,
+                    [],
+                    tree,
+                    settings,
                 ):
                     continue
-            if is_likely:
-                raise _add_layout_hint(error, by_folders) from error
+            if is_likely and not (by_folders and settings.class_level):
+                raise _with_folders_offered(error, by_folders) from error
             unlikely.append(error)
-    # A table that gives each image its own label lists ids or classes.
+    # A table that gives each image its own label lists ids or classes. A line of prose can name one image.
+    manifests = [m for m in manifests if len(m.entries) > 1 or _is_likely(m.path)]
     manifests = [m for m in manifests if len({entry.label for entry in m.entries}) < max(3, len(m.entries))]
     manifests = _without_placeholders(manifests, tree, by_folders, doubts)
     if not manifests and doubts and by_folders and by_folders.is_weak:
-        raise _add_layout_hint(doubts[0], by_folders)
+        raise _with_folders_offered(doubts[0], by_folders)
     is_wanted = settings.label_column or settings.layout == "table" or not by_folders or by_folders.is_weak
     return _without_repeats(manifests, tree), doubts + (unlikely if is_wanted and not manifests else [])
+
+
+def _is_likely(path: Path) -> bool:
+    return bool(_NAMED_LIKE_LABELS.search(path.name)) or path.name.casefold().endswith(LIKELY_SUFFIXES)
+
+
+def _may_correct_folders(
+    error: DrodError, path: Path, by_folders: FolderLabels, index: ImageIndex, settings: DataSettings
+) -> bool:
+    """Whether a table that is named for labels has several columns of them, and none repeats the folders."""
+    is_open = settings.layout == "auto" and settings.reader > 1 and not settings.class_level
+    if not (is_open and isinstance(error, AmbiguousError) and _NAMED_LIKE_LABELS.search(path.name)):
+        return False
+    of_folders, disagree = _folder_labels(by_folders), []
+    for change in error.changes:
+        with suppress(DrodError):
+            entries = read_manifest(path, index, settings.model_copy(update=change), None).entries
+            pairs = {(of_folders[e.file][0], e.label) for e in entries if e.file in of_folders}
+            disagree.append(not _match(pairs) and 3 * len(entries) > len(of_folders))
+    return bool(disagree) and all(disagree)
 
 
 def _without_placeholders(
@@ -152,13 +239,26 @@ def _candidates(tree: Folder) -> Iterator[Path]:
             )
 
 
-def _add_layout_hint(error: DrodError, by_folders: FolderLabels | None) -> DrodError:
-    hint = "\nTo use the folders' names instead, set data.layout=folders." if by_folders else ""
-    return type(error)(f"{error}{hint}")
+def _with_folders_offered(error: DrodError, by_folders: FolderLabels | None) -> DrodError:
+    """A table's `error`, with the folders' names as another reading if they can be labels."""
+    if not by_folders or isinstance(error, TooManySkippedError):
+        hint = "\nTo use the folders' names instead, set data.layout=folders." if by_folders else ""
+        error.args = (f"{error}{hint}",)
+        return error
+    as_found: list[Change] = [{"layout": _layout_of(by_folders)}]
+    as_found += [{"class_level": 1}] * (by_folders.layout == folders.CLASS_FOLDERS)
+    own = error.changes if isinstance(error, DoubtError) else []
+    return DoubtError(str(error), own + (by_folders.doubt.changes if by_folders.doubt else as_found))
+
+
+def _layout_of(by_folders: FolderLabels) -> str:
+    return "folders" if by_folders.layout == folders.CLASS_FOLDERS else "sites"
 
 
 def _role_of(path: Path, tree: Folder) -> Role | None:
-    return role_in_any_spelling(shown(path.with_suffix(""), tree.path))
+    """The split that a table's path names. In a split's folder that is read alone, it names none."""
+    role = role_in_any_spelling(shown(path.with_suffix(""), tree.path))
+    return None if role == ROLES.get(tree.path.absolute().name.casefold()) != "train" else role
 
 
 def _lists_test_images(manifest: Manifest, tree: Folder) -> bool:
@@ -205,19 +305,28 @@ def _folder_labels(by_folders: FolderLabels | None) -> dict[Path, tuple[str, Rol
 
 
 def _tables_that_override_folders(
-    manifests: list[Manifest], by_folders: FolderLabels, doubts: list[DrodError]
+    manifests: list[Manifest],
+    by_folders: FolderLabels,
+    doubts: list[DrodError],
+    tree: Folder,
+    settings: DataSettings,
 ) -> list[Manifest]:
     """A table wins over the folders' names, unless it adds nothing to them or may not hold labels at all."""
     of_folders = _folder_labels(by_folders)
     entries = [entry for manifest in manifests for entry in manifest.entries]
     pairs = {(of_folders[entry.file][0], entry.label) for entry in entries if entry.file in of_folders}
-    roles = {of_folders[entry.file][1] for entry in entries if entry.file in of_folders}
-    is_partial = 2 * len(entries) < sum(len(by_folders.parts[role].labels) for role in roles)
+    roles = {of_folders[entry.file][1] for entry in entries if entry.file in of_folders} or {
+        entry.split or _role_of(entry.table, tree) or "train" for entry in entries
+    }
+    in_folders = sum(len(part.labels) for role, part in by_folders.parts.items() if role in roles)
+    is_partial = 2 * len(entries) < in_folders
     has_splits = len({role_in_any_spelling(manifest.path.stem) for manifest in manifests}) > 1
     adds_more = any(e.file not in of_folders or e.split or e.client or e.task or e.group for e in entries)
     agrees = _match(pairs) and not by_folders.is_weak and not _renames(pairs)
     if agrees and (is_partial or not (adds_more or (has_splits and len(by_folders.parts) == 1))):
         return []
+    if settings.label_column:  # which only a table has
+        return manifests
     may_be_no_labels = all(m.is_guess and not _NAMED_LIKE_LABELS.search(m.path.name) for m in manifests)
     if is_partial or (pairs and may_be_no_labels and not by_folders.is_weak and not agrees):
         doubts.append(
@@ -324,66 +433,35 @@ def _names_warning(by_folders: FolderLabels) -> list[str]:
     ]
 
 
-def _no_labels(tree: Folder, layout: str) -> NoLabelsError:
-    if layout != "auto":
-        return NoLabelsError(
-            f"data.layout is {layout}, but {tree.path} has no labels in that form. Set it to auto."
+def _other_files(tree: Folder) -> list[Path]:
+    return [path for folder in tree.walk() for path in folder.other_files]
+
+
+def _foreign_data(tree: Folder) -> str:
+    """What the files are, if they are of a kind that drod does not learn from."""
+    files, images = _other_files(tree), tree.all_images()
+    count, unread = foreign.unread_formats(files)
+    if count > len(images):
+        return unread
+    if masks := [mask for folder in tree.walk() for mask in folder.masks]:
+        return (
+            f"Files such as {shown(masks[0], tree.path)} are segmentation masks, which drod does not learn "
+            "from. It learns one class for each image."
         )
-    beside = [
-        path.name
-        for path in tree.path.parent.glob("*")
-        if path.name.casefold().endswith((".csv", ".xlsx", ".jsonl"))
-    ]
+    return foreign.detection_boxes(files, images)
+
+
+def _no_labels(tree: Folder, settings: DataSettings) -> NoLabelsError:
+    if what := _foreign_data(tree):
+        return NoLabelsError(f"{tree.path} has no images with class labels. {what}")
+    if settings.layout != "auto":
+        return NoLabelsError(
+            f"data.layout is {settings.layout}, but {tree.path} has no labels in that form. Set it to auto."
+        )
+    beside = [path for path in tree.path.parent.glob("*") if path.name.casefold().endswith(LIKELY_SUFFIXES)]
     return NoLabelsError(
         f"{tree.path} has no images in class folders, no table of labels, and no labels in its files' "
         "names. Arrange them as CLASS/image.jpg or train/CLASS/image.jpg, or add a CSV file with the "
-        "columns path and label. If its folders are classes after all, set data.layout=folders."
-        + (
-            f"\nIf {listing(sorted(beside))} beside it has the labels, name that as the data."
-            if beside
-            else ""
-        )
+        "columns path and label.",
+        [Change(layout="folders"), *(Change(source=str(path)) for path in sorted(beside))],
     )
-
-
-def _left_out(
-    tree: Folder, catalog: Catalog, by_folders: FolderLabels | None, manifests: list[Manifest]
-) -> tuple[list[str], list[str]]:
-    """Notes on the files that are not used, and a warning if many are images that seem meant for training."""
-    parts = (
-        by_folders.parts.values() if by_folders and by_folders.layout == catalog.layout else catalog.parts()
-    )
-    used = {path for part in parts for path in part.files}
-    used |= {
-        path
-        for manifest in manifests
-        for path in (manifest.path, *(entry.file for entry in manifest.entries))
-    }
-    skipped = {
-        "Images without a label": [path for path in tree.all_images() if path not in used],
-        "Thumbnails": [path for folder in tree.walk() for path in folder.thumbnails],
-        "Files that are not images": [
-            path
-            for folder in tree.walk()
-            for path in folder.other_files
-            if path not in used and path.name != folders.TINY_IMAGENET_LABELS
-        ],
-    }
-    notes = [
-        f"{kind} are left out: {listing(shown(path, tree.path) for path in paths)}."
-        for kind, paths in skipped.items()
-        if paths
-    ]
-    folders_of = Counter(
-        path.parent for path in skipped["Images without a label"] if role_in_any_spelling(path.stem) != "test"
-    )
-    lost = sum(
-        count
-        for folder, count in folders_of.items()
-        if not any(
-            is_unlabelled(name) or role_in_any_spelling(name) in ("test", "val")
-            for name in folder.relative_to(tree.path).parts
-        )
-    )
-    warning = f"{lost:,} images have no label, and are left out. data.layout says where labels come from."
-    return notes, [warning] * (lost > _MANY_LOST * len(used))

@@ -1,6 +1,6 @@
 """Tables with a row for each image: its file and label, and perhaps its split, client, task and group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,15 +16,16 @@ from drod.data.catalog import (
     require_few_skipped,
     shown,
 )
-from drod.data.formats.columns import NotLabelsError, choose_columns, header_rank
+from drod.data.formats.columns import NotLabelsError, choose_columns, header_rank, id_columns
 from drod.data.formats.labels import read_labels
 from drod.data.formats.paths import ImageIndex, PathResolver
-from drod.data.formats.table import MAX_ROWS_ABOVE_HEADER, column_values, find_table
-from drod.data.names import ROLES, Role, in_natural_order, role_in_any_spelling
+from drod.data.formats.table import MAX_ROWS_ABOVE_HEADER, Table, column_values, find_table
+from drod.data.names import ROLES, Role, in_natural_order, role_in_any_spelling, tidy
 from drod.data.tasks import have_plain_order, task_order
 from drod.settings.data import DataSettings
 
 _LIKE_A_GAP = {"-", "?", "n/a", "na", "nan", "null"}
+_SAMPLE = 2000
 
 
 class Entry(NamedTuple):
@@ -38,6 +39,10 @@ class Entry(NamedTuple):
     group: str = ""
 
 
+Ids = dict[str, dict[Path, str]]
+"""For each column that may say which images belong together, each file's cell."""
+
+
 class Manifest(NamedTuple):
     """The rows that have a label and a file."""
 
@@ -48,11 +53,43 @@ class Manifest(NamedTuple):
     is_guess: bool
     notes: list[str]
     warnings: list[str]
+    ids: Ids
 
 
 def read(path: Path, settings: DataSettings) -> Catalog:
     manifest = read_manifest(path, ImageIndex.around(path), settings, role_in_any_spelling(path.stem))
-    return catalog_of(path, [manifest])
+    return with_ids(catalog_of(path, [manifest]), [manifest.ids])
+
+
+def with_ids(catalog: Catalog, tables: Sequence[Ids]) -> Catalog:
+    """Whichever source the labels have, any table can say which images belong together."""
+    joined: Ids = {}
+    for ids in tables:
+        for title, cells in ids.items():
+            joined.setdefault(title, {}).update(cells)
+
+    def filled(part: Part | None) -> Part | None:
+        return part and replace(
+            part, ids={title: [cells.get(file, "") for file in part.files] for title, cells in joined.items()}
+        )
+
+    return replace(catalog, train=filled(catalog.train), test=filled(catalog.test))
+
+
+def ids_without_labels(table: Table, path_place: int, resolver: PathResolver, settings: DataSettings) -> Ids:
+    if not (places := id_columns(table, path_place, settings)):
+        return {}
+    found = ((row.line, resolver.find(row.cells[path_place])) for row in table.rows)
+    return _ids(table, places, {line: files[0] for line, files in found if len(files) == 1})
+
+
+def _ids(table: Table, places: Sequence[int], file_in_line: Mapping[int, Path]) -> Ids:
+    rows = (
+        [(file_in_line[row.line], row.cells) for row in table.rows if row.line in file_in_line]
+        if places
+        else []
+    )
+    return {table.header[place]: {file: tidy(cells[place]) for file, cells in rows} for place in places}
 
 
 def read_manifest(path: Path, index: ImageIndex, settings: DataSettings, role: Role | None) -> Manifest:
@@ -66,10 +103,14 @@ def read_manifest(path: Path, index: ImageIndex, settings: DataSettings, role: R
         )
     require_few_enough(path, len(table.rows))
     columns = choose_columns(table, path, resolver, settings)
+    sample = [row.cells[columns.places["path"]] for row in table.rows[:: len(table.rows) // _SAMPLE + 1]]
+    if len(sample) < len(table.rows) and not any(map(resolver.find, sample)):  # seeking all would take long
+        raise NotLabelsError(_skipped_rows(path, sample, [], table.is_unicode))
     cells = {name: column_values(table.rows, place, name, path) for name, place in columns.places.items()}
     cells["label"], warnings = read_labels(table, columns, path, bool(settings.label_column))
 
-    used = {*columns.places.values(), *columns.one_hot}
+    id_places = id_columns(table, columns.places["path"], settings)
+    used = {*columns.places.values(), *columns.one_hot, *id_places}
     ignored = [title for place, title in enumerate(table.header) if title and place not in used]
     ignored += [name for name, values in cells.items() if not any(values)]
     notes = [f"These columns of {path.name} are not used: {listing(ignored)}."] if ignored else []
@@ -118,8 +159,9 @@ def read_manifest(path: Path, index: ImageIndex, settings: DataSettings, role: R
 
     title = {name: table.header[place] for name, place in columns.places.items()}
     labels = f"labels in column {title['label']}" if "label" in title else "a column for each class"
+    ids = _ids(table, id_places, {entry.line: entry.file for entry in entries})
     return Manifest(
-        path, entries, f"images in column {title['path']}, {labels}", columns.is_guess, notes, warnings
+        path, entries, f"images in column {title['path']}, {labels}", columns.is_guess, notes, warnings, ids
     )
 
 
@@ -162,7 +204,7 @@ def catalog_of(source: Path, manifests: Sequence[Manifest], more: dict[Role, Par
             "To have them sorted, number them or write dates as 2025-03-31."
         )
     names = listing(dict.fromkeys(manifest.path.name for manifest in manifests))
-    return make_catalog(
+    catalog = make_catalog(
         source,
         parts,
         tasks=tasks,
@@ -170,6 +212,7 @@ def catalog_of(source: Path, manifests: Sequence[Manifest], more: dict[Role, Par
         warnings=[warning for manifest in manifests for warning in manifest.warnings],
         layout=f"the table {names}, with {manifests[0].columns}",
     )
+    return replace(catalog, has_columns=True)
 
 
 def _part(entries: list[Entry], role: Role) -> Part:
@@ -203,7 +246,7 @@ def _require_consistent(by_role: dict[Role, list[Entry]]) -> None:
             if (first := labelled.setdefault(entry.file, entry)).label != entry.label:
                 raise DrodError(
                     f"{_both(first, entry)} label {_written(entry)} as both {first.label} and {entry.label}. "
-                    "Keep one label for each image: drod does not learn multi-label data."
+                    "Keep one label for each image: drod learns neither multi-label data nor detection boxes."
                 )
             for unit in (entry.file, entry.group) if entry.group else (entry.file,):
                 trained_on, first = sides.setdefault(unit, (role == "train", entry))

@@ -4,15 +4,18 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from drod._utils.errors import DrodError, listing
 from drod._utils.extras import require_extra
 from drod.data.catalog import Catalog, Encoded, Part, Picture, make_catalog, require_few_enough
+from drod.data.formats.groups import is_id_column
 from drod.data.formats.parquet_columns import class_names, find_image_column, find_label_column, is_text
 from drod.data.formats.paths import PathResolver
 from drod.data.names import Role, letters, role_in, tidy
+from drod.settings.data import DataSettings
 
 SUFFIXES = (".parquet", ".pq")
 
@@ -29,9 +32,10 @@ class _Table(NamedTuple):
     linked: dict[int, Path]
     """The image files of the rows that hold only a path."""
     has_split_column: bool
+    ids: dict[str, list[str]]
 
 
-def read(root: Path, files: Sequence[Path], label_column: str) -> Catalog:
+def read(root: Path, files: Sequence[Path], settings: DataSettings) -> Catalog:
     by_role = _by_role(root, files)
     notes = []
     if others := by_role.pop(None, None):
@@ -40,7 +44,7 @@ def read(root: Path, files: Sequence[Path], label_column: str) -> Catalog:
     classes: list[str] = []
     for role, paths in by_role.items():
         assert role is not None
-        tables = [_read_table(path, label_column) for path in paths]
+        tables = [_read_table(path, settings) for path in paths]
         if len(by_role) == 1 and tables[0].has_split_column:
             notes.append(f"The column split of {paths[0].name} is not used. Save each split as its own file.")
         classes += dict.fromkeys(name for table in tables for name in table.classes)
@@ -48,7 +52,8 @@ def read(root: Path, files: Sequence[Path], label_column: str) -> Catalog:
             notes.append(f"The {role} split has no labels, and is left out.")
         else:
             parts[role] = _part(tables)
-    return make_catalog(root, parts, declared_classes=classes, notes=notes, layout="Parquet files")
+    catalog = make_catalog(root, parts, declared_classes=classes, notes=notes, layout="Parquet files")
+    return replace(catalog, has_columns=True)
 
 
 def _by_role(root: Path, files: Sequence[Path]) -> dict[Role | None, list[Path]]:
@@ -74,6 +79,11 @@ def _part(tables: list[_Table]) -> Part:
         pictures=lambda: (picture for table in tables for picture in _pictures(table)),
         files=[path for table in tables for path in (table.path, *table.linked.values())],
         member=tables[0].image_column,
+        ids={
+            title: [cell for table in tables for cell in table.ids[title]]
+            for title in tables[0].ids
+            if all(title in table.ids for table in tables)
+        },
     )
 
 
@@ -92,15 +102,17 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DrodError(f"Cannot read {path} as Parquet: {cause}.\nDownload or write it again.") from error
 
 
-def _read_table(path: Path, label_column: str) -> _Table:
+def _read_table(path: Path, settings: DataSettings) -> _Table:
     with _opened(path) as file:
         require_few_enough(path, file.metadata.num_rows)
         schema = file.schema_arrow
         names = class_names(schema)
-        label_column = find_label_column(path, schema.names, list(names), label_column)
+        label_column = find_label_column(path, schema.names, list(names), settings.label_column)
         image_column = find_image_column(path, schema)
         column = file.read([label_column], use_threads=False).column(0)
         values = column.to_pylist()
+        titles = [title for title in schema.names if title != image_column and is_id_column(title, settings)]
+        ids = file.read(titles, use_threads=False).to_pydict()
         linked = _linked_files(file, image_column, path.parent)
     classes = names.get(label_column, [])
     if not all(_is_label(value) for value in values):
@@ -110,7 +122,8 @@ def _read_table(path: Path, label_column: str) -> _Table:
         )
     spelled = {value: _spell(value, classes, path) for value in set(values)}
     labels = [spelled[value] for value in values]
-    return _Table(path, image_column, labels, classes, linked, "split" in map(letters, schema.names))
+    ids = {title: [tidy(str(cell)) for cell in cells] for title, cells in ids.items()}
+    return _Table(path, image_column, labels, classes, linked, "split" in map(letters, schema.names), ids)
 
 
 def _is_label(value: object) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from drod.data.file_tree import IMAGE_SUFFIX, scan
+from drod.data.formats.folder_names import is_for_masks
 from drod.data.names import Role, folded, role_in_any_spelling, tidy
 
 _SUFFIX = re.compile(f"{IMAGE_SUFFIX}$")
@@ -19,7 +20,6 @@ _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _FOLDERS_OF_TABLES = re.compile(
     r"annotations?|labels?|meta(data)?|lists?|splits?|csvs?|tables?|exports?", re.I
 )
-_MASKS = re.compile(r"mask|segment|annotation", re.I)
 
 
 class ImageIndex:
@@ -105,7 +105,7 @@ class PathResolver:
                 its_role == "train" and role == "val",
                 path.parent == self._base,
                 folded(_folded(path.parent.name)) == folded(label.casefold()),
-                not _MASKS.search(path.parent.name),
+                not is_for_masks(path.parent.name),
                 own == name,
                 _SUFFIX.sub("", own) == _SUFFIX.sub("", name),
             )

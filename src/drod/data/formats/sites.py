@@ -45,22 +45,6 @@ def site_parts(splits: Mapping[Role, Folder], is_chosen: bool) -> dict[Role, Par
     }
 
 
-def recurring_names(splits: Mapping[Role, Folder]) -> list[str]:
-    """The inner folders' names that could be classes and occur under several outer ones.
-
-    One such name counts only if it is the only one, as when every site adds the same new class.
-    """
-    leaves = [leaf for role, folder in splits.items() for leaf in _leaves(folder, (), role)]
-    counts = Counter(inner for _, inner in {leaf.names[:2] for leaf in leaves if len(leaf.names) > 1})
-    names = sorted(
-        name for name, count in counts.items() if count > 1 and not (is_batch(name) or is_generic(name))
-    )
-    is_alone = (
-        len(counts) == 1 and all(len(leaf.names) > 1 for leaf in leaves) and not any(map(is_variant, names))
-    )
-    return names if len(names) > 1 or is_alone else []
-
-
 def _leaves(folder: Folder, names: tuple[str, ...], role: Role) -> Iterator[_Leaf]:
     if folder.images:
         yield _Leaf(folder.images, names, role)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from drod._utils.errors import DrodError
 from drod.data.file_tree import IMAGE_NAME, IMAGE_SUFFIX
 from drod.data.formats import annotations
-from drod.data.formats.text import read_text
+from drod.data.formats.text import MAX_CELLS, MAX_COLUMNS, read_text, require_small
 from drod.data.formats.workbook import read_sheets
 from drod.data.names import tidy
 
@@ -23,6 +23,8 @@ MAX_ROWS_ABOVE_HEADER = 50
 
 _PATH_AND_LABEL = re.compile(rf"(.*?{IMAGE_SUFFIX}|\S+)\s+(.*)", re.I)
 _DELIMITERS = ",;\t|"
+_NUMBERS = re.compile(r"[-0-9.\s]+")
+_SAMPLE = 200
 _FORMULA_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE)!)")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]*)([.,]0{1,2})?")
 
@@ -53,6 +55,7 @@ def find_table(
     if suffix in annotations.SUFFIXES:
         records = annotations.read_records(path)
         header = list(dict.fromkeys(title for record in records for title in record))
+        require_small(path, lines=len(records), columns=len(header))
         rows = [
             Row(line, [record.get(title, "") for title in header]) for line, record in enumerate(records, 1)
         ]
@@ -115,20 +118,31 @@ def _text_readings(text: str, path: Path) -> list[list[_Reading]]:
     lines = io.StringIO(text, newline="").readlines()
     filled = (number for number, line in enumerate(lines) if line.strip(_DELIMITERS + ' \u00a0"\r\n'))
     starts = list(islice(filled, MAX_ROWS_ABOVE_HEADER + 1))
+    widest = max((lines[start].count(mark) for start in starts for mark in _DELIMITERS), default=0)
+    require_small(path, columns=widest + 1)
     delimited: list[list[_Reading]] = [
         [partial(_records, lines, start, delimiter, path) for start in starts] for delimiter in _DELIMITERS
     ]
-    return [*delimited, [partial(_list_records, lines, start) for start in starts]]
+    separator = _list_separator(lines[:: len(lines) // _SAMPLE + 1])
+    return [*delimited, [partial(_list_records, lines, start, separator) for start in starts]]
 
 
-def _list_records(lines: list[str], start: int) -> Iterator[Row]:
-    """Lines such as `cats/my photo.jpg 3`. Numbers after the path are columns, and words are one label."""
+def _list_separator(lines: list[str]) -> str:
+    """What parts the columns after a list's paths: any space if they have one of numbers, or else padding."""
+    matches = (_PATH_AND_LABEL.fullmatch(line.strip()) for line in lines if IMAGE_NAME.match(line))
+    rows = [match[2].split() for match in matches if match]
+    has_numbers = any(all(map(_NUMBERS.fullmatch, column)) for column in zip(*rows, strict=False))
+    return r"\s+" if has_numbers and len(set(map(len, rows))) == 1 else r"\s{2,}|\t"
+
+
+def _list_records(lines: list[str], start: int, separator: str) -> Iterator[Row]:
+    """Lines such as `cats/my photo.jpg 3` or `7.jpg hot dog`."""
     for number, line in enumerate(islice(lines, start, None), start + 1):
         if line.startswith("#") or not (match := _PATH_AND_LABEL.fullmatch(line.strip().replace('"', ""))):
             yield Row(number, ["" if line.startswith("#") else line.strip()])
         else:
-            is_numeric = re.fullmatch(r"[-0-9.\s]+", match[2])
-            yield Row(number, [match[1], *(match[2].split() if is_numeric else [match[2]])])
+            cells = match[2].split() if _NUMBERS.fullmatch(match[2]) else re.split(separator, match[2])
+            yield Row(number, [match[1], *cells[: MAX_COLUMNS + 1]])
 
 
 def column_values(rows: Sequence[Row], place: int, title: str, path: Path) -> list[str]:
@@ -172,8 +186,11 @@ def _records(lines: list[str], start: int, delimiter: str, path: Path) -> Iterat
 
 def _rows(records: Iterator[Row], header: list[str], path: Path, has_header: bool = True) -> list[Row]:
     width = max(place for place, title in enumerate(header) if title) + 1
-    rows = []
+    rows: list[Row] = []
+    require_small(path, columns=len(header))
     for line, cells in records:
+        if len(rows) * len(header) > MAX_CELLS:
+            require_small(path, lines=len(rows), columns=len(header))
         if any(cells[len(header) :]):
             above = f"under {width} headers" if has_header else f"after rows of {width}"
             raise DrodError(

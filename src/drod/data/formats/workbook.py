@@ -5,9 +5,7 @@ import zipfile
 from datetime import datetime
 from pathlib import Path
 
-from drod.data.formats.text import MAX_TEXT_BYTES, UnreadableTableError
-
-_MOST_COLUMNS = 1000
+from drod.data.formats.text import MAX_COLUMNS, UnreadableTableError, require_small
 
 
 def read_sheets(path: Path) -> list[list[list[str]]]:
@@ -16,20 +14,26 @@ def read_sheets(path: Path) -> list[list[list[str]]]:
 
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_TEXT_BYTES:
-                raise ValueError(f"it unpacks to over {MAX_TEXT_BYTES >> 20} MB, the limit for a table")
+            require_small(path, sum(member.file_size for member in archive.infolist()))
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it drops
             sheets = []
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                 if sheet.sheet_state == "visible":
                     sheet.reset_dimensions()  # some writers state a wrong size
-                    rows = sheet.iter_rows(values_only=True)
-                    sheets.append([list(map(_text, row[:_MOST_COLUMNS])) for row in rows])
+                    sheets.append([_cells(row, path) for row in sheet.iter_rows(values_only=True)])
             return sheets
+    except UnreadableTableError:
+        raise
     except Exception as error:  # openpyxl passes on the errors of its zip and XML readers
         raise UnreadableTableError(
             f"Cannot read {path} as a workbook: {error}. Save it as CSV UTF-8."
         ) from error
+
+
+def _cells(row: tuple[object, ...], path: Path) -> list[str]:
+    if any(row[MAX_COLUMNS:]):  # empty cells that only have a style do not count
+        require_small(path, columns=len(row))
+    return list(map(_text, row[:MAX_COLUMNS]))
 
 
 def _text(value: object) -> str:

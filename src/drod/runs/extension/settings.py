@@ -8,11 +8,12 @@ from typing import Any
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog
-from drod.data.formats import open_source, stored
+from drod.data.formats import open_source, settled_by, stored
 from drod.data.formats.folders import CLASS_FOLDERS, SITES
 from drod.data.names import folded
 from drod.results.schema import read_results
 from drod.settings import Settings, load_settings
+from drod.settings.data import READER_KEY
 from drod.settings.keys import differences, flatten
 from drod.settings.learners import HEAD_KEYS
 from drod.settings.privacy import PrivacySettings
@@ -40,7 +41,8 @@ _FIXED = (
 
 
 def extension_settings(run: Path, source: str, overrides: Mapping[str, Any], display: Display) -> Settings:
-    finished = read_results(run).config
+    results = read_results(run)
+    finished = results.config
     given = flatten(overrides)
     if finished.plugins and "plugins" not in given:
         raise DrodError(
@@ -48,10 +50,13 @@ def extension_settings(run: Path, source: str, overrides: Mapping[str, Any], dis
             "drod run code. If you trust them, name them again with --set plugins=[...]."
         )
     own = {"data.source": source, "data.extends": str(run)}
-    settings = load_settings(finished, NOT_INHERITED | ONE_DOMAIN | given | own)
+    newest = {READER_KEY: Settings().data.reader}  # the earlier images stay where they are all the same
+    settings = load_settings(finished, NOT_INHERITED | ONE_DOMAIN | newest | given | own)
     check_unchanged(finished, settings)
     if settings.privacy.adds_noise:  # nothing is chosen from the photos
         return settings
+    settled = settled_by(results.classes, settings.data, display)
+    settings = load_settings(settings, {"data": settled})
     data = settings.data
     train = stored.read(source).train if stored.is_stored(source) else None
     if train and train.clients and "data.partition" not in given and finished.data.scenario != "domain":

@@ -16,6 +16,7 @@ from drod._utils.machine import usable_cores
 from drod.data import load_dataset, make_scenario
 from drod.results.labels import counted
 from drod.results.schema import Results, read_results
+from drod.runs.folder import data_as_begun
 from drod.settings import load_settings
 from drod.settings.config_file import require_known
 from drod.settings.data import READING_KEYS, DataSettings
@@ -151,7 +152,7 @@ def check_data(cells: Sequence[Cell], display: Display) -> dict[Path, str]:
     """Load and split each cell's data, and return its fingerprint by folder. This also fills the cache."""
     by_data: dict[DataSettings, list[Cell]] = {}
     for cell in cells:
-        by_data.setdefault(data_as_used(cell.settings), []).append(cell)
+        by_data.setdefault(data_as_begun(cell.folder, data_as_used(cell.settings)), []).append(cell)
     fingerprints: dict[Path, str] = {}
     for data, sharing in by_data.items():
         dataset = load_dataset(data, display)
