@@ -20,7 +20,6 @@ from drod.fleet.service.policy import photos_short_of_noise
 from drod.fleet.service.record import ServiceRecord
 from drod.fleet.wire import Report
 from drod.frozen.noisy import class_sums, nearest_mean_heads, plan_noise
-from drod.privacy.noise import noise_multiplier
 from drod.privacy.thresholds import counting_step
 from drod.settings.keys import parse_assignments
 from drod.settings.privacy import PrivacySettings
@@ -28,7 +27,6 @@ from drod.settings.privacy import PrivacySettings
 app = typer.Typer()
 
 _SECURE = {"privacy.secure_aggregation": True}
-_DELTA, _UPDATES = 1e-5, 30
 
 
 class _EnoughError(Exception):
@@ -62,15 +60,6 @@ def cost(data: str, rounds: int = 4) -> None:
     print_table(["Clients", "Plain, s", "Secure, s", "Time", "Bytes"], rows)
 
 
-def _with_noise_of_updates(epsilon: float) -> float:
-    """The ε whose one draw of noise is as large as the sum of the draws of all the updates at `epsilon`."""
-    wanted, low, high = math.sqrt(_UPDATES) * noise_multiplier(epsilon, _DELTA), 0.01, epsilon
-    while high - low > 1e-3:
-        middle = (low + high) / 2
-        low, high = (middle, high) if noise_multiplier(middle, _DELTA) > wanted else (low, middle)
-    return low
-
-
 @app.command()
 def accuracy(photos: str, runs: int = 3, assignments: SetOption = None) -> None:
     """Accuracy per image on the test split, with ten clients. Run n has the seed n, and noise of its own."""
@@ -81,12 +70,10 @@ def accuracy(photos: str, runs: int = 3, assignments: SetOption = None) -> None:
     def private(epsilon: float) -> dict[str, object]:
         return _SECURE | {"privacy.epsilon": epsilon, "privacy.classes": classes}
 
-    cases = {"Plain": {}, "Secure aggregation alone": _SECURE}
-    cases |= {f"ε = {epsilon}": private(epsilon) for epsilon in (32, 8, 4, 2, 1)}
+    cases = {"Secure aggregation alone": _SECURE}
+    cases |= {f"ε = {epsilon}": private(epsilon) for epsilon in (32, 8, 2)}
     cases |= {
-        f"ε = 8, {min(10, len(classes))} tasks": private(8) | {"data.tasks": min(10, len(classes))},
         "ε = 8, two may drop out": private(8) | {"privacy.dropouts": 2},
-        f"ε = 8, the noise of {_UPDATES} updates": private(_with_noise_of_updates(8)),
         "ε = 8, no secure aggregation": private(8) | dict.fromkeys(_SECURE, False),
     }
     rows = []
@@ -124,6 +111,7 @@ def service(photos: str, runs: int = 3) -> None:
     """Ten clients under secure aggregation and ε = 8 get the training photos in 30 drops.
 
     No fleet is started. The noise is NumPy's, with the variance of all the clients' shares.
+    The last row makes an update after every drop, which the service does not.
     """
     settings = drod.load_settings("frozen", {"data.source": photos})
     dataset = load_dataset(settings.data, drod.Display())
@@ -134,7 +122,8 @@ def service(photos: str, runs: int = 3) -> None:
     tiers = np.repeat([0, 1, 2], [3, 3, 4])
     blocks = plan_noise({str(client): tier for client, tier in enumerate(tiers.tolist())}, privacy, widths)
     table = []
-    for order, spread in product(("at random", "a trickle", "whole classes"), ("all clients", "one client")):
+    cases = product(("at random", "a trickle", "whole classes"), ("all clients", "one client"), [True])
+    for order, spread, waits in (*cases, ("at random", "all clients", False)):
         found, days = [], []
         for seed in range(runs):
             rng = np.random.default_rng(seed)
@@ -144,7 +133,8 @@ def service(photos: str, runs: int = 3) -> None:
             for day, rows in enumerate(arrivals if spread == "one client" else ()):
                 owners[rows] = day % len(tiers)
             sums = np.zeros((len(dataset.classes), widths[0]))
-            for rows in (updates := _updates(owners, arrivals, record)).values():
+            updates = _updates(owners, arrivals, record) if waits else dict(enumerate(arrivals, 1))
+            for rows in updates.values():
                 own = (rows[tiers[owners[rows]] == tier] for tier in range(len(widths)))
                 chunks = (
                     (labels[some], features[some, :width]) for some, width in zip(own, widths, strict=True)
@@ -157,7 +147,7 @@ def service(photos: str, runs: int = 3) -> None:
             found.append(
                 [100 * np.mean(head.logits(test_features).argmax(1) == dataset.test.labels) for head in heads]
             )
-            days.append("+".join(map(str, updates)))
+            days.append("+".join(map(str, updates)) if waits else "all")
         accuracies = (f"{fmean(tier):.1f} ± {stdev(tier):.1f}" for tier in zip(*found, strict=True))
         table.append([order, spread, ", ".join(days), *accuracies])
     print_table(["Classes", "A drop goes to", "Updates after drops", "Tier 0", "Tier 1", "Tier 2"], table, 3)
