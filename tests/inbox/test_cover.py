@@ -41,6 +41,14 @@ def test_new_photos_change_their_part_to_hide_an_erasure():
     assert len(covered(numbered(erasure, *new("a", 1), *new("b", 3)), str)) == 3
 
 
+def test_a_photo_of_a_retired_class_is_hidden_by_those_of_any_class_in_its_part():
+    class_of = {"a": "a", "gone": None}.get
+    leaving = [(Place("gone", part), None) for part in ("fit", "calibration")]
+    assert not covered(numbered(*leaving), class_of)
+    changes = numbered(*leaving, *new("a", 3))
+    assert set(changes) - set(covered(changes, class_of)) == {changes[1]}
+
+
 def test_a_lost_total_is_not_repeated_without_one_of_its_photos():
     sent = numbered(*new("a", 5))
     assert covered(sent, str, sent) == sent

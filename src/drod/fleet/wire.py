@@ -77,7 +77,7 @@ class Report(Message):
     """By number, the photos in each batch outside the model that have not been corrected since."""
 
     # With privacy.
-    waits: tuple[Literal["new photos", "corrections", "erasures"], ...] = ()
+    waits: tuple[Literal["new photos", "corrections", "erasures", "retired photos"], ...] = ()
     """What it has for a secure total to hide."""
 
     steps: Count = 0

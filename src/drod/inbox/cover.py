@@ -67,6 +67,7 @@ def _place(changes: list[Change], class_of: ClassOf, sent: set[Change]) -> tuple
         for row in rows_of(change):
             rows[row].fixed.add(change)
     exposed: set[Change] = set()
+    retired = {part: rows.pop((name, part)) for name, part in list(rows) if name is None}
     for name in {name for name, _ in rows} | new.keys():
         own = rows[name, "fit"], rows[name, "calibration"]
         if (divided := _divide(new[name], *own)) is not None:
@@ -74,6 +75,12 @@ def _place(changes: list[Change], class_of: ClassOf, sent: set[Change]) -> tuple
         else:
             thin = [row.fixed for row in own if not row.is_hidden_with(0)]
             exposed |= min(thin, key=len) if thin else set(new[name])
+    # A retired class has no row of its own, and gets no new photos. Any others in the Gram matrix hide it.
+    fresh = [change for change in placed if change not in sent]
+    for part, row in retired.items():
+        others = {change for change in fresh if rows_of(change)[0][1] == part} - row.fixed
+        if not row.is_hidden_with(len(others)):
+            exposed |= row.fixed
     return placed, exposed
 
 

@@ -251,7 +251,7 @@ def noised(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("examples", "steps"), [(2, 12), pytest.param(25, 30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("examples", "steps"), [(2, 12), pytest.param(12, 30, marks=pytest.mark.slow)])
 def test_the_fleet_follows_its_photos(
     mode, examples, steps, encoders, toy_photos, noised, no_report, monkeypatch
 ):

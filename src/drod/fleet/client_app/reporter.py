@@ -123,6 +123,8 @@ class Reporter:
         kinds = {"corrections" if change.old else "new photos" for change in waiting if change.new}
         if any(map(record.is_erasure, record.differences)):
             kinds.add("erasures")
+        if any(not (change.new or record.is_erasure(change)) for change in waiting):
+            kinds.add("retired photos")
         return {
             "ready": tuple(t for t in tiers if self._is_enough(sendable[t])),
             "waits": tuple(sorted(kinds)),

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from drod.exchange.transport import SecureTotal
 from drod.privacy.fixed_point import FixedPoint
 from drod.privacy.protocol import Group
-from drod.runs.array_file import read_arrays, read_header, write_arrays
+from drod.runs.array_file import read_arrays, write_arrays
 
 TOTAL_FORMAT = 1
 TOTALS_FOLDER = "checkpoint/totals"
@@ -81,9 +81,6 @@ class TotalFiles:
         write_arrays(
             self.path(name), TOTAL_FORMAT, {"total": header.model_dump(mode="json")}, stored.total.arrays
         )
-
-    def is_masked(self, name: str) -> bool:
-        return bool(read_header(self.path(name))["total"]["masking"])
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
