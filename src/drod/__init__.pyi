@@ -12,7 +12,12 @@ from .api import (
 )
 from .data.in_memory import store_data as store_data
 from .data.inspection import Inspection as Inspection
-from .deploy.return_types import Evaluation as Evaluation, Export as Export, Prediction as Prediction
+from .deploy.return_types import (
+    Candidate as Candidate,
+    Evaluation as Evaluation,
+    Export as Export,
+    Prediction as Prediction,
+)
 from .edits import classes as classes, forget as forget
 from .results.schema import Results as Results, TierPlan as TierPlan, read_results as read_results
 from .runs.forgotten import Forgotten as Forgotten

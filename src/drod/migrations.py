@@ -25,6 +25,7 @@ ADDED: dict[str, Any] = {
     "model.encoders": [],
     "model.penalty": 1.0,
     "model.sure_accuracy": 0.95,
+    "model.calibrate": False,
     "fleet.compression": False,
     "method.client": "plain",
     "method.side_ratio": 1.0,

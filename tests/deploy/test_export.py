@@ -53,7 +53,8 @@ def test_the_tutorials_script_answers_as_predict_does(
         Image.fromarray(pixels).save(photo)
         exec(re.findall(r"```python\n(.*?)```", tutorial, re.S)[0], variables)
         np.testing.assert_array_equal(variables["image"], decode(photo, 4, resize, levels)[0])
-        assert capsys.readouterr().out == f"photo.tif {drod.predict(tmp_path, photo, tier=1)[0].label}\n"
+        label = drod.predict(tmp_path, photo, tier=1)[0].label
+        assert capsys.readouterr().out == f"photo.tif {label} (not sure)\n"  # the run is uncalibrated
 
 
 def test_a_full_disk_gets_a_message_and_leaves_nothing(finished, tmp_path):

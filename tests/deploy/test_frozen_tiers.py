@@ -9,6 +9,7 @@ from PIL import Image
 from recorder import Recorder
 
 import drod
+from drod.answers.evidence import SIZE
 
 
 @pytest.fixture(scope="module")
@@ -35,20 +36,27 @@ def test_the_export_the_results_evaluate_and_predict_all_agree(frozen_run, score
     metadata = session.get_modelmeta().custom_metadata_map
     (logits,) = session.run(["logits"], {"images": images.transpose(0, 3, 1, 2).astype(np.float32) / 255})
     answers = np.array(json.loads(metadata["classes"]))[logits.argmax(axis=1)]
-    top = np.exp(logits.max(axis=1)) / np.exp(logits).sum(axis=1)
-    right, sure = answers == labels, top >= float(metadata["threshold"])
+    right = answers == labels
+    sure = np.exp(logits.max(axis=1)) / np.exp(logits).sum(axis=1) >= float(metadata["threshold"])
+    unknown = logits.max(axis=1) < float(metadata["unknown_below"])
+    top = np.e / np.exp(logits / logits.max(axis=1, keepdims=True)).sum(axis=1)
 
     assert (metadata["image_size"], metadata["resize"], metadata["tier"]) == ("8", "crop", str(tier))
     assert len(json.loads(metadata["encoders"])) == 3 - tier
     assert 100 * right.mean() == pytest.approx(reported.accuracy_per_image)
-    assert drod.evaluate(frozen_run).tiers[tier].hits == reported.test_hits
+    evaluated = drod.evaluate(frozen_run).tiers[tier]
+    assert evaluated.hits == reported.test_hits
+    assert (evaluated.sure, evaluated.sure_hits) == (sure.sum(), (right & sure).sum())
+    assert evaluated.unknown == reported.probabilities.unknown == unknown.sum()
     assert reported.probabilities.sure().model_dump() == {"images": sure.sum(), "hits": (right & sure).sum()}
     gaps = np.bincount(np.minimum(top * 10, 9).astype(int), right - top)
     assert reported.probabilities.calibration_error == pytest.approx(np.abs(gaps).sum() / len(top), abs=1e-4)
     for label, taken_for, count in (one.model_dump().values() for one in reported.confusions):
         assert ((labels == label) & (answers == taken_for)).sum() == count
     predictions = drod.predict(frozen_run, folder, tier=tier)
-    assert [(one.label, one.sure) for one in predictions] == list(zip(answers, sure, strict=True))
+    assert [(one.label, one.sure, one.unknown) for one in predictions] == list(
+        zip(answers, sure, unknown, strict=True)
+    )
     np.testing.assert_allclose([one.probability for one in predictions], top, atol=1e-3)
 
 
@@ -83,7 +91,9 @@ def test_a_plan_gives_the_runs_costs_and_says_what_it_cannot_know(frozen_run, en
     planned = drod.plan("frozen", data=toy_photos, overrides={"model.encoders": encoders}, latency=True)
     for plan, result in zip(planned, drod.read_results(frozen_run).tiers, strict=True):
         assert (plan.params, plan.macs) == (result.params, result.macs)
-        assert result.bytes_sent == plan.bytes_per_round + 8 * 3 * 2 * 121 * 100 * 2  # and calibration
+        assert (
+            result.bytes_sent == plan.bytes_per_round + 2 * 8 * 3 * 2 * SIZE
+        )  # and two looks at the evidence
         assert plan.latency_ms > 0
     assert planned[2].macs == 48 * 12 + 12 * 6
 

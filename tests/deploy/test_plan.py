@@ -75,7 +75,7 @@ def test_data_without_a_config_gets_choices_that_the_user_can_overrule(colours):
 
 
 def test_choosing_for_named_data_and_weights_downloads_nothing():
-    laptop = drod.load_settings("laptop", {"continual.buffer_cap": 10_000})
+    laptop = drod.load_settings("laptop", {"continual.buffer_cap": 10_000, "model.calibrate": True})
     assert resolve_settings(None, "cifar100", {"method.recipe": "paper"}, Recorder()) == laptop
     settings = resolve_settings(None, "cifar10", {"model.pretrained": "timm/resnet50.a1_in1k"}, Recorder())
     assert (settings.model.backbone, settings.model.width, settings.model.stem) == (

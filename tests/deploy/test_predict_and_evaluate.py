@@ -46,7 +46,7 @@ def test_json_stands_alone_and_names_stay_text(command, finished, colours):
     status, out, _ = command("predict", finished, colours / "test" / "red", "--json")
     assert (status, [list(row) for row in json.loads(out)]) == (
         0,
-        [["path", "label", "probability", "sure"]] * 8,
+        [["path", "label", "probability", "sure", "unknown", "likeliest"]] * 8,
     )
     assert json.loads(command("evaluate", finished, "--json")[1])["images"] == [8] * 6
     assert "[bold]pink" in command("evaluate", finished)[1]

@@ -177,7 +177,7 @@ def test_a_client_tells_only_its_classes_and_a_hash(sites, tmp_path):
     real.run()
     assert set(ClassList.model_fields) == {"type", "classes", "tasks", "fingerprint"}
     sent = {name.partition("/")[0] for _, _, reply in real.traffic for name in reply.arrays}
-    assert sent == {"weights", "statistics", "by_task", "by_class", "confusions", "by_probability"}
+    assert sent == {"weights", "statistics", "by_task", "by_class", "confusions"}
 
 
 def test_the_results_count_the_rosters_clients_and_a_client_knows_its_tier(sites, tmp_path):

@@ -97,7 +97,7 @@ def test_every_tier_learns_and_the_stored_model_opens(recipe, patterns, tmp_path
     model, images = read_model(tmp_path).model, torch.rand(2, 3, 8, 8)
     classifier = Classifier(model.tier_model(1))
     expected = model.tier_model(1).logits((images - classifier.mean) / classifier.std, TorchKernels())
-    torch.testing.assert_close(classifier(images), expected)
+    torch.testing.assert_close(classifier(images)[0], expected)
 
     small = model.ladder.layouts[2].widths
     into_small = model.weights["up0.weight"][: small["heads0"], :, small["stream"] :]

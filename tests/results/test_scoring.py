@@ -3,7 +3,7 @@ import pytest
 from made_up import part, results, rows, tier
 
 from drod.results.run_report import describe_run
-from drod.results.scoring import calibration_error, count_answers
+from drod.results.scoring import calibration_error, count_answers, probability_bins
 
 PROBABILITIES = np.array([[95, 4, 1], [4, 95, 1], [30, 65, 5], [20, 15, 65], [55, 25, 20]], np.float32) / 100
 LABELS = np.array([0, 0, 0, 2, 1])
@@ -18,7 +18,8 @@ def test_counts_worked_by_hand():
     assert (score.class_il, score.hits, score.images) == ([25, 100], [1, 0, 1], [3, 1, 1])
     assert score.confusions == [(0, 1, 2), (1, 0, 1)]
     assert score.by_client == {"dock": (2, 1), "gate": (2, 0)}
-    assert calibration_error(counts.by_probability) == pytest.approx((0.9 + 0.3 + 0.55) / 5)
+    bins = probability_bins(PROBABILITIES.max(axis=1), PROBABILITIES.argmax(axis=1) == LABELS)
+    assert calibration_error(bins) == pytest.approx((0.9 + 0.3 + 0.55) / 5)
     assert counts.plus(counts, "cart").score().confusions == [(0, 1, 4), (1, 0, 2)]
 
 

@@ -127,13 +127,14 @@ def test_a_copy_counts_once_even_at_another_client(encoders, toy_photos, tmp_pat
     toy.assert_same_model(tmp_path / "run", tmp_path / "again")
 
 
-def test_the_test_split_has_no_say_in_the_model(encoders, toy_photos, tmp_path):
+def test_the_test_split_has_no_say_in_the_heads_and_can_refute_a_threshold(encoders, toy_photos, tmp_path):
     with np.load(toy_photos) as data:
         train, wrong = (data["x_train"], data["y_train"]), (data["x_test"], data["y_test"][::-1])
     held = toy.run(encoders, toy_photos, tmp_path / "right")
     failed = toy.run(encoders, toy.write_npz(tmp_path / "wrong.npz", train, wrong), tmp_path / "wrong")
-    assert [sum("miss their aim" in one for one in run.warnings) for run in (held, failed)] == [0, 1]
-    assert len({(tmp_path / run / "model.safetensors").read_bytes() for run in ("right", "wrong")}) == 1
+    np.testing.assert_equal(toy.heads(tmp_path / "right"), toy.heads(tmp_path / "wrong"))
+    assert all(tier.probabilities.threshold for tier in held.tiers)
+    assert not any(tier.probabilities.threshold for tier in failed.tiers)
 
 
 def test_a_run_resumes_and_extends_with_neither_its_encoders_nor_the_cache(

@@ -109,11 +109,13 @@ def _print_shapes(tiers: Sequence[TierPlan]) -> None:
 
 def print_predictions(predictions: Sequence[Prediction]) -> None:
     """Print one line for each image. A table would have to lay out all of them first."""
-    width = max(len(prediction.label) for prediction in predictions)
-    for one in predictions:
-        line = f"{one.probability:6.1%}  {one.label:{width}}  {one.path}" + "  (not sure)" * (
-            one.sure is False
-        )
+    labels = ["unknown" if one.unknown else one.label for one in predictions]
+    width = max(map(len, labels))
+    for one, label in zip(predictions, labels, strict=True):
+        probability = "-" if one.unknown else f"{one.probability:.1%}"
+        others = one.likeliest if one.unknown else one.likeliest[1:]
+        notes = ["not sure"] * (one.sure is False) + [f"{own.label} {own.probability:.1%}" for own in others]
+        line = f"{probability:>6}  {label:{width}}  {one.path}" + f"  ({', '.join(notes)})" * bool(notes)
         print(printable(line).replace("\n", "\\n"))
 
 

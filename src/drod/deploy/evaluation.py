@@ -1,13 +1,17 @@
 """Scores every tier of a finished run, overall and by class."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from drod._utils.display import Display
+from drod.answers.rule import Answers
+from drod.data.dataset import Integers, Mask
 from drod.deploy.return_types import Evaluation, TierEvaluation
 from drod.deploy.samples import labelled_sample
 from drod.learners import open_model
+from drod.results.metrics import wilson_interval
 from drod.runs.model import chunks
 
 
@@ -20,16 +24,8 @@ def evaluate_run(run: Path, source: str | None, label_column: str, display: Disp
     with display.progress("Scoring tier", trained.tiers) as advance:
         for tier in range(trained.tiers):
             model = trained.tier(tier)
-            batches = chunks(sample.images, sample.rows)
-            answers = np.concatenate([model.logits(some).argmax(axis=1) for some in batches])
-            hits = np.bincount(sample.labels[answers == sample.labels], minlength=len(images))
-            tiers.append(
-                TierEvaluation(
-                    accuracy_per_image=100 * int(hits.sum()) / len(answers),
-                    accuracy_per_class=100 * float(np.mean(hits[images > 0] / images[images > 0])),
-                    hits=tuple(hits.tolist()),
-                )
-            )
+            batches = (model.rule.answers(model.outputs(some)) for some in chunks(sample.images, sample.rows))
+            tiers.append(evaluate_answers(batches, sample.labels, len(images), model.rule.checks))
             advance("")
     return Evaluation(
         trained.classes,
@@ -39,4 +35,29 @@ def evaluate_run(run: Path, source: str | None, label_column: str, display: Disp
         sample.trained_images,
         sample.warnings,
         trained.first_tier,
+    )
+
+
+def evaluate_answers(
+    batches: Iterable[Answers], labels: Integers, classes: int, is_checked: bool
+) -> TierEvaluation:
+    """`batches` are the answers to the images that have these `labels`, in order."""
+    kept = ((answers.labels, answers.sure, answers.unknown) for answers in batches)
+    answered, sure, unknown = map(np.concatenate, zip(*kept, strict=True))
+    is_right = answered == labels
+    images = np.bincount(labels, minlength=classes)
+    hits = np.bincount(labels[is_right], minlength=classes)
+    low, high = wilson_interval(int(hits.sum()), len(labels))
+
+    def count(marked: Mask) -> int | None:
+        return int(marked.sum()) if is_checked else None
+
+    return TierEvaluation(
+        accuracy_per_image=100 * int(hits.sum()) / len(labels),
+        accuracy_per_class=100 * float(np.mean(hits[images > 0] / images[images > 0])),
+        hits=tuple(hits.tolist()),
+        interval=(100 * low, 100 * high),
+        sure=count(sure),
+        sure_hits=count(sure & is_right),
+        unknown=count(unknown),
     )

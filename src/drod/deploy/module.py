@@ -90,4 +90,4 @@ def load_network(run: Path, tier: int) -> Network:
             f"{run} has frozen encoders, which are ONNX files and not PyTorch modules. "
             "Use drod.predict, or drod.export for one ONNX file with the encoders and the head."
         )
-    return Network(trained.model.tier_model(tier_index(trained, tier)), trained)
+    return Network(trained.trained.tier_model(tier_index(trained, tier)), trained)

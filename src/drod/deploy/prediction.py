@@ -1,6 +1,6 @@
 """Predicts the class of each image file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,15 +8,31 @@ from numpy.lib.recfunctions import repack_fields
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod.answers.rule import UNCHECKED, Answers
 from drod.data import find_images
 from drod.data.checks.signal import intensity_warnings
 from drod.data.checks.source import cannot_read, fault_warnings
 from drod.data.dataset import Fault
 from drod.data.decode import decode_all, is_readable
-from drod.deploy.return_types import Prediction
+from drod.deploy.return_types import Candidate, Prediction
 from drod.learners import open_model
-from drod.results.scoring import top_probability
 from drod.runs.model import chunks, tier_of
+
+_LIKELIEST = 3
+
+
+def as_predictions(
+    answers: Answers, paths: Iterable[Path], classes: Sequence[str], is_checked: bool
+) -> Iterator[Prediction]:
+    """One for each of `answers`. It takes only as many of `paths`."""
+    ranked = np.argsort(-answers.logits, axis=1, kind="stable")[:, :_LIKELIEST]
+    rows = zip(
+        ranked, answers.probabilities, answers.sure.tolist(), answers.unknown.tolist(), paths, strict=False
+    )
+    for labels, probabilities, sure, unknown, path in rows:
+        best = tuple(Candidate(classes[label], float(probabilities[label])) for label in labels)
+        checks = {"sure": sure, "unknown": unknown} if is_checked else {}
+        yield Prediction(path, best[0].label, best[0].probability, likeliest=best, **checks)
 
 
 def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display) -> list[Prediction]:
@@ -44,12 +60,8 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
         rows = np.flatnonzero(is_readable(batch.records))
         readable = (own[row] for row in rows)
         for images in chunks(batch.images, rows):
-            logits = model.logits(images, cache=False)
-            for probability, label in zip(
-                top_probability(logits).tolist(), logits.argmax(axis=1), strict=True
-            ):
-                sure = None if model.threshold is None else probability >= model.threshold
-                predictions.append(Prediction(next(readable), trained.classes[label], probability, sure))
+            answers = model.rule.answers(model.outputs(images, cache=False))
+            predictions += as_predictions(answers, readable, trained.classes, model.rule.checks)
     if lost := [(name, fault) for name, fault in faults if name in named and fault > Fault.CUT_SHORT]:
         raise DrodError(cannot_read(lost))
     warnings = fault_warnings(faults, len(files), max_skipped=None)
@@ -57,6 +69,6 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
         warnings += intensity_warnings(
             np.concatenate(ranges).__getitem__, trained.intensity_range, may_stop=False
         )
-    for warning in warnings:
+    for warning in warnings + [UNCHECKED] * (not model.rule.checks):
         display.warn(warning)
     return predictions

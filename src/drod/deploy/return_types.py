@@ -5,13 +5,24 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
+class Candidate:
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True)
 class Prediction:
     path: Path
     label: str
+    """The likeliest class, even if the image is `unknown`."""
     probability: float
     """The softmax of the label's logit, from 0 to 1."""
     sure: bool | None = None
-    """Whether that reaches the tier's threshold. None if the model is uncalibrated, as a trained one is."""
+    """Whether that reaches the tier's threshold, and the image is not unknown. None if uncalibrated."""
+    unknown: bool | None = None
+    """Whether the image is unlike its likeliest class. None if the model is uncalibrated."""
+    likeliest: tuple[Candidate, ...] = ()
+    """The three likeliest classes, beginning with `label`."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,13 @@ class TierEvaluation:
     accuracy_per_class: float
     hits: tuple[int, ...]
     """Correct predictions for each class, in the order of `Evaluation.classes`."""
+    interval: tuple[float, float] = (0, 100)
+    """The 95% confidence interval of `accuracy_per_image`."""
+    sure: int | None = None
+    """How many answers were sure. This and the next two are None if the tier is uncalibrated."""
+    sure_hits: int | None = None
+    unknown: int | None = None
+    """How many of the images it called unknown, though they are of its classes."""
 
 
 @dataclass(frozen=True)
@@ -55,3 +73,5 @@ class Export:
     accuracy: float | None
     """The file's accuracy per image, in percent. None if there were no labelled images."""
     original_accuracy: float | None
+    threshold: float | None = None
+    """The file's own. None if no answer of the file is sure."""

@@ -11,10 +11,13 @@ import numpy as np
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import replacing
+from drod.answers.calibration import own_threshold
+from drod.answers.rule import UNCHECKED, Answers, read_output
 from drod.deploy.return_types import Export
 from drod.deploy.samples import Sample, labelled_sample, noise_sample
 from drod.learners import open_model
 from drod.results.metrics import percent
+from drod.results.scoring import probability_bins
 from drod.runs.held_out import has_held_out
 from drod.runs.model import Floats, Tier, chunks, input_batches, tier_of
 
@@ -53,46 +56,96 @@ def export_tier(
         "resize": trained.resize,
         "intensity_range": json.dumps(trained.intensity_range),
         "tier": str(trained.first_tier or tier),
+        **model.rule.metadata(),
         **more_metadata,
     }
     with replacing(out) as partial:
         rows = np.sort(np.random.default_rng(0).permutation(sample.rows)[:_CALIBRATION_IMAGES])
         written = model.write(partial, kind, metadata, input_batches(sample.images, rows) if int8 else None)
-        export = compare(model, written, sample, out, partial.stat().st_size, exact=not int8)
+        original, exported, difference = compare(model, written, sample, out, exact=not int8)
+        rule = model.rule
+        if int8 and rule.calibration.threshold is not None:
+            bins = (_by_probability(answers, sample) for answers in (original, exported))
+            rule = rule.with_calibration(threshold=own_threshold(rule.calibration, *bins))
+            _set_metadata(partial, rule.metadata())
+        size = partial.stat().st_size
+
+    def accuracy(answers: Answers) -> float | None:
+        if sample.labels is None:
+            return None
+        return percent(int((answers.labels == sample.labels).sum()), len(sample.labels))
+
+    export = Export(
+        path=out,
+        file_bytes=size,
+        images=len(sample.rows),
+        agreement=100 * float(np.mean(original.labels == exported.labels)),
+        largest_difference=difference,
+        accuracy=accuracy(exported),
+        original_accuracy=accuracy(original),
+        threshold=rule.calibration.threshold if rule.checks else None,
+    )
     if (loss := (export.original_accuracy or 0) - (export.accuracy or 0)) > _NOTABLE_LOSS:
         display.warn(f"int8 costs this tier {loss:.1f} points of accuracy on {export.images:,} images.")
+    if not rule.checks:
+        display.warn(UNCHECKED)
+    elif export.threshold is None and model.rule.calibration.threshold is not None:
+        display.warn(
+            f"No answer of this file is sure: in int8, {export.images:,} images show no threshold that keeps "
+            "the aim. Give more with --data, or leave --int8 out."
+        )
     return export
 
 
 def compare(
-    model: Tier, written: Callable[[Floats], Floats], sample: Sample, out: Path, size: int, exact: bool
-) -> Export:
-    """Compare `model` and `written` on `sample`. The first image runs alone, to check a second batch size."""
+    model: Tier, written: Callable[[Floats], Floats], sample: Sample, out: Path, exact: bool
+) -> tuple[Answers, Answers, float]:
+    """The answers of `model` and of `written` on `sample`, and the largest difference between their logits.
+
+    The first image runs alone, to check a second batch size.
+    """
     ours = []
     theirs = []
-    difference = 0.0
-    scale = 1.0
     for rows in (sample.rows[:1], sample.rows[1:]):
         for images in chunks(sample.images, rows):
-            expected = model.logits(images)
-            found = np.concatenate(list(map(written, input_batches(images))))
-            difference = max(difference, float(np.nan_to_num(np.abs(found - expected), nan=np.inf).max()))
-            scale = max(scale, float(np.abs(expected).max()))
-            ours.append(expected.argmax(axis=1))
-            theirs.append(found.argmax(axis=1))
-    if difference > (_TOLERANCE if exact else 1) * scale:
+            ours.append(model.rule.answers(model.outputs(images)))
+            theirs += [
+                read_output(written(inputs), model.rule.metadata()) for inputs in input_batches(images)
+            ]
+    original = Answers.joined(ours)
+    exported = Answers.joined(theirs)
+    difference = float(np.nan_to_num(np.abs(exported.logits - original.logits), nan=np.inf).max())
+    if difference > (_TOLERANCE if exact else 1) * max(1, float(np.abs(original.logits).max())):
         raise DrodError(
             f"The exported model's logits are up to {difference:.3g} off the original's, so {out} was not "
             "written. Try the other --format, without --int8."
         )
-    original = np.concatenate(ours)
-    exported = np.concatenate(theirs)
+    # An image whose likeness is just at the limit can fall on either side.
+    if (
+        exact
+        and (differing := int((original.unknown != exported.unknown).sum())) > 1 + len(sample.rows) / 100
+    ):
+        raise DrodError(
+            f"The exported model and the original differ on whether {differing:,} images are unknown, so "
+            f"{out} was not written. Try the other --format."
+        )
+    return original, exported, difference
 
-    def accuracy(answers: np.ndarray) -> float | None:
-        return None if sample.labels is None else percent(int((answers == sample.labels).sum()), len(answers))
 
-    agreement = 100 * float(np.mean(original == exported))
-    return Export(out, size, len(original), agreement, difference, accuracy(exported), accuracy(original))
+def _by_probability(answers: Answers, sample: Sample) -> np.ndarray:
+    known = ~answers.unknown
+    return probability_bins(
+        answers.probabilities.max(axis=1)[known], (answers.labels == sample.labels)[known]
+    )
+
+
+def _set_metadata(path: Path, changes: Mapping[str, str]) -> None:
+    import onnx
+
+    model = onnx.load_model_from_string(path.read_bytes())
+    for entry in model.metadata_props:
+        entry.value = changes.get(entry.key, entry.value)
+    path.write_bytes(model.SerializeToString())
 
 
 def _checked_format(out: Path, kind: str | None, int8: bool) -> str:

@@ -114,10 +114,24 @@ class NoisySumsRequest(_BatchRequest):
 
 
 class CalibrationRequest(_Question):
-    """Asks how the attached heads answer the calibration images of the `accepted` batches."""
+    """Asks how the attached heads and rules answer the calibration images of the `accepted` batches."""
 
     type: Literal["calibration"] = "calibration"
     accepted: tuple[BatchName, ...]
+
+
+class ClassSumsRequest(_Question):
+    """Asks for the sum of each class's features, under the attached model of each of `tiers`."""
+
+    type: Literal["class sums"] = "class sums"
+    tiers: tuple[Index, ...]
+
+
+class EvidenceRequest(_Question):
+    """Asks how the attached model and rule of each of `tiers` answer the held-out images."""
+
+    type: Literal["evidence"] = "evidence"
+    tiers: tuple[Index, ...]
 
 
 class ScoreRequest(_Question):
@@ -139,5 +153,10 @@ class GateRequest(_Question):
     classes: int
 
 
-Question = RoundRequest | SumsRequest | NoisySumsRequest | CalibrationRequest | ScoreRequest | GateRequest
+HeldOutQuestion = EvidenceRequest | ScoreRequest | GateRequest
+"""Those that every learner's client answers alike."""
+
+Question = (
+    RoundRequest | ClassSumsRequest | SumsRequest | NoisySumsRequest | CalibrationRequest | HeldOutQuestion
+)
 """Each request whose reply depends on images."""

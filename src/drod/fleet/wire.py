@@ -19,7 +19,7 @@ from drod.privacy.fixed_point import Arrays
 WIRE_FORMAT = 3
 MAX_HEADER_BYTES = 4 * 2**20
 
-_DTYPES = (np.float32, np.float64, np.int64, np.uint8, np.uint32, np.uint64, np.bool_)
+_DTYPES = (np.float32, np.float64, np.int64, np.int8, np.uint8, np.uint32, np.uint64, np.bool_)
 
 SumId = Annotated[str, Field(pattern=r"^[0-9a-f]{8,16}-[a-z0-9-]{1,60}$")]
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2}){1,64}$")]

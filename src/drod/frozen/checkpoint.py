@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from drod import migrations
+from drod.answers.likeness import Means
 from drod.data.dataset import Integers
 from drod.exchange.payload import under
 from drod.frozen.features import ENCODERS, Encoder
@@ -34,6 +35,8 @@ class FrozenState:
     """No client is asked for the noisy sums of the tasks before this one."""
     heads: list[Head] = field(default_factory=list)
     """For each tier, as of the last task."""
+    means: dict[int, Means] = field(default_factory=dict)
+    """Those of each tier's rule, once the last task is over."""
     accepted: dict[str, list[str]] = field(default_factory=dict)
     """For each client, the names of its batches that are in the totals."""
     simulated: dict[str, dict[str, BatchRecord]] = field(default_factory=dict)
@@ -74,8 +77,8 @@ class FrozenState:
         return FrozenModel(
             self.encoders,
             folder / ENCODERS_FOLDER,
-            tuple(self.heads),
-            tuple(tier.calibration for tier in self.history.tiers if tier.calibration),
+            tuple(self.heads[tier] for tier in self.history.shipped_tiers()),
+            self.history.rules(self.means),
             self.history.classes,
             data.image_size,
             data.resize,
@@ -99,6 +102,7 @@ def write_checkpoint(folder: Path, state: FrozenState) -> None:
         arrays |= total.to_arrays(f"totals/{tier}/")
     for tier, head in enumerate(state.heads):
         arrays |= head.to_arrays(f"heads/{tier}/")
+    arrays |= {f"means/{tier}": means for tier, means in state.means.items()}
     for index, record in enumerate([*state.inherited, *owned.values()]):
         arrays |= {f"batches/{index}/{name}": array for name, array in record._asdict().items()}
     write_arrays(folder / CHECKPOINT_FILE, CHECKPOINT_FORMATS[-1], header, arrays)
@@ -121,6 +125,7 @@ def read_checkpoint(folder: Path) -> FrozenState | None:
         heads=[
             Head.from_arrays(arrays, f"heads/{tier}/") for tier in tiers if f"heads/{tier}/bias" in arrays
         ],
+        means={int(tier): means for tier, means in under("means", arrays).items()},
         accepted=header["accepted"],
         noisy=arrays.get("noisy"),
     )

@@ -15,6 +15,8 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.extras import require_extra
 from drod._utils.files import replacing
+from drod.answers.evidence import Labelled
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.dataset import Images, Integers
 from drod.data.digests import as_digests, digests
@@ -31,8 +33,8 @@ from drod.frozen.features import (
     tier_widths,
 )
 from drod.frozen.head import Head
-from drod.frozen.model import FrozenModel, read_model, read_tier_arrays, write_model
-from drod.frozen.photos import EncodedImages, counted_keys
+from drod.frozen.model import FrozenModel, read_model, write_model
+from drod.frozen.photos import EncodedImages, counted_keys, twinned
 from drod.frozen.records import NoisyReply, batch_records, noisy_replies
 from drod.frozen.responder import Responder
 from drod.frozen.stores import DatasetStore, InboxStore, PhotoStore
@@ -122,15 +124,17 @@ class FrozenClient:
     def logits(self, tier: int, classes: int, model: Arrays) -> Logits:
         return self._held_out.logits_by(Head.from_arrays(model))
 
+    def outputs(self, tier: int, classes: int, model: Arrays) -> Iterable[Labelled]:
+        return self._held_out.outputs_by(Head.from_arrays(model))
+
     def save_final_model(self, model: Arrays) -> None:
         """Each run's own folder has a copy."""
-        head, calibration = read_tier_arrays(model)
         data = self.settings.data
         own = FrozenModel(
             self._encoders,
             self._extractor.folder,
-            (head,),
-            (calibration,),
+            (Head.from_arrays(model),),
+            (Rule.from_arrays(model),),
             self._plan.classes,
             data.image_size,
             data.resize,
@@ -198,7 +202,12 @@ class FrozenClient:
         self._held_out_by_task = scenario.scored_by_task
         privacy = settings.privacy
         images = EncodedImages(
-            scenario.images, scenario.labels, plan.classes, self._extractor, privacy.adds_noise
+            scenario.images,
+            scenario.labels,
+            plan.classes,
+            self._extractor,
+            privacy.adds_noise,
+            twinned(scenario),
         )
 
         def encode(task: int, rows: Integers) -> None:

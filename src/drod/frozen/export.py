@@ -1,7 +1,6 @@
 """Running and exporting the tiers of frozen encoders."""
 
 import json
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from drod._utils.errors import DrodError
 from drod._utils.extras import require_extra
 from drod._utils.machine import usable_cores
+from drod.answers.rule import Outputs
 from drod.data.dataset import Images
 from drod.data.digests import digests
 from drod.frozen.features import (
@@ -65,27 +65,23 @@ class _Tier:
         self._model = model
         self._head = model.heads[index]
         self._extractor = extractor
-        fitted = model.calibrations[index]
-        self.threshold = (
-            (math.inf if fitted.calibrated else None) if fitted.threshold is None else fitted.threshold
-        )
+        self.rule = model.rules[index]
 
-    def logits(self, images: Images, cache: bool = True) -> Floats:
-        head = self._head
+    def outputs(self, images: Images, cache: bool = True) -> Outputs:
+        width = self._head.width
         extractor = self._extractor
         if cache:
-            return head.logits(
-                extractor.features(head.width, images, np.arange(len(images)), digests(images))
-            )
-        return np.concatenate(
-            [head.logits(extractor.uncached(head.width, inputs)) for inputs in input_batches(images)]
-        )
+            features = extractor.features(width, images, np.arange(len(images)), digests(images))
+        else:
+            features = np.concatenate([extractor.uncached(width, inputs) for inputs in input_batches(images)])
+        return self._head.outputs(features)
 
     def write(
         self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None
     ) -> Callable[[Floats], Floats]:
         import onnx
 
+        from drod.answers.graph import OUTPUT, append_rule
         from drod.frozen import graphs
 
         model = self._model
@@ -93,9 +89,8 @@ class _Tier:
         used = encoders_for(model.encoders, head.width)
         parts = [onnx.load_model_from_string(read_encoder(model.folder, encoder)) for encoder in used]
         joined = graphs.with_head(parts, head.weights, head.bias, model.image_size)
+        append_rule(joined, self.rule)
         own = {
-            "calibrated": json.dumps(self.threshold is not None),
-            "threshold": str(math.inf if self.threshold is None else self.threshold),
             "encoders": json.dumps(
                 {Path(encoder.name).name: encoder.licence or None for encoder in used}, ensure_ascii=False
             ),
@@ -104,4 +99,4 @@ class _Tier:
         content = (joined if int8 is None else graphs.with_int8_weights(joined)).SerializeToString()
         path.write_bytes(content)
         session = open_session(content, usable_cores())
-        return lambda inputs: session.run([graphs.OUTPUT], {INPUT: inputs})[0]
+        return lambda inputs: session.run([OUTPUT], {INPUT: inputs})[0]

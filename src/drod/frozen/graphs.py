@@ -10,9 +10,8 @@ from onnx import ModelProto, TensorProto, compose, helper, numpy_helper, version
 from PIL import Image
 
 from drod._utils.protobuf import parts
+from drod.answers.graph import SCORES
 from drod.frozen.features import FEATURES, INPUT, STEPS
-
-OUTPUT = "logits"
 
 # The first whose Resize smooths what it shrinks, and the one that the trained learner's exports have.
 _OPSET = 18
@@ -72,13 +71,13 @@ def with_resizing(encoder: ModelProto, size: int, image_size: int) -> ModelProto
         helper.make_node("Mul", ["unit", "steps"], ["scaled"]),
         helper.make_node("Round", ["scaled"], [FEATURES]),
     ]
-    return _model([inner], nodes, constants, image_size, FEATURES, "D")
+    return _model([inner], nodes, constants, image_size, {FEATURES: "D"})
 
 
 def with_head(
     encoders: Sequence[ModelProto], weights: NDArray[np.float32], bias: NDArray[np.float32], image_size: int
 ) -> ModelProto:
-    """Images to logits [N, classes]. `weights` [D, classes] follow the features of `encoders`, in order."""
+    """Images to `scores` and `features`. `weights` [D, classes] follow the order of `encoders`."""
     opset = max(map(_opset, encoders))
     inner = [
         compose.add_prefix(_at_opset(encoder, opset), f"{index}/") for index, encoder in enumerate(encoders)
@@ -87,9 +86,10 @@ def with_head(
     nodes += [node for encoder in inner for node in encoder.graph.node]
     nodes += [
         helper.make_node("Concat", [encoder.graph.output[0].name for encoder in inner], [FEATURES], axis=1),
-        helper.make_node("Gemm", [FEATURES, "weights", "bias"], [OUTPUT]),
+        helper.make_node("Gemm", [FEATURES, "weights", "bias"], [SCORES]),
     ]
-    return _model(inner, nodes, {"weights": weights / STEPS, "bias": bias}, image_size, OUTPUT, len(bias))
+    outputs: dict[str, int | str] = {SCORES: len(bias), FEATURES: len(weights)}
+    return _model(inner, nodes, {"weights": weights / STEPS, "bias": bias}, image_size, outputs)
 
 
 def with_int8_weights(model: ModelProto) -> ModelProto:
@@ -159,14 +159,16 @@ def _model(
     nodes: Sequence[onnx.NodeProto],
     constants: dict[str, NDArray[Any]],
     image_size: int,
-    output: str,
-    width: int | str,
+    outputs: dict[str, int | str],
 ) -> ModelProto:
     graph = helper.make_graph(
         nodes,
         "drod",
         [helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["N", 3, image_size, image_size])],
-        [helper.make_tensor_value_info(output, TensorProto.FLOAT, ["N", width])],
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", width])
+            for name, width in outputs.items()
+        ],
         [
             *(tensor for encoder in inner for tensor in encoder.graph.initializer),
             *(numpy_helper.from_array(array, name) for name, array in constants.items()),

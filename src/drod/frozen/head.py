@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from drod.answers.rule import Outputs
 from drod.frozen.features import STEPS, Features
 from drod.privacy.fixed_point import Arrays
 
@@ -23,13 +24,13 @@ class Head:
         return len(self.weights)
 
     def logits(self, features: Features) -> NDArray[np.float32]:
-        """[N, classes]. `features` may be those of a larger tier."""
-        scaled: NDArray[np.float32] = np.divide(features[:, : self.width], STEPS, dtype=np.float32)
-        return scaled @ self.weights + self.bias
+        """[N, classes]"""
+        return self.outputs(features).scores
 
-    def at_temperature(self, temperature: float) -> Self:
-        scale = np.float32(temperature)
-        return replace(self, weights=self.weights / scale, bias=self.bias / scale)
+    def outputs(self, features: Features) -> Outputs:
+        """`features` may be those of a larger tier."""
+        scaled: NDArray[np.float32] = np.divide(features[:, : self.width], STEPS, dtype=np.float32)
+        return Outputs(scaled @ self.weights + self.bias, scaled)
 
     def with_classes(self, classes: int, bias: float) -> Self:
         """With outputs added up to `classes`, each of which always gives `bias`."""

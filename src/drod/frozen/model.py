@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
+from drod.answers.rule import Rule
+from drod.exchange.payload import prefixed, under
 from drod.frozen.features import ENCODERS, Encoder
 from drod.frozen.head import Head
 from drod.privacy.fixed_point import Arrays
-from drod.results.schema import Calibration
 from drod.runs import ENCODERS_FOLDER, MODEL_FILE
 from drod.runs.array_file import read_arrays, write_arrays
 
-MODEL_FORMAT = 2
-"""The trained learner's file of the same name has 1 or 3."""
+MODEL_FORMATS = (2, 6)
+"""The last is written. 2 has no class means, and heads that are divided by their temperatures already."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,8 @@ class FrozenModel:
     folder: Path
     """Holds their files."""
     heads: tuple[Head, ...]
-    """One for each tier, already divided by its temperature."""
-    calibrations: tuple[Calibration, ...]
+    rules: tuple[Rule, ...]
+    """One of each for each tier."""
     classes: tuple[str, ...]
     image_size: int
     resize: str
@@ -33,20 +32,14 @@ class FrozenModel:
     """The fleet's number for the first head. It is above 0 only in a client's folder."""
 
     def tier_arrays(self, tier: int) -> Arrays:
-        """One tier's head and calibration, as they are sent to its clients."""
-        calibration = np.frombuffer(self.calibrations[tier].model_dump_json().encode(), np.uint8)
-        return self.heads[tier].to_arrays() | {"calibration": calibration}
-
-
-def read_tier_arrays(arrays: Arrays) -> tuple[Head, Calibration]:
-    return Head.from_arrays(arrays), Calibration.model_validate_json(arrays["calibration"].tobytes())
+        """One tier's head and rule, as they are stored, and sent to its clients."""
+        return self.heads[tier].to_arrays() | self.rules[tier].to_arrays()
 
 
 def write_model(folder: Path, model: FrozenModel) -> None:
     """The encoders' files must be in `folder` already."""
     header = {
         "encoders": ENCODERS.dump_python(model.encoders),
-        "calibrations": [calibration.model_dump() for calibration in model.calibrations],
         "classes": model.classes,
         "image_size": model.image_size,
         "resize": model.resize,
@@ -54,20 +47,21 @@ def write_model(folder: Path, model: FrozenModel) -> None:
         "first_tier": model.first_tier,
     }
     arrays: Arrays = {}
-    for tier, head in enumerate(model.heads):
-        arrays |= head.to_arrays(f"{tier}/")
-    write_arrays(folder / MODEL_FILE, MODEL_FORMAT, header, arrays)
+    for tier in range(len(model.heads)):
+        arrays |= prefixed(str(tier), model.tier_arrays(tier))
+    write_arrays(folder / MODEL_FILE, MODEL_FORMATS[-1], header, arrays)
 
 
 def read_model(path: Path) -> FrozenModel:
     """`path` is the model's file, with the folder of encoders beside it."""
     hint = "Delete it, and repeat the run's command to write it again."
-    header, arrays = read_arrays(path, MODEL_FORMAT, hint)
+    header, arrays = read_arrays(path, MODEL_FORMATS, hint)
+    tiers = [own for tier in range(len(header["encoders"])) if (own := under(str(tier), arrays))]
     return FrozenModel(
         ENCODERS.validate_python(header["encoders"]),
         path.with_name(ENCODERS_FOLDER),
-        tuple(Head.from_arrays(arrays, f"{tier}/") for tier in range(len(header["calibrations"]))),
-        tuple(map(Calibration.model_validate, header["calibrations"])),
+        tuple(map(Head.from_arrays, tiers)),
+        tuple(map(Rule.from_arrays, tiers)),
         tuple(header["classes"]),
         header["image_size"],
         header["resize"],

@@ -8,6 +8,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from drod._utils.display import Display
+from drod.answers.evidence import Labelled
+from drod.data import Scenario
+from drod.data.checks.copies import has_near_copy
+from drod.data.checks.leaks import has_copy
 from drod.data.dataset import Images, Integers, Mask
 from drod.data.digests import CALIBRATION_ONE_IN, Digests, digests
 from drod.data.names import text_keys
@@ -121,6 +125,10 @@ class Photos:
             )
         return total
 
+    def outputs_by(self, head: Head) -> Iterator[Labelled]:
+        for some, features in self.chunks(head.width):
+            yield Labelled(head.outputs(features), some.labels, some.digests)
+
     def logits_by(self, head: Head) -> Logits:
         def logits(places: Integers) -> Iterator[tuple[Integers, np.ndarray]]:
             done = 0
@@ -160,6 +168,16 @@ def _hash_to_calibration(found: Digests) -> Mask:
     return np.asarray(found[:, 1] % CALIBRATION_ONE_IN == 0)
 
 
+def twinned(scenario: Scenario) -> Mask:
+    """Which training images [N] share a group with another, or have a near-copy."""
+    found = np.zeros(len(scenario.labels), bool)
+    if scenario.signatures is not None and len(found):
+        found |= has_near_copy(scenario.signatures)
+    if scenario.groups is not None:
+        found |= has_copy(np.unique(scenario.groups, return_inverse=True)[1])
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class EncodedImages:
     """Labelled images in memory or in a mapped file, whose features go through the cache."""
@@ -170,6 +188,8 @@ class EncodedImages:
     extractor: Extractor
     has_noise: bool = False
     """An image is then the same under any class, so that a new label cannot put it in a second total."""
+    has_twin: Mask | None = None
+    """[N], from `twinned`."""
 
     @cached_property
     def photos(self) -> Photos:
@@ -179,6 +199,14 @@ class EncodedImages:
         keys = (found[:, 0] ^ names).view(np.int64)
         rows = np.arange(len(self.labels))
         return Photos(rows, self.labels, found, keys, _hash_to_calibration(found), self._features)
+
+    def without_twins_aside(self, changes: Changes) -> Changes:
+        """New photos that have a twin go in the part `fit`, so that none calibrates a head of its twin."""
+        if self.has_twin is None:
+            return changes
+        added = changes.added
+        stays = ~self.has_twin[added.rows] | np.isin(added.rows, changes.removed.rows)
+        return changes._replace(added=replace(added, for_calibration=added.for_calibration & stays))
 
     def uncounted(self, rows: Integers, counted: Iterable[Integers]) -> Integers:
         """Those of `rows` whose keys are not `counted`, without repeats."""

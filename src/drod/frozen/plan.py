@@ -11,6 +11,7 @@ from drod._utils.errors import DrodError, listing
 from drod._utils.extras import require_extra
 from drod._utils.files import as_path
 from drod._utils.machine import median_milliseconds, require_memory
+from drod.answers.rule import RULE_BYTES
 from drod.frozen import encoders as encoder_files
 from drod.frozen.features import Encoder, Extractor, tier_widths
 from drod.frozen.model import read_model
@@ -73,7 +74,7 @@ def describe_tiers(settings: Settings, known: Sequence[Encoder], classes: int) -
                 "params": sum(encoder.params for encoder in encoders) + head,
                 "macs": macs[-1],
                 # Joining the graphs lengthens the names in them.
-                "file_bytes": round(1.01 * files) + 4 * head + 64 * classes,
+                "file_bytes": round(1.01 * files) + 4 * head + (width + 64) * classes + RULE_BYTES,
                 "bytes_per_round": reply_bytes(classes, width),
                 "process_bytes": process_bytes(classes, encoders),
                 "features": width,

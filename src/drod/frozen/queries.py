@@ -10,14 +10,14 @@ from dataclasses import replace
 import numpy as np
 
 from drod._utils.errors import listing
+from drod.answers.rule import Rule
 from drod.data.aliases import ClassMap, places_among
 from drod.data.dataset import Integers
 from drod.exchange.messages import CalibrationRequest, NoisySumsRequest, SumsRequest
-from drod.exchange.payload import has_shapes, is_like, to_arrays
+from drod.exchange.payload import has_shapes, prefixed, to_arrays
 from drod.exchange.query import CountsQuery, Query
 from drod.exchange.rounds import Exchange, Part
 from drod.exchange.transport import Instruction, Response, SecureTotal
-from drod.frozen.calibration import counts_shape
 from drod.frozen.checkpoint import FrozenState
 from drod.frozen.features import STEPS, tier_widths
 from drod.frozen.head import Head
@@ -26,6 +26,7 @@ from drod.frozen.sums import SplitSums, Sums, reply_bytes
 from drod.privacy.fixed_point import INTEGERS, Arrays, Form, Slot
 from drod.privacy.protocol import Quota
 from drod.privacy.thresholds import FEWEST_IN_ROW, is_hidden
+from drod.runs.calibration import evidence_query
 
 _MOST_IMAGES = 2**25
 _ROUNDING = 0.05  # of features that a restored client has computed anew
@@ -60,30 +61,24 @@ def ask_for_noisy_sums(state: FrozenState, exchange: Exchange) -> Integers:
     return total
 
 
-def ask_for_calibration(state: FrozenState, exchange: Exchange, heads: Sequence[Head]) -> Integers:
-    """The clients' total of `count_answers_by_temperature`, each with the `heads` that it can run."""
-    total = np.zeros(counts_shape(len(heads)), np.int64)
+def ask_for_calibration(
+    state: FrozenState, exchange: Exchange, heads: Sequence[Head], rules: Sequence[Rule]
+) -> Integers:
+    """The clients' total of `count_calibration`, each with the `heads` that it can run."""
     usable: list[Arrays] = [{} for _ in heads]
     for own, width in enumerate(tier_widths(state.encoders)):
-        for tier, head in enumerate(heads):
+        for tier, (head, rule) in enumerate(zip(heads, rules, strict=True)):
             if head.width <= width:
-                usable[own] |= head.to_arrays(f"{tier}/")
-    instructions = {
-        name: Instruction(CalibrationRequest(accepted=tuple(accepted)), usable[tier], total.nbytes)
+                usable[own] |= prefixed(str(tier), head.to_arrays() | rule.to_arrays())
+            else:  # the client answers with a smaller head in its place, on this tier's scale
+                usable[own] |= prefixed(str(tier), Rule(rule.calibration).to_arrays())
+    asked = {
+        name: (CalibrationRequest(accepted=tuple(accepted)), usable[tier])
         for name, tier in exchange.tiers.items()
         if (accepted := state.accepted.get(name))
     }
-
-    def counts_fault(arrays: Arrays) -> str | None:
-        if not is_like(arrays, {"counts": total}):
-            return "has counts of the wrong shape"
-        counts = arrays["counts"]
-        is_impossible = (counts < 0) | (counts > counts[..., :1]) | (counts > _MOST_IMAGES)
-        return "has impossible counts" if is_impossible.any() else None
-
-    for part in exchange.total(CountsQuery("calibration", instructions, {"counts": total}, counts_fault)):
-        total += part.reply["counts"]
-    return total
+    query = evidence_query("calibration", asked, len(heads))
+    return np.asarray(sum((part.reply["counts"] for part in exchange.total(query)), query.zeros["counts"]))
 
 
 class _BatchQuery(Query[Arrays]):

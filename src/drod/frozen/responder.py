@@ -6,11 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from drod.answers.rule import Rule
 from drod.data.aliases import ClassMap, places_among
 from drod.data.dataset import Integers
 from drod.exchange.messages import BadMessage, CalibrationRequest, NoisySumsRequest, Question, SumsRequest
+from drod.exchange.payload import under
 from drod.exchange.transport import Contribution, Response, counts_contribution, without_noise
-from drod.frozen.calibration import count_answers_by_temperature
+from drod.frozen.calibration import count_calibration
 from drod.frozen.head import Head
 from drod.frozen.noisy import NoiseBlock, class_sums, plan_noise, with_own_noise
 from drod.frozen.photos import BatchRecord, Changes, Photos
@@ -107,8 +109,8 @@ class Responder:
     def _calibration_counts(self, request: CalibrationRequest, arrays: Arrays) -> Arrays:
         sent = (tier for tier in range(len(self.widths)) if f"{tier}/weights" in arrays)
         heads = {tier: Head.from_arrays(arrays, f"{tier}/") for tier in sent}
-        records = self.store.kept(request.accepted)
-        return {"counts": count_answers_by_temperature(heads, len(self.widths), records)}
+        rules = [Rule.from_arrays(under(str(tier), arrays)) for tier in range(len(self.widths))]
+        return {"counts": count_calibration(heads, rules, self.store.kept(request.accepted))}
 
     def _exact_share(self, changes: Changes, group: Sequence[str]) -> tuple[Arrays, list[Quota]]:
         quotas = self._all_of(group)

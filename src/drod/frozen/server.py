@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +15,13 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.extras import require_extra
 from drod._utils.files import as_path, make_private_folder
+from drod.answers.evidence import Labelled
+from drod.answers.likeness import Means, blank_frames
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases
 from drod.data.dataset import Images
+from drod.data.digests import digests
 from drod.exchange.rounds import Exchange, RoundRecord
 from drod.frozen import encoders as encoder_files, revision
 from drod.frozen.checkpoint import FrozenState, kept_encoders, read_checkpoint, write_checkpoint
@@ -31,10 +35,11 @@ from drod.frozen.features import (
 )
 from drod.frozen.head import Head
 from drod.frozen.model import write_model
-from drod.frozen.photos import EncodedImages
+from drod.frozen.photos import EncodedImages, twinned
 from drod.frozen.plan import check_size, describe_tiers, require_within_limits
 from drod.frozen.records import batch_records
-from drod.frozen.rounds import run_round, threshold_warnings
+from drod.frozen.rounds import run_round
+from drod.frozen.rules import propose_rules
 from drod.frozen.simulation import SimulatedClients, uncounted_part, without_repeats
 from drod.frozen.sums import SplitSums
 from drod.privacy.fixed_point import Arrays
@@ -110,7 +115,9 @@ class FrozenServer:
         check_size(len(classes), self._encoders)
         require_within_limits(self.settings, self._encoders, len(classes))
         has_noise = self.settings.privacy.adds_noise
-        self._images = EncodedImages(scenario.images, scenario.labels, classes, self._extractor, has_noise)
+        self._images = EncodedImages(
+            scenario.images, scenario.labels, classes, self._extractor, has_noise, twinned(scenario)
+        )
         self._scored = EncodedImages(scenario.scored_images, scenario.scored_labels, classes, self._extractor)
         if self.parent and self.parent.inherited and not has_noise:
             images = replace(self._images, extractor=self._parents_extractor())
@@ -166,6 +173,18 @@ class FrozenServer:
         while self.rounds_left():
             yield run_round(self.state, exchange, self._update)
 
+    def propose_rules(self, exchange: Exchange) -> list[Rule]:
+        frames = blank_frames(self.settings.data.image_size)
+        width = self.state.heads[0].width
+        blanks = self._extractor.features(width, frames, np.arange(len(frames)), digests(frames))
+        return propose_rules(self.state, exchange, blanks)
+
+    def held_out_outputs(self, tier: int) -> Iterable[Labelled]:
+        return self._scored.photos.outputs_by(self.state.heads[tier])
+
+    def keep_means(self, means: dict[int, Means]) -> None:
+        self.state.means = means
+
     def score(self, of_parent: bool) -> list[Score]:
         scenario = self.scenario
         return [
@@ -183,7 +202,7 @@ class FrozenServer:
         return self._heads(of_parent)[tier].to_arrays()
 
     def score_warnings(self, scores: Sequence[Score]) -> list[str]:
-        return threshold_warnings(self.state, scores)
+        return []
 
     def write_model(self) -> None:
         write_model(self._out, self.state.model(self._out))

@@ -55,7 +55,13 @@ class SimulatedClients:
                 new
             ):  # sums are exact, and one pass over a tier's photos is much quicker than one for each client
                 together = self._images.photos.part(np.concatenate(list(new.values())))
-                yield tuple(new), Response(responder.sums(Changes.adding(together)), len(together))
+                yield (
+                    tuple(new),
+                    Response(
+                        responder.sums(self._images.without_twins_aside(Changes.adding(together))),
+                        len(together),
+                    ),
+                )
 
     def contributions(
         self, instructions: Mapping[str, Instruction]

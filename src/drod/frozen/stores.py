@@ -94,6 +94,7 @@ class DatasetStore:
         rows = self.images.uncounted(rows, [counted])
         self.on_new(request.task, rows)
         changes = self._with_corrections(self.images.photos.part(rows), records, counted)
+        changes = self.images.without_twins_aside(changes)
         if self.is_secure and changes.removed:
             changes = self._covered(changes)
         return changes or None

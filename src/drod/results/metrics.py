@@ -25,6 +25,13 @@ def percent(hits: int, total: int) -> float | None:
     return 100 * hits / total if total else None
 
 
+def wilson_interval(hits: float, total: float, z: float = 1.96) -> tuple[float, float]:
+    """The bounds, from 0 to 1, on a share of which `hits` in `total` were seen. The default is 95%."""
+    centre = hits + z**2 / 2
+    margin = z * math.sqrt(max(0, hits * (total - hits)) / max(1, total) + z**2 / 4)
+    return max(0, (centre - margin) / (total + z**2)), min(1, (centre + margin) / (total + z**2))
+
+
 def mean(values: Iterable[float | None]) -> float | None:
     """The mean of the values that are defined."""
     defined = [value for value in values if value is not None and not math.isnan(value)]

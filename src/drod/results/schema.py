@@ -106,8 +106,12 @@ class Tally(_Record):
     hits: int
 
 
+FittedOn = Literal["training", "half", "held-out", "field"]
+"""Training images that were set aside; half of the scored images; all of those; or `drod calibrate`'s."""
+
+
 class Calibration(_Record):
-    """How a head's scores became probabilities. It rests on training images that were set aside."""
+    """How a tier's scores become probabilities, and which answers are sure. It rests on labelled images."""
 
     calibrated: bool
     """False if there were too few such images. The temperature is then a default."""
@@ -115,16 +119,25 @@ class Calibration(_Record):
     temperature: float
     threshold: float | None
     """The lowest probability that counts as sure. None if uncalibrated, or if no answer is sure enough."""
+    bend: float | None = None
+    """As in `answers.rule.bent`. With None the stored head gives logits as it is, as those of 0.1 do."""
+    likeness: float | None = None
+    """An image less like its predicted class is unknown. With None, no answer is unknown or sure."""
+    aim: float = 0.95
+    """The share of sure answers that should be right."""
+    fitted_on: FittedOn = "training"
 
 
 class Probabilities(Calibration):
-    """With how they fared on the scored images."""
+    """With how they fared on the scored images: on the other half, if one half fitted them."""
 
     calibration_error: float | None
     """The expected one, from 0 to 1, over ten equal bins."""
     images_from: tuple[int, ...]
-    """Entry p counts the answers with a probability of p% or more."""
+    """Entry p counts the answers with a probability of p% or more. Only entry 0 has the unknown ones."""
     hits_from: tuple[int, ...]
+    unknown: int = 0
+    """How many of the images were called unknown."""
 
     def sure(self) -> Tally:
         """The answers that reach the threshold."""
@@ -158,7 +171,9 @@ class TierResult(Scores, TierPlan):
     by_client: dict[str, Tally] = {}
     """For each client that scored images name."""
     probabilities: Probabilities | None = None
-    """Only with frozen encoders."""
+    """With frozen encoders, or under `model.calibrate`."""
+    stand_in: int | None = None
+    """The smaller tier whose model and scores this one has, since its own were clearly worse."""
 
 
 class Seconds(_Record):

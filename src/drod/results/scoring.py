@@ -36,8 +36,6 @@ class Score:
     """A true class, the class that it was taken for, and how often. The commonest first."""
     by_client: dict[str, tuple[int, int]] = field(default_factory=dict)
     """The images and the hits of each client that scored images name."""
-    by_probability: list[tuple[float, float, float]] = field(default_factory=list)
-    """As in `Counts`."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,6 @@ class Counts:
     """[classes seen, 2]: the images, and those right."""
     confusions: Integers = field(default_factory=lambda: np.zeros((0, 3), np.int64))
     """[kinds, 3]: a true class, the class that it was taken for, and how often."""
-    by_probability: NDArray[np.float64] = field(default_factory=lambda: np.zeros((BINS, 3)))
-    """[BINS, 3], by the answer's probability: the images, those right, and the sum of the probabilities."""
     by_client: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @classmethod
@@ -60,7 +56,7 @@ class Counts:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Counts":
-        return cls(arrays["by_task"], arrays["by_class"], arrays["confusions"], arrays["by_probability"])
+        return cls(arrays["by_task"], arrays["by_class"], arrays["confusions"])
 
     def plus(self, other: "Counts", clients: Sequence[str]) -> "Counts":
         """With the counts of more `clients`. Those of a single client are kept under its name too."""
@@ -69,7 +65,6 @@ class Counts:
             self.by_task + other.by_task,
             self.by_class + other.by_class,
             np.concatenate([self.confusions, other.confusions]),
-            self.by_probability + other.by_probability,
             self.by_client | ({clients[0]: (images, hits)} if images and len(clients) == 1 else {}),
         )
 
@@ -86,7 +81,6 @@ class Counts:
             images=images,
             confusions=_commonest(self.confusions.tolist()),
             by_client=self.by_client,
-            by_probability=list(map(tuple, self.by_probability.tolist())),
         )
 
 
@@ -104,12 +98,11 @@ def count_answers(
     own_rows = by_task[: len(tasks)]
     rows = np.concatenate(own_rows)
     task_of = np.repeat(np.arange(len(own_rows)), [len(own) for own in own_rows])
-    answers, probabilities = np.full(len(labels), -1), np.zeros(len(labels))
+    answers = np.full(len(labels), -1)
     within_task, done = np.empty_like(rows), 0
     for batch, logits in logits_of(rows):
         places, done = slice(done, done + len(batch)), done + len(batch)
         answers[batch] = predict_among(logits, seen)
-        probabilities[batch] = top_probability(logits[:, seen])
         among_own = np.where(in_task[task_of[places]], logits[:, seen], -np.inf)
         within_task[places] = np.take(seen, among_own.argmax(axis=1))
     counted = (task_of, task_of[answers[rows] == labels[rows]], task_of[within_task == labels[rows]])
@@ -124,15 +117,8 @@ def count_answers(
         np.stack([np.bincount(some, minlength=len(own_rows)) for some in counted], axis=1),
         np.stack([np.bincount(labels[mask], minlength=len(seen)) for mask in (scored, right)], axis=1),
         np.array(_commonest((*pair, 1) for pair in mistakes), np.int64).reshape(-1, 3),
-        probability_bins(probabilities[scored], right[scored]),
         {name: (images[name], hits[name]) for name in images if name},
     )
-
-
-def top_probability(logits: NDArray[Any]) -> NDArray[np.float64]:
-    """The largest entry of the softmax of each row of `logits` [N, classes]."""
-    total = np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1, dtype=np.float64)
-    return np.asarray(1 / total)
 
 
 def bin_of(probabilities: NDArray[np.float64]) -> Integers:
@@ -140,7 +126,7 @@ def bin_of(probabilities: NDArray[np.float64]) -> Integers:
 
 
 def probability_bins(probabilities: NDArray[np.float64], right: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """`Counts.by_probability` of some answers [N]."""
+    """[BINS, 3] of some answers [N], by probability: the images, those right, and the probabilities' sum."""
     bins = bin_of(probabilities)
     columns = (np.ones(len(bins)), right, probabilities)
     return np.stack([np.bincount(bins, column, BINS) for column in columns], axis=1, dtype=np.float64)

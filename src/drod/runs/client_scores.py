@@ -28,7 +28,7 @@ def score_on_clients(exchange: Exchange, state: State, model_of: Callable[[int],
         asked = dict.fromkeys(exchange.able_to_run(tier), instruction)
         query = CountsQuery(label, asked, zeros.to_arrays(), partial(_counts_fault, zeros.to_arrays()))
         total = zeros
-        # In the roster's order, since the sums of probabilities round.
+        # In the roster's order, which the scores by client keep.
         for part in sorted(exchange.total(query), key=lambda part: (part.tier, part.clients)):
             total = total.plus(Counts.from_arrays(part.reply), part.clients)
         if not total.by_class.any():

@@ -16,6 +16,7 @@ from drod.results.run_report import write_run_report
 from drod.results.schema import REPORT_FILE, RESULTS_FILE, Results, read_results
 from drod.results.scoring import Score
 from drod.runs import MODEL_FILE
+from drod.runs.calibration import calibrate_tiers
 from drod.runs.client_scores import score_on_clients
 from drod.runs.folder import check_same_settings, claim_folder
 from drod.runs.held_out import write_held_out
@@ -81,6 +82,8 @@ def _run_rounds(
         exchange = Exchange(transport, server.settings)
         stopwatch.lap(history, "setup")
         for record in server.rounds(exchange):
+            if server.settings.calibrates and not server.rounds_left():
+                calibrate_tiers(server, exchange, source.clients_score)
             record.figures["seconds"] = stopwatch.lap(history, "train")
             history.warn_once(record.warnings, display)
             if record.ends_task:
@@ -104,11 +107,13 @@ def _score_task(server: Server, exchange: Exchange, clients_score: bool, display
     history = state.history
 
     def score(of_parent: bool) -> list[Score]:
-        if not clients_score:
-            return server.score(of_parent)
-        scores = score_on_clients(exchange, state, partial(server.model_payload, of_parent=of_parent))
-        history.warn_once(exchange.record.warnings, display)
-        return scores
+        if clients_score:
+            scores = score_on_clients(exchange, state, partial(server.model_payload, of_parent=of_parent))
+            history.warn_once(exchange.record.warnings, display)
+        else:
+            scores = server.score(of_parent)
+        scored = server.parent if of_parent and server.parent else state
+        return [scores[tier] for tier in scored.history.shipped_tiers()]
 
     scores = score(of_parent=False)
     history.warn_once(server.score_warnings(scores), display)

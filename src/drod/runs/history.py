@@ -2,13 +2,16 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import BaseModel
 
 from drod._utils.display import Display
+from drod.answers.evidence import Evidence
+from drod.answers.likeness import Means
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases, ClassMap
 from drod.data.mixing import client_orders
@@ -45,13 +48,37 @@ class TierHistory(BaseModel):
     """Of each class, as last scored. In a real fleet, only clients that can run the tier count."""
     confusions: list[tuple[int, int, int]] = []
     by_client: dict[str, tuple[int, int]] = {}
-    by_probability: list[tuple[float, float, float]] = []
-    """These three are as in `Score`, and as last scored."""
+    """These two are as in `Score`, and as last scored."""
     calibration: Calibration | None = None
+    by_probability: list[tuple[float, float, float]] = []
+    unknown_by_probability: list[tuple[float, float, float]] = []
+    """These two are `Evidence.known` and `Evidence.unknown`."""
+    stand_in: int | None = None
     parent_hits: int | None = None
     """How many of the old classes' `images` the run that this one extends got right."""
     bytes_sent: int = 0
     bytes_received: int = 0
+
+    def set_rule(self, calibration: Calibration, evidence: Evidence) -> None:
+        self.calibration = calibration
+        self.by_probability = list(map(tuple, evidence.known.tolist()))
+        self.unknown_by_probability = list(map(tuple, evidence.unknown.tolist()))
+
+    def probabilities(self) -> Probabilities | None:
+        if not self.calibration:
+            return None
+        known = np.array(self.by_probability)
+        unknown = np.array(self.unknown_by_probability or 0 * known)
+        counts = at_least(known)
+        counts[0] += unknown.sum(axis=0)
+        images, hits, _ = counts.astype(int).T.tolist()
+        return Probabilities(
+            **self.calibration.model_dump(),
+            calibration_error=calibration_error(known + unknown),
+            images_from=images,
+            hits_from=hits,
+            unknown=int(unknown[:, 0].sum()),
+        )
 
 
 class Inherited(BaseModel):
@@ -95,6 +122,17 @@ class History(BaseModel):
     @property
     def first_round(self) -> int:
         return self.inherited.rounds if self.inherited else 0
+
+    def shipped_tiers(self) -> list[int]:
+        """For each tier, the one whose model it has: itself, or its stand-in."""
+        return [index if tier.stand_in is None else tier.stand_in for index, tier in enumerate(self.tiers)]
+
+    def rules(self, means: Mapping[int, Means]) -> tuple[Rule, ...]:
+        """Each tier's, after the last task."""
+        return tuple(
+            Rule(tier.calibration, means.get(index)) if tier.calibration else Rule()
+            for index, tier in enumerate(self.tiers)
+        )
 
     def continue_from(self, earlier: "History", rounds: int) -> None:
         """Continue the accuracy matrices of a finished run. Traffic and seconds start again from 0."""
@@ -141,7 +179,6 @@ class History(BaseModel):
             tier.images = score.images
             tier.confusions = score.confusions[:_CONFUSIONS_KEPT]
             tier.by_client = score.by_client
-            tier.by_probability = score.by_probability if tier.calibration else []
 
     def compare_with_parent(self, scores: list[Score], display: Display) -> None:
         """Keep the `scores` of the run that this one extends, and warn of the tiers that are now worse."""
@@ -283,22 +320,10 @@ class History(BaseModel):
                 for true, taken_for, count in tier.confusions
             ],
             "by_client": {name: {"images": n, "hits": hits} for name, (n, hits) in tier.by_client.items()},
-            "probabilities": _probabilities(tier),
+            "probabilities": tier.probabilities(),
+            "stand_in": tier.stand_in,
         }
         return TierResult.model_validate(plan.model_dump() | measured)
-
-
-def _probabilities(tier: TierHistory) -> Probabilities | None:
-    if not tier.calibration:
-        return None
-    bins = np.array(tier.by_probability)
-    images, hits, _ = at_least(bins).astype(int).T.tolist()
-    return Probabilities(
-        **tier.calibration.model_dump(),
-        calibration_error=calibration_error(bins),
-        images_from=images,
-        hits_from=hits,
-    )
 
 
 def _privacy(settings: Settings) -> Privacy | None:

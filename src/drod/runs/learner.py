@@ -12,6 +12,9 @@ from typing import NamedTuple, Protocol
 from pydantic import JsonValue
 
 from drod._utils.display import Display
+from drod.answers.evidence import Labelled
+from drod.answers.likeness import Means
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases
 from drod.data.dataset import Images, Integers
@@ -113,6 +116,15 @@ class Server(Protocol):
     def rounds(self, exchange: Exchange) -> Iterator[RoundRecord]:
         """Run one round for each item. At each yield, `state` is whole and can be saved."""
 
+    def propose_rules(self, exchange: Exchange) -> list[Rule]:
+        """After the last round: each tier's class means, and any calibration that training images give."""
+
+    def held_out_outputs(self, tier: int) -> Iterable[Labelled]:
+        """What `tier` makes of the server's held-out images."""
+
+    def keep_means(self, means: dict[int, Means]) -> None:
+        """Put each tier's in `state`, whose history has the rest of the rules."""
+
     def score(self, of_parent: bool) -> list[Score]:
         """Score each tier on the server's held-out images of the tasks so far.
 
@@ -208,6 +220,9 @@ class Client(Protocol):
 
     def logits(self, tier: int, classes: int, model: Arrays) -> Logits:
         """Those of the held-out images, by a `model` of `tier` that has so many `classes`."""
+
+    def outputs(self, tier: int, classes: int, model: Arrays) -> Iterable[Labelled]:
+        """What the same `model` makes of all the held-out images."""
 
     def save_final_model(self, model: Arrays) -> None:
         """Make the client's folder a finished run with one tier. `model` is from `Model.tier_arrays`."""

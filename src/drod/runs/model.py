@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from drod._utils.errors import DrodError
 from drod._utils.files import Source
+from drod.answers.rule import Outputs, Rule
 from drod.data.dataset import Images, Integers
 from drod.privacy.fixed_point import Arrays
 from drod.runs import MODEL_FILE
@@ -21,16 +22,15 @@ _BATCHES_PER_CHUNK = 32
 
 
 class Tier(Protocol):
-    threshold: float | None
-    """The lowest probability that counts as sure: infinite if none does, and None if uncalibrated."""
+    rule: Rule
 
-    def logits(self, images: Images, cache: bool = True) -> Floats:
-        """uint8 [N, S, S, 3] to [N, classes]. With `cache`, work may be kept on disk for the next time."""
+    def outputs(self, images: Images, cache: bool = True) -> Outputs:
+        """Of uint8 [N, S, S, 3]. With `cache`, work may be kept on disk for the next time."""
 
     def write(
         self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None
     ) -> Callable[[Floats], Floats]:
-        """Export it, in int8 if that has example inputs. Returns the written file as a function."""
+        """Export it with its rule, in int8 if that has example inputs. Returns the file as a function."""
 
 
 class Model(Protocol):
@@ -52,6 +52,10 @@ class Model(Protocol):
 
     def check_format(self, kind: str) -> None:
         """Raise if it cannot be exported as `kind` here."""
+
+
+def joined(batches: Iterable[Outputs]) -> Outputs:
+    return Outputs(*map(np.concatenate, zip(*batches, strict=True)))
 
 
 def load_backbones(plugins: Source | Iterable[Source]) -> None:

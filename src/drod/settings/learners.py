@@ -9,7 +9,8 @@ from drod.settings.limits import parse_limit
 from drod.settings.schema import Settings
 
 ENCODERS_KEY = "model.encoders"
-HEAD_KEYS = ("model.penalty", "model.sure_accuracy")
+HEAD_KEYS = ("model.penalty", "model.sure_accuracy", "model.calibrate")
+"""They concern only what is fitted after the last task."""
 
 _TRAINED_ONLY = (
     *("plugins", "options.", "model.", "method.", "continual.", "train."),
@@ -22,7 +23,9 @@ _TRAINED_ONLY = (
 
 def is_unused(key: str, settings: Settings) -> bool:
     """Whether the learner of `settings` has no use for `key`."""
-    if key in (ENCODERS_KEY, *HEAD_KEYS):
+    if key == "model.sure_accuracy":
+        return not settings.calibrates
+    if key in (ENCODERS_KEY, "model.penalty"):
         return settings.learner == "trained"
     return settings.learner == "frozen" and key.startswith(_TRAINED_ONLY)
 
@@ -65,7 +68,7 @@ def with_tier_count(flat: dict[str, Any]) -> dict[str, Any]:
 
 def check_all_used(settings: Settings, flat: dict[str, Any], defaults: dict[str, Any]) -> None:
     """Refuse a setting that would be ignored, unless it has its default. `flat` is `settings`, flattened."""
-    harmless = {"fleet.budgets": flat["fleet.budgets"], "runtime.device": "cpu"}
+    harmless = {"fleet.budgets": flat["fleet.budgets"], "runtime.device": "cpu", "model.calibrate": True}
     unused = [
         key
         for key, value in flat.items()
@@ -79,6 +82,8 @@ def check_all_used(settings: Settings, flat: dict[str, Any], defaults: dict[str,
         )
     if unused and settings.learner == "frozen":
         raise _refusal(unused)
+    if unused == ["model.sure_accuracy"]:
+        raise DrodError("model.sure_accuracy has no effect unless model.calibrate is true. Set that as well.")
     if unused:
         raise DrodError(
             f"Only frozen encoders use {listing(unused)}. Leave that out, or use the preset frozen."

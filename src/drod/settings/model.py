@@ -56,6 +56,8 @@ class ModelSettings(Section):
     """The ridge penalty of that head."""
     sure_accuracy: Annotated[Number, Field(gt=0, le=1)] = 0.95
     """The share of the answers that count as sure which must be right."""
+    calibrate: bool = False
+    """Whether a trained model learns to tell sure and unknown answers, as frozen encoders always do."""
 
     @model_validator(mode="after")
     def _check_encoders(self) -> Self:

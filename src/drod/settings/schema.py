@@ -100,6 +100,11 @@ class Settings(Section):
     def learner(self) -> Literal["trained", "frozen"]:
         return "frozen" if self.model.encoders else "trained"
 
+    @property
+    def calibrates(self) -> bool:
+        """Whether the model is meant for use, and not only for a score."""
+        return self.learner == "frozen" or self.model.calibrate
+
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         buffer, tiers = self.continual.buffer, len(self.fleet.budgets)

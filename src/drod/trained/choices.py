@@ -15,7 +15,7 @@ def choose_settings(
     """With a `config` nothing is chosen, since its defaults are part of an experiment."""
     if config is not None:
         return {}
-    start: dict[str, object] = {"method.recipe": "plus"}
+    start: dict[str, object] = {"method.recipe": "plus", "model.calibrate": True}
     if pretrained := overrides.get("model.pretrained"):
         start |= network_settings(str(pretrained))
         if start.get("model.backbone") != "mobilenetv2":  # which has choices of its own

@@ -11,10 +11,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from drod._utils.display import Display
 from drod._utils.machine import require_memory
+from drod.answers.evidence import Labelled
+from drod.answers.rule import Rule
 from drod.data.dataset import Images, Integers
 from drod.data.digests import digests
-from drod.exchange.messages import BadMessage, Plan, Question, RoundRequest
-from drod.exchange.transport import Contribution, Response
+from drod.exchange.messages import BadMessage, ClassSumsRequest, Plan, Question, RoundRequest
+from drod.exchange.transport import Contribution, Response, counts_contribution
 from drod.methods.experiment import Experiment, assemble
 from drod.nn.engine import Runtime, Workers, choose_runtime
 from drod.nn.ladder import Ladder
@@ -27,10 +29,11 @@ from drod.runs import MODEL_FILE
 from drod.runs.client_data import ClientData
 from drod.runs.client_folder import begin_run, saving_final_model
 from drod.runs.learner import HeldOutLabels
-from drod.runs.model import Floats
+from drod.runs.model import Floats, joined
 from drod.settings import Settings, load_settings
-from drod.trained.evaluation import logits_in_batches
-from drod.trained.export import open_model
+from drod.trained.class_sums import held_photos, sum_classes
+from drod.trained.evaluation import held_out_outputs, logits_in_batches
+from drod.trained.export import STAND_IN, open_model
 from drod.trained.growth import grown_client, grown_ladder
 from drod.trained.local import ClientState, Responder, Shard
 from drod.trained.memory import training_bytes
@@ -94,10 +97,14 @@ class TrainedClient:
         raise BadMessage("is for another learner")
 
     def respond(self, question: Question, arrays: Arrays) -> Response:
+        if isinstance(question, ClassSumsRequest):
+            return Response(self._class_sums(question, arrays))
         _, reply = self._work(question, arrays)
         return reply.to_response()
 
     def contribution(self, question: Question, arrays: Arrays) -> Contribution | None:
+        if isinstance(question, ClassSumsRequest):
+            return counts_contribution(question, self._class_sums(question, arrays))
         request, reply = self._work(question, arrays)
         return contribution_of(request, reply, self._experiment, self._ladder)
 
@@ -105,18 +112,28 @@ class TrainedClient:
         return HeldOutLabels(self._scenario.scored_labels, self._scenario.scored_by_task)
 
     def logits(self, tier: int, classes: int, model: Arrays) -> Logits:
-        layout = grown_ladder(self._ladder, classes).layouts[tier]
-        own = TierModel.from_tensors(layout, to_tensors(model, self._runtime.device))
+        own = self._tier_model(tier, classes, model)
         images = resident(self._scenario.scored_images, torch.device("cpu"))
         return lambda rows: logits_in_batches(own, images, rows, self._runtime.exact_kernels, self._workers)
 
+    def outputs(self, tier: int, classes: int, model: Arrays) -> Iterable[Labelled]:
+        own = self._tier_model(tier, classes, model)
+        return held_out_outputs(own, self._scenario, self._runtime.exact_kernels, self._workers)
+
     def save_final_model(self, model: Arrays) -> None:
         """Each run's own folder has a copy."""
-        ladder = Ladder(self._ladder.network, (self._ladder.shapes[self._tier],))
+        ladder = Ladder(self._ladder.network, (self._ladder.shapes[int(model.get(STAND_IN, self._tier))],))
         own = TierModel.from_tensors(ladder.layouts[0], to_tensors(model))
         whole = GlobalModel(ladder, own.weights, (Tier(Selection(own.layout), own.statistics),))
         data = self._experiment.settings.data
-        trained = TrainedModel(whole, self._plan.classes, data.resize, data.intensity_range, self._tier)
+        trained = TrainedModel(
+            whole,
+            self._plan.classes,
+            data.resize,
+            data.intensity_range,
+            self._tier,
+            {0: Rule.from_arrays(model)},
+        )
         with saving_final_model(self._folder, self._scenario, self._display):
             for folder in (self._store.folder, self._folder):
                 write_model(folder, trained)
@@ -124,7 +141,7 @@ class TrainedClient:
 
     def answers(self, images: Iterable[Images]) -> tuple[tuple[str, ...], Floats]:
         model = open_model(self._folder / MODEL_FILE)
-        return model.classes, np.concatenate(list(map(model.tier(0).logits, images)))
+        return model.classes, joined(map(model.tier(0).outputs, images)).scores
 
     def sent_keys(self, batches: Sequence[str]) -> dict[int, bool]:
         """None, since a photo can be trained on again."""
@@ -132,6 +149,16 @@ class TrainedClient:
 
     def spent_keys(self) -> set[int]:
         return set()
+
+    def _tier_model(self, tier: int, classes: int, model: Arrays) -> TierModel:
+        layout = grown_ladder(self._ladder, classes).layouts[int(model.get(STAND_IN, tier))]
+        return TierModel.from_tensors(layout, to_tensors(model, self._runtime.device))
+
+    def _class_sums(self, request: ClassSumsRequest, arrays: Arrays) -> Arrays:
+        shards = [rows for (rows,) in self._scenario.shards]
+        earlier = self._store.latest() if self._experiment.is_extension else None
+        photos = held_photos(self._images, self._scenario.labels, shards, earlier)
+        return sum_classes(request, arrays, self._ladder, photos, self._runtime, self._workers)
 
     def _work(self, question: Question, arrays: Arrays) -> tuple[Request, Reply]:
         """Do what `question` asks. The client's new state is on disk before the reply is sent."""

@@ -11,9 +11,13 @@ from torch import Tensor
 
 from drod._utils.errors import DrodError
 from drod._utils.seeds import generator
+from drod.answers.evidence import Labelled
+from drod.answers.rule import Outputs
+from drod.data import Scenario
+from drod.data.digests import digests
 from drod.nn.engine import AnyKernels, Workers
 from drod.nn.model import GlobalModel, TierModel, training_pass
-from drod.nn.preprocessing import normalise
+from drod.nn.preprocessing import normalise, resident
 from drod.results.metrics import predict_among
 from drod.results.scoring import Counts, Score, count_answers
 
@@ -35,22 +39,42 @@ class ScoredSet:
     """The client that each image names, if any does."""
 
 
-def logits_in_batches(
+def outputs_in_batches(
     model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: AnyKernels, workers: Workers
-) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
-    """Yields batches of `rows`, each with the logits [len(rows), classes] of those uint8 `images`."""
+) -> Iterator[tuple[NDArray[np.int64], Outputs]]:
+    """Yields batches of `rows`, each with the outputs for those uint8 `images`."""
     # Folding here puts it on the main stream, which the workers wait for.
-    device = next(iter(model.folded_for(kernels).values())).device
+    folded = model.folded_for(kernels)
+    device = next(iter(folded.values())).device
 
     @torch.no_grad()
-    def run(batch: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        logits = model.logits(normalise(images[torch.from_numpy(batch)].to(device)), kernels).cpu().numpy()
-        if not np.isfinite(logits).all():
+    def run(batch: NDArray[np.int64]) -> tuple[NDArray[np.int64], Outputs]:
+        features = model.features(normalise(images[torch.from_numpy(batch)].to(device)), kernels)
+        scores = model.layout.wiring.classify(folded, [features])[-1].cpu().numpy()
+        if not np.isfinite(scores).all():
             raise DrodError("Training has diverged: the model's outputs are not finite. Lower train.lr.")
-        return batch, logits
+        return batch, Outputs(scores, features.cpu().numpy())
 
     size = max(1, _PIXELS_PER_BATCH // images.shape[1] ** 2) * (16 if device.type == "cuda" else 1)
     return workers.map(run, (rows[start : start + size] for start in range(0, len(rows), size)))
+
+
+def logits_in_batches(
+    model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: AnyKernels, workers: Workers
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+    """The same with only the scores, [len(rows), classes]."""
+    return (
+        (batch, outputs.scores)
+        for batch, outputs in outputs_in_batches(model, images, rows, kernels, workers)
+    )
+
+
+def held_out_outputs(
+    model: TierModel, scenario: Scenario, kernels: AnyKernels, workers: Workers
+) -> Iterator[Labelled]:
+    images = resident(scenario.scored_images, torch.device("cpu"))
+    for rows, outputs in outputs_in_batches(model, images, np.arange(len(images)), kernels, workers):
+        yield Labelled(outputs, scenario.scored_labels[rows], digests(scenario.scored_images[rows]))
 
 
 def score(

@@ -10,18 +10,22 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from drod._utils.extras import require_extra
+from drod.answers.rule import Outputs, Rule
 from drod.data.dataset import Images
 from drod.exchange.payload import to_arrays
 from drod.nn.engine import TorchKernels
 from drod.nn.model import TierModel
 from drod.nn.preprocessing import MEAN, STD
 from drod.privacy.fixed_point import Arrays
-from drod.runs.model import Floats, input_batches
+from drod.runs.model import Floats, input_batches, joined
 from drod.trained.model import read_model
+
+STAND_IN = "stand_in"
+"""Among a tier's arrays: the number of the smaller tier whose shape they have, if they are a stand-in's."""
 
 
 class Classifier(nn.Module):
-    """RGB images [N, 3, S, S] in [0, 1] to logits [N, classes]."""
+    """RGB images [N, 3, S, S] in [0, 1] to scores [N, classes] and features [N, features]."""
 
     mean: Tensor
     std: Tensor
@@ -42,13 +46,26 @@ class Classifier(nn.Module):
             self.register_buffer(buffer_name, model.folded[name].clone(memory_format=torch.contiguous_format))
         self.eval()
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         folded = {name: getattr(self, buffer_name) for name, buffer_name in self._buffer_names.items()}
-        return self._wiring.forward(folded, (images - self.mean) / self.std, TorchKernels(), None, False)[-1]
+        features = self._wiring.features(folded, (images - self.mean) / self.std, TorchKernels(), None, False)
+        return self._wiring.classify(folded, features)[-1], features[-1]
 
     @torch.no_grad()
-    def logits(self, inputs: Floats) -> Floats:
-        logits: Floats = self(torch.from_numpy(inputs)).numpy()
+    def outputs(self, inputs: Floats) -> Outputs:
+        return Outputs(*(tensor.numpy() for tensor in self(torch.from_numpy(inputs))))
+
+
+class _WithRule(nn.Module):
+    """The same images to an export's logits."""
+
+    def __init__(self, classifier: Classifier, rule: Rule) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self._rule = rule
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self._rule.output(*self.classifier(images), xp=torch)  # type: ignore[misc]
         return logits
 
 
@@ -60,8 +77,7 @@ class TrainedTiers:
     """The `Model` of the trained learner."""
 
     def __init__(self, path: Path) -> None:
-        trained = read_model(path)
-        self.model = trained.model
+        self.trained = trained = read_model(path)
         self.classes = trained.classes
         self.image_size = trained.image_size
         self.resize = trained.resize
@@ -70,10 +86,12 @@ class TrainedTiers:
         self.first_tier = trained.first_tier
 
     def tier(self, index: int) -> "_Tier":
-        return _Tier(Classifier(self.model.tier_model(index)), self.image_size)
+        return _Tier(Classifier(self.trained.tier_model(index)), self.trained.rule(index), self.image_size)
 
     def tier_arrays(self, index: int) -> Arrays:
-        return to_arrays(self.model.tier_model(index).to_tensors())
+        trained = self.trained
+        arrays = to_arrays(trained.tier_model(index).to_tensors()) | trained.rule(index).to_arrays()
+        return arrays | ({STAND_IN: np.array(trained.stand_ins[index])} if index in trained.stand_ins else {})
 
     def encoder_files(self, index: int) -> list[Path]:
         return []
@@ -84,25 +102,23 @@ class TrainedTiers:
 
 
 class _Tier:
-    threshold: float | None = None
-
-    def __init__(self, classifier: Classifier, image_size: int) -> None:
+    def __init__(self, classifier: Classifier, rule: Rule, image_size: int) -> None:
+        self.rule = rule
         self._classifier = classifier
         self._image_size = image_size
 
-    def logits(self, images: Images, cache: bool = True) -> Floats:
-        return np.concatenate([self._classifier.logits(inputs) for inputs in input_batches(images)])
+    def outputs(self, images: Images, cache: bool = True) -> Outputs:
+        return joined(map(self._classifier.outputs, input_batches(images)))
 
     def write(
         self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None
     ) -> Callable[[Floats], Floats]:
-        program = trace(self._classifier, self._image_size)
         if kind == "pt2":
-            write_pt2(program, metadata, path)
+            write_pt2(trace(_WithRule(self._classifier, self.rule), self._image_size), metadata, path)
             return open_pt2(path)
         from drod.trained.onnx_file import open_onnx, write_onnx
 
-        write_onnx(program, metadata, path, int8)
+        write_onnx(trace(self._classifier, self._image_size), self.rule, metadata, path, int8)
         return open_onnx(path)
 
 

@@ -118,7 +118,7 @@ def _over(limits: Sequence[Limit], costs: Sequence[_Costs]) -> list[int]:
 def _costs(experiment: Experiment, layouts: Sequence[Layout]) -> list[_Costs]:
     return [
         {
-            "bytes": file_bytes(layout),
+            "bytes": file_bytes(layout, experiment.settings.calibrates),
             "multiply-adds": layout.cost().macs,
             "parameters": layout.cost().params,
             "memory": process_bytes(experiment, layout, tier),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from drod._utils.machine import require_memory
+from drod.answers.rule import RULE_BYTES
 from drod.methods.experiment import Experiment
 from drod.nn.backbones import CLASSES, Layout
 from drod.nn.engine import Runtime
@@ -27,10 +28,11 @@ _BYTES_PER_LAYER = 512
 _BYTES_PER_CLASS = 32
 
 
-def file_bytes(layout: Layout) -> int:
+def file_bytes(layout: Layout, has_rule: bool) -> int:
     """The size of a tier's float32 ONNX file, erring a little on the large side."""
     graph = _BYTES_PER_LAYER * len(layout.hidden_weights) + _BYTES_PER_CLASS * layout.widths[CLASSES]
-    return _FLOAT * layout.cost().params + graph + _FILE_HEADER
+    rule = RULE_BYTES + layout.widths[CLASSES] * layout.widths[layout.wiring.exits[-1].inputs]
+    return _FLOAT * layout.cost().params + graph + _FILE_HEADER + rule * has_rule
 
 
 def round_bytes(layouts: Sequence[Layout]) -> int:

@@ -13,10 +13,11 @@ import torch
 from onnxruntime import quantization
 from torch.export import ExportedProgram
 
+from drod.answers.graph import FEATURES, OUTPUT, SCORES, append_rule
+from drod.answers.rule import Rule
 from drod.runs.model import Floats
 
 INPUT = "images"
-OUTPUT = "logits"
 
 # The oldest that PyTorch's exporter writes directly, so that runtimes on older devices can read the file.
 _OPSET = 18
@@ -24,14 +25,18 @@ _IR_VERSION = 8
 
 
 def write_onnx(
-    program: ExportedProgram, metadata: dict[str, str], path: Path, calibration: Iterator[Floats] | None
+    program: ExportedProgram,
+    rule: Rule,
+    metadata: dict[str, str],
+    path: Path,
+    calibration: Iterator[Floats] | None,
 ) -> None:
-    """Write `program` as ONNX. With `calibration` inputs for the activations' ranges, quantise it to int8."""
+    """Write a traced `Classifier` and its `rule`. Given inputs for the activations' ranges, it is in int8."""
     with _quiet():
         exported = torch.onnx.export(
             program,
             input_names=[INPUT],
-            output_names=[OUTPUT],
+            output_names=[SCORES, FEATURES],
             dynamic_shapes=({0: "N"},),
             opset_version=_OPSET,
             verbose=False,
@@ -41,6 +46,7 @@ def write_onnx(
         _strip(model)
         if calibration is not None:
             model = _quantised(model, calibration)
+    append_rule(model, rule)
     _shorten_names(model.graph)
     onnx.helper.set_model_props(model, metadata)
     path.write_bytes(model.SerializeToString())

@@ -85,7 +85,7 @@ def describe_tiers(ladder: Ladder, experiment: Experiment) -> tuple[TierPlan, ..
                 side=shape.side or None,
                 shortcut_ratio=shortcut,
                 branch_ratio=hidden / shortcut,
-                file_bytes=file_bytes(run[0]),
+                file_bytes=file_bytes(run[0], settings.calibrates),
                 training_bytes=training_bytes(run[0], images),
                 process_bytes=process_bytes(experiment, run[0], tier),
                 bytes_per_round=round_bytes(run) - saved,
@@ -111,6 +111,6 @@ def _latency(layout: Layout, image_size: int) -> float:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return median_milliseconds(lambda: model.logits(image))
+        return median_milliseconds(lambda: model.outputs(image))
     finally:
         torch.set_num_threads(threads)

@@ -1,6 +1,6 @@
 """The server's side of a run that trains slices of one network: its checks, its state and its scoring."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +12,9 @@ from pydantic import JsonValue, TypeAdapter
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.machine import require_memory
+from drod.answers.evidence import Labelled
+from drod.answers.likeness import Means
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases, ClassMap
 from drod.data.dataset import Images
@@ -35,7 +38,8 @@ from drod.settings import Settings, load_settings
 from drod.settings.privacy_checks import check_groups
 from drod.trained import revision
 from drod.trained.checkpoint import CheckpointWriter, RunState, earlier_choice, read_checkpoint
-from drod.trained.evaluation import ScoredSet, score, stale_statistics_warnings
+from drod.trained.class_sums import propose_rules
+from drod.trained.evaluation import ScoredSet, held_out_outputs, score, stale_statistics_warnings
 from drod.trained.growth import answering_as_before, grown_clients, grown_ladder, grown_server
 from drod.trained.limits import limit_warnings, limits_as_begun
 from drod.trained.local import ClientState
@@ -165,6 +169,16 @@ class TrainedServer:
             return skip_rounds(self._schedule(), self.state.server, exchange)
         return run_rounds(self._experiment, self._schedule(), self.state.server, exchange)
 
+    def propose_rules(self, exchange: Exchange) -> list[Rule]:
+        return propose_rules(self.state.server.model, exchange, self._runtime.exact_kernels, self._workers)
+
+    def held_out_outputs(self, tier: int) -> Iterable[Labelled]:
+        model = self.state.server.model.tier_model(tier)
+        return held_out_outputs(model, self.scenario, self._runtime.exact_kernels, self._workers)
+
+    def keep_means(self, means: dict[int, Means]) -> None:
+        self.state.server.means = {str(tier): torch.from_numpy(own) for tier, own in means.items()}
+
     def score(self, of_parent: bool) -> list[Score]:
         tasks = self.scenario.tasks
         kernels = self._runtime.exact_kernels if self.state.task == len(tasks) else self._runtime.kernels
@@ -188,10 +202,18 @@ class TrainedServer:
 
     def write_model(self) -> None:
         data = self.settings.data
-        classes = self.state.history.classes
-        write_model(
-            self._out, TrainedModel(self.state.server.model, classes, data.resize, data.intensity_range)
+        server = self.state.server
+        history = self.state.history
+        means = {int(tier): own.numpy(force=True) for tier, own in server.means.items()}
+        trained = TrainedModel(
+            server.model,
+            history.classes,
+            data.resize,
+            data.intensity_range,
+            rules=dict(enumerate(history.rules(means))),
+            stand_ins={tier: used for tier, used in enumerate(history.shipped_tiers()) if used != tier},
         )
+        write_model(self._out, trained)
 
     def describe_hardware(self) -> dict[str, str]:
         return self._runtime.describe()

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from drod.data import Scenario
-from drod.exchange.transport import Contribution, Instruction, Response
+from drod.exchange.messages import ClassSumsRequest
+from drod.exchange.transport import Contribution, Instruction, Response, counts_contribution
 from drod.methods.experiment import Experiment
 from drod.nn.engine import Runtime, Workers
 from drod.nn.ladder import Ladder
 from drod.nn.preprocessing import resident
+from drod.privacy.fixed_point import Arrays
+from drod.trained.class_sums import held_photos, sum_classes
 from drod.trained.local import ClientState, Responder, Shard
 from drod.trained.messages import Reply, Request
 from drod.trained.rounds.checks import check_reply
@@ -31,7 +34,7 @@ class SimulatedClients:
         self._ladder = ladder
         self._states = states
         self._scenario = scenario
-        self._device = runtime.device
+        self._runtime = runtime
         self._workers = workers
         self._responder = Responder(experiment, ladder, runtime, workers.stopping)
         self._images = resident(scenario.images, runtime.device)
@@ -40,21 +43,36 @@ class SimulatedClients:
     def responses(
         self, instructions: Mapping[str, Instruction]
     ) -> Iterator[tuple[tuple[str, ...], Response]]:
+        for name, sums in self._class_sums(instructions):
+            yield (name,), Response(sums)
         for name, _, reply in self._replies(instructions):
             yield (name,), reply.to_response()
 
     def contributions(
         self, instructions: Mapping[str, Instruction]
     ) -> Iterator[tuple[str, Contribution | None]]:
+        for name, sums in self._class_sums(instructions):
+            yield name, counts_contribution(instructions[name].question, sums)
         for name, request, reply in self._replies(instructions):
             check_reply(request, reply, name)  # here, since the total would not say who has diverged
             yield name, contribution_of(request, reply, self._experiment, self._ladder)
 
+    def _class_sums(self, instructions: Mapping[str, Instruction]) -> Iterator[tuple[str, Arrays]]:
+        scenario = self._scenario
+        for name, (question, payload, _) in instructions.items():
+            if isinstance(question, ClassSumsRequest):
+                client = self._ids[name]
+                shards = [task[client] for task in scenario.shards]
+                earlier = self._states[client] if self._experiment.is_extension else None
+                photos = held_photos(self._images, scenario.labels, shards, earlier)
+                yield name, sum_classes(question, payload, self._ladder, photos, self._runtime, self._workers)
+
     def _replies(self, instructions: Mapping[str, Instruction]) -> Iterator[tuple[str, Request, Reply]]:
         classes = self._ladder.network.classes
         requests = (
-            Request.of(question, payload, self._ids[name], classes, self._device)
+            Request.of(question, payload, self._ids[name], classes, self._runtime.device)
             for name, (question, payload, _) in instructions.items()
+            if not isinstance(question, ClassSumsRequest)
         )
         for request, reply, state in self._workers.map(self._work, requests):
             self._states[request.client] = state

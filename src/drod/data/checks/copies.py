@@ -76,6 +76,12 @@ def is_among(signatures: Signatures, others: Signatures) -> Mask:
     return np.isin(signatures["key"], others["key"]) | np.isin(ours, theirs)
 
 
+def has_near_copy(signatures: Signatures) -> Mask:
+    """Which of `signatures` [N] are near-copies of another of them. Exact copies do not count."""
+    _, rows, inverse = np.unique(signatures["key"], return_index=True, return_inverse=True)
+    return np.isin(inverse, np.concatenate(_alike_pairs(signatures[rows], _SLACK_ALONE)))
+
+
 def components(count: int, first: Integers, second: Integers) -> Integers:
     """For each of `count` nodes, the lowest node that the edges from `first` to `second` connect it to."""
     root = np.arange(count)

@@ -11,7 +11,16 @@ from typing import Protocol
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.data.dataset import Mask
-from drod.exchange.messages import BadMessage, ClassList, GateRequest, Plan, Question, ScoreRequest
+from drod.exchange.messages import (
+    BadMessage,
+    ClassList,
+    EvidenceRequest,
+    GateRequest,
+    HeldOutQuestion,
+    Plan,
+    Question,
+    ScoreRequest,
+)
 from drod.exchange.payload import to_arrays, under
 from drod.exchange.transport import Contribution, Response, counts_contribution, without_noise
 from drod.fleet import wire
@@ -21,6 +30,7 @@ from drod.fleet.shared_settings import agreed_settings
 from drod.fleet.wire import Refusal, Result
 from drod.inbox.photos import PhotoGone
 from drod.privacy.fixed_point import Arrays
+from drod.runs.calibration import count_evidence
 from drod.runs.client_data import ClientData
 from drod.runs.client_scores import count_held_out
 from drod.runs.learner import Client, HeldOutLabels
@@ -165,21 +175,23 @@ class ClientApp:
         return Refusal(reason="It did not expect that message."), {}
 
     def _response(self, plan: Plan, question: Question, arrays: Arrays) -> Response:
-        if isinstance(question, ScoreRequest | GateRequest):
+        if isinstance(question, HeldOutQuestion):
             return Response(self._counts(plan, question, arrays))
         return self._client.respond(question, arrays)
 
     def _contribution(self, plan: Plan, question: Question, arrays: Arrays) -> Contribution | None:
         if isinstance(question, GateRequest) and self._photos.has_photos_in_model():
             return without_noise(partial(self._counts, plan, question, arrays))
-        if isinstance(question, ScoreRequest | GateRequest):
+        if isinstance(question, HeldOutQuestion):
             return counts_contribution(question, self._counts(plan, question, arrays))
         return self._client.contribution(question, arrays)
 
-    def _counts(self, plan: Plan, question: ScoreRequest | GateRequest, arrays: Arrays) -> Arrays:
+    def _counts(self, plan: Plan, question: HeldOutQuestion, arrays: Arrays) -> Arrays:
         """The answers to the questions about held-out photos, which are the same for every learner."""
         if isinstance(question, ScoreRequest):
             return count_held_out(self._client, plan, question, arrays)
+        if isinstance(question, EvidenceRequest):
+            return count_evidence(self._client, plan, question, arrays)
         return count_on_client(
             self._client, self._photos.are_held_out_new(self._client.held_out()), question, arrays
         )

@@ -67,7 +67,7 @@ def _count_on_server(test_set: HeldOut, before: Model, after: Model) -> Iterator
     rows = np.flatnonzero(test_set.labels < len(before.classes))
 
     def logits(model: Model, tier: int) -> Floats:
-        found = map(model.tier(tier).logits, chunks(test_set.images, rows))
+        found = (outputs.scores for outputs in map(model.tier(tier).outputs, chunks(test_set.images, rows)))
         return np.concatenate([np.zeros((0, len(model.classes)), np.float32), *found])
 
     for tier in range(after.tiers):

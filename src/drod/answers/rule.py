@@ -1,0 +1,151 @@
+"""From a tier's scores and features to its answers: the probabilities, and which are unknown or sure.
+
+Everything goes through the one output that an export has. Its softmax gives the probabilities, and its
+largest logit is 1. For an unknown image the logits are multiplied by `UNKNOWN_SCALE`, which keeps their order
+and leaves all classes equally likely.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from drod.answers.likeness import Means, likeness
+from drod.data.dataset import Integers, Mask
+from drod.privacy.fixed_point import Arrays
+from drod.results.schema import Calibration
+
+UNKNOWN_SCALE = 2.0**-24
+UNKNOWN_BELOW = 0.5
+"""An image is unknown if its largest logit is below this."""
+
+RULE_BYTES = 1024
+"""What a rule adds to an export at most, besides a byte for each entry of its means."""
+
+UNCALIBRATED = Calibration(calibrated=False, images=0, temperature=1, threshold=None)
+UNCHECKED = (
+    "This model cannot tell unknown images, so no answer of it is sure. To get one that can, run "
+    "drod calibrate RUN --data FIELD --out DIR, with labelled photos that it has not learnt from."
+)
+
+# Every bend leaves a gap of this size as it is, so that one range of temperatures suits them all.
+_UNBENT_GAP = 4
+
+
+class Outputs(NamedTuple):
+    """What a tier makes of N images, before its rule."""
+
+    scores: NDArray[np.float32]
+    """[N, classes]"""
+    features: NDArray[np.float32]
+    """[N, features], of any length."""
+
+
+class Answers(NamedTuple):
+    """For N images. A model that cannot check its answers has neither unknown nor sure ones."""
+
+    logits: NDArray[np.float32]
+    """[N, classes]. Those of an unknown image are at their full size here."""
+    unknown: Mask
+    sure: Mask
+
+    @classmethod
+    def joined(cls, batches: Iterable[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*batches, strict=True)))
+
+    @property
+    def labels(self) -> Integers:
+        return np.asarray(self.logits.argmax(axis=1))
+
+    @property
+    def probabilities(self) -> NDArray[np.float64]:
+        """[N, classes]"""
+        odds = np.exp(self.logits - self.logits.max(axis=1, keepdims=True), dtype=np.float64)
+        return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+
+
+def read_output(output: NDArray[np.float32], metadata: Mapping[str, str]) -> Answers:
+    """The answers in the `output` [N, classes] of an export that has this `metadata`."""
+    if not checks_answers(metadata):
+        return Answers(output, np.zeros(len(output), bool), np.zeros(len(output), bool))
+    largest = output.max(axis=1)
+    unknown = largest < float(metadata["unknown_below"])
+    answers = Answers(output / largest[:, None], unknown, ~unknown)
+    reaches = answers.probabilities.max(axis=1) >= float(metadata["threshold"])
+    return answers._replace(sure=reaches & ~unknown)
+
+
+def checks_answers(metadata: Mapping[str, str]) -> bool:
+    """Whether an export can tell unknown and sure answers. Those of drod 0.1 cannot."""
+    return "unknown_below" in metadata
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """One tier's. The default leaves the scores as they are, and is sure of nothing."""
+
+    calibration: Calibration = UNCALIBRATED
+    means: Means | None = None
+
+    @property
+    def checks(self) -> bool:
+        """Whether it can tell unknown and sure answers."""
+        return self.calibration.likeness is not None
+
+    def with_calibration(self, **changes: Any) -> Self:
+        return replace(self, calibration=self.calibration.model_copy(update=changes))
+
+    def output(self, scores: Any, features: Any, xp: Any = np) -> Any:
+        """[N, classes], as an export gives it. `xp` is NumPy or PyTorch. `graph` does the same in ONNX."""
+        fitted = self.calibration
+        if fitted.bend is None:
+            return scores
+        gaps = xp.amax(scores, axis=1, keepdims=True) - scores
+        logits = 1 - bent(gaps / fitted.temperature, fitted.bend)
+        if not self.checks:
+            return logits
+        assert self.means is not None
+        is_known = likeness(gaps, features, xp.asarray(self.means.astype(np.float32)), xp) >= fitted.likeness
+        return xp.where(is_known, logits, logits * UNKNOWN_SCALE)
+
+    def answers(self, outputs: Outputs) -> Answers:
+        return read_output(self.output(*outputs), self.metadata())
+
+    def metadata(self) -> dict[str, str]:
+        """What an export says of it."""
+        threshold = self.calibration.threshold if self.checks else None
+        return {
+            "calibrated": json.dumps(self.checks),
+            "threshold": str(math.inf if threshold is None else threshold),
+            **({"unknown_below": str(UNKNOWN_BELOW)} if self.checks else {}),
+        }
+
+    def to_arrays(self) -> Arrays:
+        """As it is sent and stored. The default rule takes no array."""
+        if self.calibration == UNCALIBRATED and self.means is None:
+            return {}
+        calibration = np.frombuffer(self.calibration.model_dump_json().encode(), np.uint8).copy()
+        return {"rule/calibration": calibration} | ({} if self.means is None else {"rule/means": self.means})
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
+        if "rule/calibration" not in arrays:
+            return cls()
+        calibration = Calibration.model_validate_json(arrays["rule/calibration"].tobytes())
+        return cls(calibration, arrays.get("rule/means"))
+
+
+def bent(gaps: Any, bend: float) -> Any:
+    """`gaps` to the best score, as gaps between logits. The larger `bend`, the nearer to their square roots.
+
+    A ridge head's accuracy grows ever more slowly with the gap, which no temperature can follow.
+    """
+    return ((1 + bend * gaps) ** 0.5 - 1) * bend_factor(bend) if bend else gaps
+
+
+def bend_factor(bend: float) -> float:
+    return _UNBENT_GAP / (math.sqrt(1 + bend * _UNBENT_GAP) - 1)
