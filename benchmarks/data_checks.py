@@ -52,7 +52,7 @@ def _write_photos(root: Path, count: int) -> None:
 def _load_unchecked(settings: DataSettings) -> float:
     """Without the thumbnails, the search for copies and the checks of cropping, flipping and contrast."""
 
-    def no_copies(decoded: Decoded) -> Copies:
+    def no_copies(decoded: Decoded, reader: int) -> Copies:
         images = np.arange(len(decoded.rows))
         return Copies(images, images, np.zeros(len(images), SIGNATURE))
 

@@ -9,13 +9,14 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.data.formats import stored
 from drod.data.names import in_natural_order
+from drod.data.safeguards import FOR_UNSEEN_IMAGES, safeguards
 from drod.learners import learner_for
 from drod.runs.folder import stored_settings
 from drod.settings import Config, Settings, load_settings
 from drod.settings.config_file import spelled_out
 from drod.settings.data import READING_KEYS
 from drod.settings.keys import as_flat, derived, differences, flatten
-from drod.settings.learners import HEAD_KEYS
+from drod.settings.learners import HEAD_KEYS, is_unused
 
 
 def load_with_choices(
@@ -39,6 +40,7 @@ def load_with_choices(
     if base.data.extends or isinstance(config, Settings):
         return base
     given = flat if config is None else spelled_out(config) | flat
+    are_images_elsewhere = not has_data
     has_data = has_data and not base.privacy.adds_noise  # a chosen setting would tell of the photos
 
     def with_choices(chosen: Mapping[str, object]) -> Settings:
@@ -49,9 +51,17 @@ def load_with_choices(
     deciding = repr({key: value for key, value in given.items() if key not in ("seed", *HEAD_KEYS)})
     if deciding not in earlier:
         chosen = learner_for(base).choose_settings(config, flat, display, has_data)
+        if are_images_elsewhere or (config is not None and has_data):
+            needed = FOR_UNSEEN_IMAGES if are_images_elsewhere else _safeguards(base, given, earlier, display)
+            preset = as_flat(base)
+            chosen |= {
+                key: value
+                for key, value in needed.items()
+                if value != preset[key] and not is_unused(key, base)
+            }
         earlier[deciding] = _as_begun(out, chosen, with_choices)
         source = with_choices(earlier[deciding]).data.source
-        _tell(source if has_data else "frozen encoders", earlier[deciding], given, display)
+        _tell(source if has_data else "images that drod has not seen", earlier[deciding], given, display)
     return with_choices(earlier[deciding])
 
 
@@ -87,6 +97,25 @@ def own_split_settings(
         chosen["fleet.roster"] = dict(zip(names, tiers, strict=True))
     _tell("your clients", chosen, said, display)
     return chosen
+
+
+def _safeguards(
+    base: Settings, given: Mapping[str, object], earlier: dict[str, dict[str, object]], display: Display
+) -> dict[str, object]:
+    """For a run with a configuration. The cells of a sweep look at their data once."""
+    if given.keys() >= {"data.resize", "data.flip", "data.intensity_range"}:
+        return {}
+    looks = {
+        "source",
+        "label_column",
+        "intensity_range",
+        *(key.removeprefix("data.") for key in READING_KEYS),
+    }
+    if (key := base.data.model_dump_json(include=looks)) not in earlier:
+        earlier[key] = {}
+        with suppress(DrodError):  # loading names the fault, and a plan or a report may need no data
+            earlier[key] = safeguards(base.data, display)
+    return earlier[key]
 
 
 def _as_begun(

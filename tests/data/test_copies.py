@@ -18,7 +18,7 @@ from drod.data.load import load_and_check
 def test_hashing_all_at_once_gives_the_librarys_hash_of_each():
     small = np.stack([scene(seed, (16, 16)) for seed in range(3)])
     keys, labels = np.arange(3, dtype=np.uint64), np.zeros(3, np.int64)
-    hashes = copies.find_copies(keys, small.__getitem__, labels, labels == 0).signatures["hash"]
+    hashes = copies.find_copies(keys, small.__getitem__, labels, ["a"], labels == 0, 2).signatures["hash"]
     for pixels, found in zip(small, hashes, strict=True):
         cells = (pixels @ [3, 6, 1]).repeat(9, 0).repeat(9, 1).reshape(9, 16, 9, 16).sum(axis=(1, 3))
         assert tuple(found.tolist()) == dhash.dhash_row_col((cells // 2560).ravel().tolist())
@@ -113,3 +113,54 @@ def test_the_copies_found_are_remembered_until_the_data_changes(tmp_path, monkey
     (tmp_path / "cat/0-0.png").rename(tmp_path / "dog/0-0.png")
     with pytest.raises(ZeroDivisionError):
         load(tmp_path)
+
+
+TURNS = {
+    "flip": np.fliplr,
+    "upside down": np.flipud,
+    "quarter": np.rot90,
+    "half": lambda one: np.rot90(one, 2),
+}
+
+
+def test_flipped_and_turned_copies_are_one_set_and_are_known_later(tmp_path):
+    for seed in range(8):
+        for name, turn in {"plain": np.array, **TURNS}.items():
+            save(tmp_path / "ab"[seed % 2] / f"{seed} {name}.png", np.array(turn(scene(seed, (64, 48)))))
+    loaded = load_and_check(data_settings(tmp_path), Display())
+    assert sorted(np.unique(loaded.copies.clusters, return_counts=True)[1]) == [5] * 8
+    signatures = loaded.copies.signatures
+    assert copies.is_among(signatures, signatures[:1]).tolist() == [True] * 5 + [False] * 35
+    assert not leaks.has_copy(
+        load_and_check(data_settings(tmp_path, reader=1), Display()).copies.clusters
+    ).any()
+
+
+def test_a_mirror_image_in_another_class_is_no_copy(tmp_path):
+    for seed in range(12):
+        save(tmp_path / f"in/{seed}.png", scene(seed))
+        save(tmp_path / f"out/{seed}.png", scene(seed)[:, ::-1])
+    assert drod.inspect(tmp_path).copies == ()
+
+
+def test_aligned_parts_are_copies_only_if_they_share_a_defect(tmp_path):
+    for number in range(30):
+        rng = np.random.default_rng(number)
+        part = scene(0, (96, 96)) * 0.7 + 40 + rng.normal(0, 2, (96, 96, 3))
+        if number % 2:
+            part[6 * (number // 2) :][:3, 3 * number :][:, :14] -= 40
+        save(tmp_path / ("good", "scratched")[number % 2] / f"{number}.png", part.astype(np.uint8))
+    save(tmp_path / "scratched/again.jpg", np.asarray(Image.open(tmp_path / "scratched/9.png")), quality=95)
+    assert len(drod.inspect(tmp_path, overrides={"data.reader": 1}).copies[0]) > 15
+    assert drod.inspect(tmp_path).copies == (("scratched/9.png", "scratched/again.jpg"),)
+
+
+def test_the_page_names_each_file_and_shows_copies_under_two_labels_first(tmp_path):
+    write_bursts(tmp_path / "x", 30, frames=2)
+    write_scenes(tmp_path / "x", [98])
+    save(tmp_path / "x/dog/again.png", scene(98))
+    drod.inspect(tmp_path / "x", page=tmp_path / "page.html")
+    classes, sets = (tmp_path / "page.html").read_text(encoding="utf-8").split('<div class="set">')[:2]
+    assert classes.count(".png</figcaption>") == 20
+    assert "cat/98.png" in sets
+    assert "dog/again.png" in sets

@@ -54,6 +54,12 @@ def test_inner_classes_keep_namesakes_apart_and_may_be_nested_otherwise_in_a_tes
     assert load(tmp_path, class_level=3).classes == ("fig/rot", "spot", "yam/rot")
 
 
+def test_ids_that_recur_in_every_class_do_not_become_the_classes(tmp_path):
+    for seed, patient in enumerate(patients := ("P01", "P02", "P03", "P04")):
+        animals(tmp_path, f"{{label}}/{patient}/{{n}}.png", count=2, seed=seed)
+    assert offered(tmp_path) == {ANIMALS: 24, patients: 24}
+
+
 def test_a_table_of_icons_does_not_win_over_the_photos(tmp_path):
     animals(tmp_path / "train", "{label}/{n}.png")
     animals(tmp_path / "test", "{label}/{n}.png", seed=1)

@@ -1,11 +1,17 @@
 """Cropping, flipping and scaling must not destroy what tells the classes apart."""
 
+import shutil
+from functools import partial
+
 import numpy as np
 import pytest
 from data.samples import load, noise, save, scene, write_scenes, write_thermal
+from PIL import Image
 
 import drod
+from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod.api import resolve_settings
 
 
 def chosen(source, **given):
@@ -75,3 +81,56 @@ def test_arrays_on_a_scale_of_their_own_get_it_as_a_setting(tmp_path):
     np.savez(tmp_path / "a.npz", x=noise(20).astype(np.float32) + 500, y=np.arange(20) % 2)
     assert chosen(tmp_path / "a.npz")[0]["intensity_range"] == [500, 755]
     assert load(tmp_path / "a.npz", intensity_range=(500, 1010)).train.images.max() == 128
+
+
+def write_wide_arrows(root):
+    for seed in range(12):
+        save(root / ("left", "right")[seed % 2] / f"{seed}.png", scene(seed, (96, 36)))
+
+
+def test_safeguards_fill_what_a_configuration_leaves_open(tmp_path):
+    def resolved(config, has_data=True):
+        data = resolve_settings(config, tmp_path / "x", {}, Display(), has_data=has_data).data
+        return data.resize, data.flip
+
+    write_wide_arrows(tmp_path / "x")
+    (tmp_path / "mine.toml").write_text('preset = "laptop"\ndata.resize = "crop"')
+    assert resolved("laptop") == ("stretch", False)
+    assert resolved("frozen")[0] == "stretch"
+    assert resolved(tmp_path / "mine.toml") == ("crop", False)
+    shutil.rmtree(tmp_path / "x")
+    write_scenes(tmp_path / "x", range(12))
+    assert resolved("laptop") == ("crop", True)
+    assert resolved("laptop", has_data=False) == ("stretch", False)
+
+
+def test_small_first_photos_do_not_shrink_a_frozen_run(tmp_path):
+    write_scenes(tmp_path, range(12))
+    assert resolve_settings("frozen", tmp_path, {}, Display()).data.image_size == 224
+
+
+def with_pages(path, pixels, second_size=(8, 8)):
+    first, second = Image.fromarray(pixels[..., 0]), Image.fromarray(pixels[..., 1]).resize(second_size)
+    first.save(path, save_all=True, append_images=[second])
+
+
+def with_fourth_band(path, pixels, band=None):
+    Image.fromarray(np.dstack([pixels, pixels[..., 0] if band is None else band])).save(path)
+
+
+@pytest.mark.parametrize(
+    ("write", "warning"),
+    [
+        (with_pages, "several pages"),
+        (with_fourth_band, "read as transparency"),
+        (lambda path, pixels: Image.fromarray(pixels).convert("RGBX").save(path), "more bands"),
+        (partial(with_pages, second_size=(4, 4)), ""),
+        (partial(with_fourth_band, band=255 * np.tri(8, dtype=np.uint8)), ""),
+    ],
+    ids=["pages", "infrared", "extra band", "a preview", "a cut-out"],
+)
+def test_what_decoding_discards_is_said(tmp_path, write, warning):
+    for number, pixels in enumerate(noise(10)):
+        (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        write(tmp_path / "ab"[number % 2] / f"{number}.tif", pixels)
+    assert [warning in text for text in load(tmp_path).warnings] == [True] * bool(warning)

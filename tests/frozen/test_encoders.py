@@ -112,12 +112,6 @@ def in_a_branch(node):
     return toy.graph([choice], {"yes": np.array(True)})
 
 
-def with_two_outputs():
-    model = toy.encoder(8, 4)
-    model.graph.output.append(helper.make_tensor_value_info("row", TensorProto.FLOAT, ["N", 192]))
-    return model
-
-
 def after_flattening(operator, second):
     nodes = [helper.make_node("Flatten", ["x"], ["row"]), helper.make_node(operator, ["row", "k"], ["y"])]
     return toy.graph(nodes, {"k": second})
@@ -129,12 +123,10 @@ UNSUITABLE = {
     ),
     "com.microsoft.Gelu": in_a_branch(helper.make_node("Gelu", ["x"], ["z"], domain="com.microsoft")),
     "is not valid ONNX": toy.graph([helper.make_node("NoSuchThing", ["x"], ["y"])]),
-    "1 inputs and 2 outputs": with_two_outputs(),
-    "input of .* is uint8": toy.graph([FLATTEN], kind=TensorProto.UINT8),
-    r"is \[\?, 8, 8, 3\]": toy.graph([FLATTEN], shape=("N", 8, 8, 3)),
+    "input of .* is int64": toy.graph([FLATTEN], kind=TensorProto.INT64),
+    r"is \[\?, 4, 8, 8\]": toy.graph([FLATTEN], shape=("N", 4, 8, 8)),
     r"is \[\?, 3, 8, 6\]": toy.graph([FLATTEN], shape=("N", 3, 8, 6)),
     "any size. Choose one": toy.graph([FLATTEN], shape=("N", 3, "H", "W")),
-    "pool it": toy.graph([helper.make_node("Relu", ["x"], ["y"])], output=("N", 3, 8, 8)),
     "fails on a batch": after_flattening("Reshape", np.array([1, 192])),
     "not finite": after_flattening("Div", np.array(0, np.float32)),
     "same features for every image": after_flattening("Mul", np.array(0, np.float32)),
@@ -153,10 +145,11 @@ def test_an_unsuitable_file_is_refused_before_any_work(tmp_path, message):
 def test_other_faults_of_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(toy.encoder(8, 40), "split.onnx", save_as_external_data=True, location="weights.bin")
+    (tmp_path / "weights.bin").rename(tmp_path / "away.bin")
     (tmp_path / "text.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     toy.save(toy.encoder(8, 4), "fixed.onnx")
     faults = {
-        "split.onnx": "keeps its weights in other files",
+        "split.onnx": r"Cannot read the encoder weights\.bin",
         "text.onnx": "is not an ONNX file",
         "absent.onnx": "Cannot read the encoder",
         "fixed.onnx@16": "takes images of 8 pixels, not 16",
@@ -164,6 +157,7 @@ def test_other_faults_of_a_file(tmp_path, monkeypatch):
     for name, message in faults.items():
         with pytest.raises(drod.DrodError, match=message):
             prepare(name, 8, QUIET)
+    (tmp_path / "away.bin").rename(tmp_path / "weights.bin")
     # A device runs what its server sends without parsing it, and must not read its own files for it.
     with pytest.raises(Exception, match=r"weights\.bin|xternal"):
         open_session((tmp_path / "split.onnx").read_bytes(), threads=1)

@@ -193,3 +193,24 @@ def test_a_pasted_space_in_toml_is_named(tmp_path):
     (tmp_path / "a.toml").write_text("[train]\nrounds\u00a0= 5\n", encoding="utf-8")
     with pytest.raises(DrodError, match=r"line 2.*no-break space \(U\+00A0\)"):
         read_toml(tmp_path / "a.toml")
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_stored_run_keeps_its_held_out_images_although_its_folders_are_now_groups(encoders, tmp_path):
+    for day in range(5):
+        write_scenes(tmp_path / "data", range(8 * day, 8 * day + 8), [f"cat/day {day}", f"dog/day {day}"])
+    first = toy_encoders.run(encoders, tmp_path / "data", tmp_path / "run", {"data.reader": 1})
+    config = tmp_path / "run/config.toml"
+    config.write_text(config.read_text().replace("reader = 1\n", ""))
+    (tmp_path / "run/results.json").unlink()
+    again, new = (toy_encoders.run(encoders, tmp_path / "data", tmp_path / name) for name in ("run", "new"))
+    assert first.data_fingerprint == again.data_fingerprint != new.data_fingerprint
+
+
+@pytest.mark.usefixtures("no_report")
+def test_an_extension_takes_the_level_of_the_runs_classes_and_stops_flipping_mirrored_ones(tmp_path):
+    write_scenes(tmp_path / "first", range(12), ["left", "stop"])
+    train(tmp_path / "first", tmp_path / "run", ONE_TASK | {"data.flip": True})
+    write_scenes(tmp_path / "more", range(20, 38), ["round/stop", "round/yield", "arrow/right"])
+    results = drod.extend(tmp_path / "run", data=tmp_path / "more", out=tmp_path / "second")
+    assert (set(results.classes), results.config.data.flip) == ({"left", "right", "stop", "yield"}, False)

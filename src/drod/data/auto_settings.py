@@ -3,32 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from drod._utils.display import Display
-from drod.data.catalog import Catalog, Part
-from drod.data.checks.signal import better_range, lost_to_cropping, mirror_classes, spread
-from drod.data.checks.source import Decoded
-from drod.data.dataset import Range
-from drod.data.decode import decode_all, quiet_pillow
+from drod.data.decode import quiet_pillow
 from drod.data.formats import open_source
 from drod.data.load import TEST_SHARE, class_count, training_part
 from drod.data.names import in_natural_order
-from drod.data.partition import positions_of
 from drod.data.photo_settings import most_tasks, photo_settings, starts_from_mobilenet
+from drod.data.safeguards import safeguards, sample_images
 from drod.settings import Settings, load_settings
 from drod.settings.data import DataSettings
 from drod.settings.keys import flatten
 
-_SAMPLE = 24
-_MOST_CHECKED = 512
-_PIXELS_TO_CHECK = 10**8
-_ROWS_OF_A_STREAM = 4096
 # The laptop preset's work, in passes over an image times its pixels after the stem times squared width.
 _LAPTOP_WORK = 500_000 * 16**2 * 32**2
 _STEPS_PER_TASK = 120
@@ -45,12 +32,9 @@ class _Statistics(NamedTuple):
     classes: int
     side: int
     """The median of the images' shorter sides."""
-    is_writing: bool = False
     tasks: int = 0
     """How many the data names."""
     clients: Sequence[str] | None = None
-    safeguards: Mapping[str, Any] = {}
-    """Settings that keep cropping, flipping and scaling from destroying the signal."""
 
 
 def suggest_settings(
@@ -58,7 +42,7 @@ def suggest_settings(
 ) -> dict[str, Any]:
     """Dotted settings that suit `source` on two cores. Keys in `overrides` are respected and left out.
 
-    `trains` is false for the frozen learner, which needs no network.
+    `trains` is false for the frozen learner, which needs no network, and gets its `safeguards` by itself.
     """
     given = flatten(overrides)
     chosen: dict[str, Any] = {"data.crop_padding": 0}
@@ -97,8 +81,9 @@ def suggest_settings(
     chosen["data.crop_padding"] = size // (5 if fine_tunes else 8) if size >= 16 else 0
     if "continual.buffer" not in given:
         chosen["continual.buffer_cap"] = min(_CAP_IMAGES, _CAP_BYTES // (3 * size**2))
-    chosen["data.flip"] = not stats.is_writing
-    chosen |= stats.safeguards
+    chosen["data.flip"] = True
+    if trains:
+        chosen |= safeguards(so_far().data, display)
     if "fleet.roster" in chosen:
         chosen.pop("fleet.clients", None)
     return {key: value for key, value in sorted(chosen.items()) if key not in given}
@@ -156,62 +141,11 @@ def _statistics(settings: DataSettings, display: Display) -> _Statistics:
     catalog = open_source(settings, display)
     part = training_part(catalog, settings.source)
     images = len(part.labels) if catalog.test else math.ceil(len(part.labels) * (1 - TEST_SHARE))
-    with quiet_pillow():
-        side, grey, pixels = _sample_images(part)
-    # Grey images whose classes are single characters are writing, which a mirror changes.
-    is_writing = grey and all(len(name) == 1 for name in catalog.classes)
-    safeguards = _safeguards(catalog, part, settings, _PIXELS_TO_CHECK // pixels)
+    side = sample_images(part).side
     tasks, clients = len(catalog.tasks), part.clients
     if settings.scenario == "domain" and not tasks:
         tasks, clients = len(set(clients or ())), None
-    return _Statistics(images, len(catalog.classes), side, is_writing, tasks, clients, safeguards)
-
-
-def _safeguards(catalog: Catalog, part: Part, settings: DataSettings, affordable: int) -> dict[str, Any]:
-    """Check a sample with images of every class. Loading checks the rest, and warns of what this missed."""
-    labels = np.unique(
-        part.labels[: None if part.has_a_file_each else _ROWS_OF_A_STREAM], return_inverse=True
-    )[1]
-    count = int(labels.max()) + 1
-    budget = max(2 * _SAMPLE, min(affordable, _MOST_CHECKED))
-    rows = np.concatenate([spread(own, min(32, budget // count + 1)) for own in positions_of(labels, count)])
-    wanted = set(spread(rows, 2 * budget).tolist())
-    sample = replace(part, labels=[part.labels[row] for row in sorted(wanted)])
-
-    def decoded(levels: Range) -> Decoded:
-        pictures = (
-            picture for row, picture in enumerate(islice(part.pictures(), len(labels))) if row in wanted
-        )
-        records = [batch.records for batch in decode_all(pictures, len(wanted), 1, "crop", Display(), levels)]
-        return Decoded.of(replace(catalog, train=sample, test=None), [np.concatenate(records)])
-
-    chosen: dict[str, Any] = {}
-    found = decoded(settings.intensity_range)
-    if not settings.intensity_range and (levels := catalog.own_range or better_range(found.field)):
-        chosen["data.intensity_range"] = list(levels)
-        found = decoded(levels)
-    if lost_to_cropping(found):
-        chosen["data.resize"] = "stretch"
-    if mirror_classes(found):
-        chosen["data.flip"] = False
-    return chosen
-
-
-def _sample_images(part: Part) -> tuple[int, bool, int]:
-    """Of a sample: the median shorter side, whether all are grey, and the most pixels that one has."""
-    from drod.data.pixels import UnreadableError, upright_rgb
-
-    pictures = part.pictures()
-    # Files can be sampled evenly. Reading a stream to its end would take as long as decoding it.
-    step = max(1, len(part.labels) // _SAMPLE) if isinstance(pictures, Sequence) else 1
-    sides, grey, pixels = [], True, 1
-    for picture in islice(pictures, 0, step * _SAMPLE, step):
-        with suppress(UnreadableError):  # loading names it
-            image = upright_rgb(picture).image
-            sides.append(min(image.size))
-            grey = grey and len({band.tobytes() for band in image.split()}) == 1
-            pixels = max(pixels, image.width * image.height)
-    return sorted(sides)[len(sides) // 2] if sides else 32, grey, pixels
+    return _Statistics(images, len(catalog.classes), side, tasks, clients)
 
 
 def named_tasks(settings: DataSettings, display: Display) -> int:
@@ -220,14 +154,19 @@ def named_tasks(settings: DataSettings, display: Display) -> int:
 
 
 def largest_side(settings: DataSettings, most: int, display: Display) -> int:
-    """The side of the largest square that any training image gives, or `most` if that is less."""
+    """The longest side of a packed dataset's images, or `most` if that is less.
+
+    For image files it is `most`, since a folder's first images say nothing of those to come.
+    """
     from drod.data.pixels import picture_size
 
     if settings.source in ("cifar10", "cifar100"):
         return min(most, 32)
-    side_of, largest = min if settings.resize == "crop" else max, 0
+    if (part := training_part(open_source(settings, display), settings.source)).has_a_file_each:
+        return most
+    largest = 0
     with quiet_pillow():
-        for picture in training_part(open_source(settings, display), settings.source).pictures():
-            if (largest := max(largest, side_of(picture_size(picture)))) >= most:
+        for picture in part.pictures():
+            if (largest := max(largest, *picture_size(picture))) >= most:
                 break
     return min(most, largest)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -42,10 +43,19 @@ SIGNATURE = np.dtype(
         ("hash", "<u8", 2),  # perceptual, of 128 bits
         ("edges", "<u8", (2, 4)),  # a bit for each rising and each falling edge of the thumbnail
         ("needed", "<f8"),  # how closely a near-copy's edges must correlate
+        ("turned_hash", "<u8", 2),  # the same for the image in a pose that its flips and turns share
+        ("turned_edges", "<u8", (2, 4)),
     ]
 )
 Signatures = NDArray[np.void]
 """[N] of `SIGNATURE`: enough to recognise an image without keeping it. A hash of 0 matches nothing."""
+
+FIRST_SIGNATURE_BYTES = 96
+"""What earlier releases stored of each, which lacks the turned image."""
+
+
+def as_signatures(stored: Iterable[bytes]) -> Signatures:
+    return np.frombuffer(b"".join(one.ljust(SIGNATURE.itemsize, b"\0") for one in stored), SIGNATURE)
 
 
 class Seen(NamedTuple):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from drod._utils.errors import DrodError
 from drod.data.catalog import MAX_IMAGES
+from drod.data.names import ROLES
 
 MAX_DEPTH = 32
 MAX_ENTRIES = 2 * MAX_IMAGES
@@ -63,6 +64,10 @@ class Folder:
     def with_images(self) -> list["Folder"]:
         """The subfolders that have an image at any depth."""
         return [child for child in self.subfolders if any(folder.images for folder in child.walk())]
+
+    def is_split(self) -> bool:
+        """Whether it is plainly a split's folder. Without folders inside it, `train` is a class."""
+        return self.path.name.casefold() in ROLES and bool(self.subfolders)
 
 
 def find_images(paths: Sequence[Path]) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from drod._utils.errors import DrodError, printable
 from drod._utils.files import write_text
 from drod.data.checks.leaks import has_copy
 from drod.data.checks.signal import spread
-from drod.data.dataset import Images
+from drod.data.dataset import Images, Integers
 from drod.data.load import Loaded
 from drod.data.partition import positions_of
 
@@ -37,14 +37,15 @@ def write_page(path: Path, inspection: object, loaded: Loaded) -> None:
 
     dataset, decoded, copies, is_test = loaded
     by_class = positions_of(dataset.train.labels, len(dataset.classes))[:MOST_CLASSES]
-    strips = {
-        name: _uris(dataset.train.images[spread(rows, _IN_A_STRIP)])
-        for name, rows in zip(dataset.classes, by_class, strict=False)
-    }
+    images_of_train = np.flatnonzero(~is_test)
+    strips = {}
+    for name, rows in zip(dataset.classes, by_class, strict=False):
+        shown = spread(rows, _IN_A_STRIP)
+        files = map(decoded.name, images_of_train[shown].tolist())
+        strips[name] = list(zip(_uris(dataset.train.images[shown]), files, strict=True))
     row_in_split = np.where(is_test, np.cumsum(is_test), np.cumsum(~is_test)) - 1
     sets = []
-    for cluster in spread(np.unique(copies.clusters[has_copy(copies.clusters)]), MOST_SETS):
-        members = spread(np.flatnonzero(copies.clusters == cluster), _IN_A_SET).tolist()
+    for members in _sets_to_show(copies.clusters, decoded.labels):
         images = [
             (dataset.test if is_test[one] else dataset.train).images[row_in_split[one]] for one in members
         ]
@@ -62,6 +63,17 @@ def write_page(path: Path, inspection: object, loaded: Loaded) -> None:
     )
     template = environment.get_template("inspection.html.jinja")
     write_text(path, template.render(found=inspection, strips=strips, sets=sets))
+
+
+def _sets_to_show(clusters: Integers, labels: Integers) -> Iterator[list[int]]:
+    """A few images of each of some sets of copies. Sets under several labels come first, and show each."""
+    _, first, inverse = np.unique(clusters, return_index=True, return_inverse=True)
+    mixed = np.unique(clusters[labels != labels[first][inverse]])[:MOST_SETS]
+    others = spread(np.setdiff1d(clusters[has_copy(clusters)], mixed), MOST_SETS)
+    for cluster in np.concatenate([mixed, others])[:MOST_SETS]:
+        members = np.flatnonzero(clusters == cluster)
+        one_of_each = members[np.unique(labels[members], return_index=True)[1]]
+        yield list(dict.fromkeys([*one_of_each.tolist(), *spread(members, _IN_A_SET).tolist()]))[:_IN_A_SET]
 
 
 def _uris(images: Images | Sequence[Images]) -> list[str]:

@@ -12,6 +12,7 @@ from drod.data import cache
 from drod.data.catalog import Catalog, Part, spelled_as_known
 from drod.data.checks import leaks
 from drod.data.checks.copies import Copies
+from drod.data.checks.discarded import discarded_warnings
 from drod.data.checks.signal import intensity_warnings, signal_warnings
 from drod.data.checks.source import Decoded, fault_warnings
 from drod.data.dataset import Dataset, Images, Integers, Mask, Signatures, Split, fingerprint
@@ -97,7 +98,7 @@ def load_catalog(
             "Check that the labels are the ones you meant."
         )
 
-    clients, copies = in_natural_order(part.clients or ()), leaks.copies_in(decoded)
+    clients, copies = in_natural_order(part.clients or ()), leaks.copies_in(decoded, settings.reader)
     signatures = np.split(copies.signatures, [decoded.first_part])
     splits = [
         _split(*own, catalog, clients) for own in zip(catalog.parts(), batches, signatures, strict=False)
@@ -159,7 +160,7 @@ def load_labelled(settings: DataSettings, display: Display, known_classes: Seque
     classes = tuple(catalog.classes[label] for label in present)
     which = f"the {len(images):,} test images" if catalog.test else f"all {len(images):,} images"
     note = " ".join([f"Scoring {which} of {settings.source} ({catalog.layout}).", *catalog.notes])
-    signatures = leaks.copies_in(decoded).signatures
+    signatures = leaks.copies_in(decoded, settings.reader).signatures
     return Labelled(
         images, labels, classes, note, tuple(warnings), signatures, decoded.name, bool(catalog.test)
     )
@@ -203,11 +204,8 @@ def _decode(
     batches = [cache.decoded(part, settings, display, to_divide=to_divide) for part in catalog.parts()]
     decoded = Decoded.of(catalog, [batch.records for batch in batches])
     total = sum(len(batch.images) for batch in batches)
-    return (
-        batches,
-        decoded,
-        [*catalog.warnings, *fault_warnings(decoded.faults(), total, settings.max_skipped)],
-    )
+    faults = fault_warnings(decoded.faults(), total, settings.max_skipped)
+    return batches, decoded, [*catalog.warnings, *discarded_warnings(catalog.parts()[0].pictures()), *faults]
 
 
 def _split(

@@ -10,6 +10,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod.answers.rule import UNCHECKED, Answers
 from drod.data import find_images
+from drod.data.checks.discarded import discarded_warnings
 from drod.data.checks.signal import intensity_warnings
 from drod.data.checks.source import cannot_read, fault_warnings
 from drod.data.dataset import Fault
@@ -64,7 +65,7 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
             predictions += as_predictions(answers, readable, trained.classes, model.rule.checks)
     if lost := [(name, fault) for name, fault in faults if name in named and fault > Fault.CUT_SHORT]:
         raise DrodError(cannot_read(lost))
-    warnings = fault_warnings(faults, len(files), max_skipped=None)
+    warnings = fault_warnings(faults, len(files), max_skipped=None) + discarded_warnings(files)
     if ranges:
         warnings += intensity_warnings(
             np.concatenate(ranges).__getitem__, trained.intensity_range, may_stop=False

@@ -34,6 +34,5 @@ def choose_settings(
     suggested = suggest_settings(base.data.source, shared, display, trains=False)
     chosen = {key: value for key, value in suggested.items() if not is_unused(key, base)} | chosen
     if encoders_size:
-        data = base.data.model_copy(update={"resize": chosen.get("data.resize", base.data.resize)})
-        chosen["data.image_size"] = max(SMALLEST_SIZE, largest_side(data, encoders_size, display))
+        chosen["data.image_size"] = max(SMALLEST_SIZE, largest_side(base.data, encoders_size, display))
     return chosen

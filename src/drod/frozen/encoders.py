@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -35,8 +35,8 @@ MAX_FILE_BYTES = 1_000_000_000
 T = TypeVar("T")
 
 # Raise this whenever the same file and sizes would be given another graph.
-_VERSION = 1
-_NEEDS = "An encoder takes float32 RGB images [N, 3, S, S] from 0 to 1, and gives float32 [N, features]."
+_VERSION = 2
+_NEEDS = "An encoder takes square images, as [N, 3, S, S] or [N, S, S, 3], and gives [N, features]."
 
 
 def cache_folder() -> Path:
@@ -80,7 +80,7 @@ def prepare(text: str, image_size: int, display: Display) -> Encoder:
         known = Encoder(**json.loads(memo.read_bytes()))
         read_encoder(cache_folder(), known)
         return replace(known, name=text)
-    encoder = _build(_load(content, str(source)), text, str(source), source_sha256, image_size)
+    encoder = _build(_load(content, str(source)), text, str(source), source_sha256, image_size, display)
     write_text(memo, json.dumps(asdict(encoder)))
     return encoder
 
@@ -94,12 +94,37 @@ def has_changed(encoder: Encoder) -> bool:
 
 
 def _read(path: Path) -> bytes:
+    """The encoder as one file, with the weights that it keeps beside it."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise DrodError(f"{path} is over {MAX_FILE_BYTES / 1e9:g} GB, the limit for an encoder.")
-        return path.read_bytes()
+        _require_small(path, [path])
+        content = path.read_bytes()
+        return _with_weights(content, path) if b"location" in content else content
     except OSError as error:
-        raise DrodError(f"Cannot read the encoder {path}: {error.strerror}.") from error
+        raise DrodError(f"Cannot read the encoder {error.filename or path}: {error.strerror}.") from error
+
+
+def _require_small(path: Path, files: Iterable[Path]) -> None:
+    if sum(file.stat().st_size for file in files) > MAX_FILE_BYTES:
+        raise DrodError(f"{path} is over {MAX_FILE_BYTES / 1e9:g} GB, the limit for an encoder.")
+
+
+def _with_weights(content: bytes, path: Path) -> bytes:
+    require_extra("onnx", "Preparing a frozen encoder")
+    import onnx
+
+    from drod.frozen import graphs
+
+    model = _trying(lambda: onnx.load_model_from_string(content), f"{path} is not an ONNX file")
+    if not (locations := graphs.external_files(model)):
+        return content
+    if strays := [
+        name for name in locations if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts
+    ]:
+        raise DrodError(f"{path} keeps weights in {listing(strays)}. They must lie in its own folder.")
+    _require_small(path, [path, *(path.parent / name for name in locations)])
+    hint = "Export it again"
+    _trying(lambda: onnx.load_external_data_for_model(model, str(path.parent)), f"{path} lacks weights", hint)
+    return bytes(model.SerializeToString())
 
 
 def _load(content: bytes, path: str) -> "ModelProto":
@@ -110,11 +135,8 @@ def _load(content: bytes, path: str) -> "ModelProto":
     from drod.frozen import graphs
 
     model = _trying(lambda: onnx.load_model_from_string(content), f"{path} is not an ONNX file")
-    if graphs.has_external_data(model):
-        raise DrodError(
-            f"{path} keeps its weights in other files, which an encoder may not. Save it as one file: "
-            "onnx.save(onnx.load(OLD), NEW), or external_data=False in torch.onnx.export."
-        )
+    if graphs.external_files(model):
+        raise DrodError(f"{path} keeps weights where drod cannot load them. Save it as one file.")
     if model.functions:
         model = _trying(lambda: onnx.inliner.inline_local_functions(model), f"{path} is not valid ONNX")
     if foreign := graphs.foreign_operators(model):
@@ -126,17 +148,14 @@ def _load(content: bytes, path: str) -> "ModelProto":
 def _input_size(model: "ModelProto", path: str, given: int | None) -> int:
     from onnx import TensorProto
 
-    from drod.frozen import graphs
+    from drod.frozen import adapting, graphs
 
-    inputs = graphs.inputs_of(model)
-    outputs = model.graph.output
-    if (len(inputs), len(outputs)) != (1, 1):
-        raise DrodError(f"{path} has {len(inputs)} inputs and {len(outputs)} outputs. {_NEEDS}")
-    for role, value in (("input", inputs[0]), ("output", outputs[0])):
-        if (kind := value.type.tensor_type.elem_type) != TensorProto.FLOAT:
-            raise DrodError(f"The {role} of {path} is {TensorProto.DataType.Name(kind).lower()}. {_NEEDS}")
-    shape = [max(0, dim.dim_value) for dim in inputs[0].type.tensor_type.shape.dim]
-    if len(shape) != 4 or shape[1] not in (0, 3) or len({*shape[2:]} - {0}) > 1:
+    if len(inputs := graphs.inputs_of(model)) != 1 or not model.graph.output:
+        raise DrodError(f"{path} has {len(inputs)} inputs and {len(model.graph.output)} outputs. {_NEEDS}")
+    if (kind := inputs[0].type.tensor_type.elem_type) not in adapting.PIXEL_TYPES:
+        raise DrodError(f"The input of {path} is {TensorProto.DataType.Name(kind).lower()}. {_NEEDS}")
+    shape = adapting.input_shape(model)
+    if len(shape) != 4 or shape[1] not in (0, 1, 3) or len({*shape[2:]} - {0}) > 1:
         raise DrodError(f"The input of {path} is [{', '.join(str(n or '?') for n in shape)}]. {_NEEDS}")
     own = int(max(shape[2:]))
     if own and given and own != given:
@@ -150,24 +169,42 @@ def _input_size(model: "ModelProto", path: str, given: int | None) -> int:
     return size
 
 
-def _build(model: "ModelProto", name: str, path: str, source_sha256: str, image_size: int) -> Encoder:
-    from drod.frozen import graphs
+def _build(
+    model: "ModelProto", name: str, path: str, source_sha256: str, image_size: int, display: Display
+) -> Encoder:
+    from drod.frozen import adapting, graphs
 
-    size = _input_size(model, path, parse_encoder(name).size)
-    if len(shape := model.graph.output[0].type.tensor_type.shape.dim) > 2:
-        sides = [dim.dim_value for dim in shape[1:]]
-        if sum(side != 1 for side in sides) > 1:
-            found = ", ".join(str(side or "?") for side in sides)
-            raise DrodError(f"The output of {path} is [N, {found}], so pool it inside the graph. {_NEEDS}")
-    wrapped = _trying(lambda: graphs.with_resizing(model, size, image_size), f"{path} cannot be converted")
-    content = wrapped.SerializeToString()
+    size, params = _input_size(model, path, parse_encoder(name).size), graphs.count_parameters(model)
+    changes: list[str] = []
+    if parse_encoder(name).is_file:  # timm's are converted into the right form
+        changes = _trying(lambda: adapting.adapt(model, size), f"{path} fails on an image")
+
+    def wrap(inner: "ModelProto") -> tuple[bytes, int]:
+        """The file, and how many features it gives."""
+        content = _trying(
+            lambda: graphs.with_resizing(inner, size, image_size), f"{path} cannot be converted"
+        )
+        return (file := content.SerializeToString()), _probe(file, path, image_size)
+
+    try:
+        content, features = wrap(model)
+    except DrodError:
+        if adapting.input_shape(model)[0] != 1:
+            raise
+        try:
+            content, features = wrap(adapting.with_free_batch(model))
+        except DrodError:
+            content, features = wrap(adapting.in_a_loop(model, size))
+        changes.append("it was exported for one image at a time")
+    if changes:
+        display.note(f"{path} is adapted: {'; '.join(changes)}.")
     encoder = Encoder(
         name=name,
         sha256=hashlib.sha256(content).hexdigest(),
         source_sha256=source_sha256,
-        features=_probe(content, path, image_size),
-        params=graphs.count_parameters(model),
-        macs=graphs.count_multiply_adds(wrapped),
+        features=features,
+        params=params,
+        macs=graphs.count_multiply_adds(graphs.with_resizing(model, size, image_size)),
         file_bytes=len(content),
         licence=next((entry.value for entry in model.metadata_props if entry.key == "licence"), ""),
     )

@@ -24,9 +24,11 @@ def foreign_operators(model: ModelProto) -> list[str]:
     return sorted({f"{node.domain}.{node.op_type}" for node in nodes if node.domain not in _STANDARD_DOMAINS})
 
 
-def has_external_data(model: ModelProto) -> bool:
+def external_files(model: ModelProto) -> list[str]:
+    """Where the model says that its other weights are."""
     tensors = (part for part in parts(model) if isinstance(part, TensorProto))
-    return any(tensor.data_location == TensorProto.EXTERNAL for tensor in tensors)
+    outside = (tensor.external_data for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
+    return sorted({{entry.key: entry.value for entry in own}.get("location", "") for own in outside})
 
 
 def inputs_of(model: ModelProto) -> list[onnx.ValueInfoProto]:

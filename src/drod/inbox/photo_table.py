@@ -1,7 +1,9 @@
 """What a client keeps of each photo: its last class, its side of the hold-out, and its pixels or features."""
 
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +11,14 @@ import numpy as np
 from drod._utils.database import Database
 from drod.data.checks.copies import find_copies, is_among
 from drod.data.checks.leaks import merged_units
-from drod.data.dataset import SIGNATURE, THUMBNAIL_SIDE, Images, Mask, Records, Seen, Signatures, Split
+from drod.data.dataset import THUMBNAIL_SIDE, Images, Mask, Records, Seen, Signatures, Split, as_signatures
+from drod.data.formats.groups import groups_by_paths
 from drod.data.holdout import hold_out_of_update
 from drod.data.load import TEST_SHARE
+from drod.data.names import text_keys
 from drod.inbox.scanner import File, Photo
 from drod.settings import Settings
+from drod.settings.data import NO_GROUPS
 
 MAX_BATCH_PHOTOS = 20_000
 MAX_BATCH_BYTES = 512 * 2**20
@@ -72,7 +77,11 @@ class PhotoTable:
             labels = [files[key].label for key in taken]
             groups_copies = self._settings.data.near_copies == "group" and not adds_noise
             records = np.concatenate(list(taken.values()))
-            drawn, signatures = draw_held_out(records, labels, self._seen(), groups_copies)
+            group_of, sides = self._groups()
+            groups = [group_of.get(key, "") for key in taken]
+            reader = self._settings.data.reader
+            drawn, signatures = draw_held_out(records, labels, groups, self._seen(), groups_copies, reader)
+            drawn = np.array([sides.get(group, own) for group, own in zip(groups, drawn, strict=True)])
             for key, label, is_drawn, signature in zip(taken, labels, drawn, signatures, strict=True):
                 self._database.execute(
                     "INSERT INTO photos (key, label, is_held_out, signature) VALUES (?, ?, ?, ?)",
@@ -149,24 +158,44 @@ class PhotoTable:
 
     def _seen(self) -> Seen:
         query = "SELECT signature FROM photos WHERE is_held_out = ? AND signature IS NOT NULL"
-        found = (
-            b"".join(signature for (signature,) in self._database.execute(query, (held,))) for held in (0, 1)
-        )
-        return Seen(*(np.frombuffer(signatures, SIGNATURE) for signatures in found))
+        found = (self._database.execute(query, (held,)) for held in (0, 1))
+        return Seen(*(as_signatures(signature for (signature,) in rows) for rows in found))
+
+    def _groups(self) -> tuple[dict[bytes, str], dict[str, bool]]:
+        """Each photo's group, such as its patient's folder, and whether each earlier group is held out."""
+        data = self._settings.data
+        if data.reader == 1 or data.group_column == NO_GROUPS or self._settings.privacy.adds_noise:
+            return {}, {}
+        query = "SELECT key, path, files.label, is_held_out FROM files LEFT JOIN photos USING (key)"
+        rows = self._database.execute(query).fetchall()
+        names = groups_by_paths([Path(os.fsdecode(row[1])) for row in rows], [row[2] for row in rows])
+        sides: dict[str, bool] = {}
+        for name, (*_, is_held_out) in zip(names, rows, strict=True):
+            if name and is_held_out is not None:
+                sides[name] = sides.get(name, True) and bool(is_held_out)
+        return {row[0]: name for row, name in zip(rows, names, strict=True)}, sides
 
 
 def draw_held_out(
-    records: Records, labels: Sequence[str], seen: Seen, groups_copies: bool
+    records: Records,
+    labels: Sequence[str],
+    groups: Sequence[str],
+    seen: Seen,
+    groups_copies: bool,
+    reader: int,
 ) -> tuple[Mask, Signatures]:
-    """For N photos. `seen` has the signatures of the earlier photos.
+    """For N photos, whose `groups` may be blank. `seen` has the signatures of the earlier photos.
 
     A class may be left with no training photo, which the caller mends.
     """
     keys = records["key"].copy()
-    numbers = np.unique(labels, return_inverse=True)[1]
+    classes, numbers = np.unique(labels, return_inverse=True)
     is_comparable = (np.minimum(records["width"], records["height"]) >= THUMBNAIL_SIDE) & groups_copies
-    copies = find_copies(keys, lambda rows: records["thumbnail"][rows], numbers, is_comparable)
-    split = Split(records["thumbnail"], numbers, keys, groups=merged_units(keys, copies.clusters))
+    copies = find_copies(
+        keys, lambda rows: records["thumbnail"][rows], numbers, classes.tolist(), is_comparable, reader
+    )
+    units = np.where(list(map(bool, groups)), text_keys(groups), keys)
+    split = Split(records["thumbnail"], numbers, keys, groups=merged_units(units, copies.clusters))
     drawn = hold_out_of_update(split, TEST_SHARE, learnt=numbers.tolist())
     trained, scored = (is_among(copies.signatures, earlier) for earlier in seen)
     return (drawn | scored) & ~trained, copies.signatures

@@ -13,10 +13,15 @@ from drod._utils.database import Database
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod.data import file_tree, pixels
+from drod.data.catalog import image_files
+from drod.data.checks.discarded import discarded_warnings
+from drod.data.checks.signal import flip_warnings, mirror_names
 from drod.data.dataset import RECORD, Images, Records
 from drod.data.decode import quiet_pillow
 from drod.data.digests import digests
 from drod.data.formats.folder_paths import by_listed_classes, by_top_folders
+from drod.data.formats.levels import doubt_of_level
+from drod.data.formats.masks import set_masks_aside
 from drod.settings.data import DataSettings
 
 FolderFault = Literal["", "unreadable", "empty"]
@@ -99,6 +104,7 @@ class Scanner:
         """Each file that is not in the table, and since when it has stayed as it is."""
         self._warnings: dict[str, str] = {}
         self._due = 0.0
+        self._is_level_in_doubt = False
         self.listed_classes: Sequence[str] = ()
         """Under `privacy.epsilon`, the only names that make a folder a class."""
 
@@ -132,6 +138,8 @@ class Scanner:
                 del listed[path]
             else:
                 gone.append(path)
+        if self._is_level_in_doubt:
+            listed = {}
         seen = {path: self._changing.get(path, (None, now)) for path in listed}
         self._changing = {
             path: (file, seen[path][1] if seen[path][0] == file else now) for path, file in listed.items()
@@ -141,6 +149,8 @@ class Scanner:
             for path, (file, since) in list(self._changing.items())
             if now - since >= SECONDS_TO_SETTLE and self._clock() - now < _SECONDS_OF_READING
         ]
+        for warning in discarded_warnings([self.path_of(path) for path, *_ in rows]):
+            self.warn(warning, warning)
         if gone or rows:
             with database.transaction():
                 for path in gone:
@@ -163,7 +173,7 @@ class Scanner:
             self._display.warn(text)
         self._warnings[topic] = text
 
-    def _read(self, path: bytes, file: _Listed) -> tuple[object, ...]:
+    def _read(self, path: bytes, file: _Listed) -> tuple[bytes, *tuple[object, ...]]:
         """Its row in the table."""
         del self._changing[path]
         photo = self.read(path)
@@ -176,7 +186,9 @@ class Scanner:
             places = by_listed_classes(tree, self.listed_classes)
             hint = "If privacy.classes lacks their class, they wait until the server lists it."
         else:
-            places = by_top_folders(tree, self._settings.layout)
+            if self._settings.reader > 1:
+                set_masks_aside(tree)
+            places = by_top_folders(tree, self._settings)
             hint = "If their folder is a class, set data.layout=folders."
         listed = {}
         unlabelled = []
@@ -199,4 +211,17 @@ class Scanner:
         self.warn(
             "labels", names and f"These photos wait until they are in a class's folder: {names}. {hint}"
         )
+        if not self.listed_classes:
+            self._check_classes(listed)
         return listed
+
+    def _check_classes(self, listed: dict[bytes, _Listed]) -> None:
+        """A service cannot stop to ask, so new photos wait while the level of the classes is in doubt."""
+        settings, labels = self._settings, [file.label for file in listed.values()]
+        doubt = None
+        if settings.reader > 1 and settings.layout != "folders" and not settings.class_level:
+            doubt = doubt_of_level(image_files(list(map(self.path_of, listed)), labels), self._root)
+        self._is_level_in_doubt = bool(doubt)
+        hint = "New photos wait until you restart with --set data.class_level=1 for the outer, or 2 or more."
+        self.warn("level", f"{doubt} {hint}" if doubt else "")
+        self.warn("flips", "".join(flip_warnings(mirror_names(set(labels)))) if settings.flip else "")

@@ -10,7 +10,7 @@ import numpy as np
 from drod._utils.errors import DrodError
 from drod._utils.files import replacing
 from drod.data import Scenario
-from drod.data.dataset import SIGNATURE, Images, Keys, Mask, Seen
+from drod.data.dataset import FIRST_SIGNATURE_BYTES, SIGNATURE, Images, Keys, Mask, Seen, as_signatures
 from drod.data.digests import as_keys, digests
 from drod.data.mapped import in_chunks
 from drod.data.scenario import HeldOut
@@ -22,7 +22,7 @@ LABELS_FILE = Path("checkpoint", "held_out.safetensors")
 HELD_OUT_FORMAT = 1
 SEEN_FILE = Path("checkpoint", "seen.safetensors")
 """The signatures of the images that were trained on and scored. Version 0.1.0 did not write it."""
-SEEN_FORMAT = 1
+SEEN_FORMAT = 2
 
 _HINT = "Delete the run's report.html, and repeat its command to write it again."
 
@@ -76,8 +76,9 @@ def _write_seen(folder: Path, seen: Seen) -> None:
 def read_seen(folder: Path) -> Seen | None:
     if not (folder / SEEN_FILE).is_file():
         return None
-    words = read_arrays(folder / SEEN_FILE, SEEN_FORMAT, _HINT)[1]
-    return Seen(*(words[name].view(SIGNATURE) for name in Seen._fields))
+    header, words = read_arrays(folder / SEEN_FILE, (1, SEEN_FORMAT), _HINT)
+    size = FIRST_SIGNATURE_BYTES if header["format"] == 1 else SIGNATURE.itemsize
+    return Seen(*(as_signatures(words[name].view(f"V{size}").tolist()) for name in Seen._fields))
 
 
 def has_held_out(folder: Path) -> bool:

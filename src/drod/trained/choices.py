@@ -12,7 +12,7 @@ from drod.trained.pretrained import FINE_TUNING
 def choose_settings(
     config: Config | None, overrides: Mapping[str, object], display: Display, has_data: bool
 ) -> dict[str, object]:
-    """With a `config` nothing is chosen, since its defaults are part of an experiment."""
+    """With a `config` the learner chooses nothing, since its defaults are part of an experiment."""
     if config is not None:
         return {}
     start: dict[str, object] = {"method.recipe": "plus", "model.calibrate": True}

@@ -482,7 +482,7 @@ def test_a_stored_service_goes_on(tmp_path, monkeypatch, no_report):
     monkeypatch.chdir(tmp_path)
     shutil.unpack_archive(Path(__file__).parents[1] / "samples" / "service.zip")
     settings = {"model.encoders": ["encoder.onnx"], "data.image_size": 8, "fleet.roster": {"hall": 0}}
-    with closing(WatchedFleet(tmp_path, settings, "frozen")) as made:
+    with closing(WatchedFleet(tmp_path, settings | {"data.resize": "crop"}, "frozen")) as made:
         shutil.copytree("client", made.folders["hall"], dirs_exist_ok=True)
         shutil.copy("watch.json", made.server.path)
         status = fleet.status(made.server.path)

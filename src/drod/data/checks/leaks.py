@@ -9,6 +9,7 @@ from drod.data import cache
 from drod.data.checks.copies import SEARCH_VERSION, Copies, components, find_copies
 from drod.data.checks.source import Decoded
 from drod.data.dataset import SIGNATURE, THUMBNAIL_SIDE, Integers, Keys, Mask, Records
+from drod.data.names import text_keys
 
 MANY = 0.05
 """From this share of the images on, near-copies are worth a warning even where they do no harm."""
@@ -31,19 +32,19 @@ class Messages(NamedTuple):
         (self.warnings if is_warning else self.notes).append(text)
 
 
-def copies_in(decoded: Decoded) -> Copies:
+def copies_in(decoded: Decoded, reader: int) -> Copies:
     # Different images of a few pixels are often alike.
     is_large = np.minimum(decoded.field("width"), decoded.field("height")) >= THUMBNAIL_SIDE
-    keys, labels = decoded.field("key"), decoded.labels
+    keys, labels, classes = decoded.field("key"), decoded.labels, decoded.catalog.classes
 
     def search() -> Records:
-        found = find_copies(keys, decoded.thumbnails, labels, is_large)
+        found = find_copies(keys, decoded.thumbnails, labels, classes, is_large, reader)
         records = np.empty(len(keys), _COPIES)
         records["clusters"], records["pictures"], records["signatures"] = found
         return records
 
     # The keys stand for the pixels, and so for the thumbnails.
-    inputs = (np.array(SEARCH_VERSION), keys, labels, is_large)
+    inputs = (np.array([SEARCH_VERSION, reader]), keys, labels, text_keys(classes), is_large)
     records = (
         cache.remembered(inputs, len(keys), _COPIES, search) if len(keys) >= _FEWEST_CACHED else search()
     )

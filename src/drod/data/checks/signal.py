@@ -1,7 +1,7 @@
 """Whether cropping, flipping or the scale of deep images would destroy what tells the classes apart."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -48,12 +48,15 @@ def signal_warnings(decoded: Decoded, settings: DataSettings, known_classes: Seq
             f"Many images are wide or tall, and cropping to the centre drops {lost:.0%} of each. If the "
             "subject can be near the edge, set data.resize to stretch or pad."
         )
-    if settings.flip and (pairs := mirror_classes(decoded, known_classes)):
-        warnings.append(
-            f"These classes look like mirror images of each other, which random flips mix up: "
-            f"{listing(' and '.join(pair) for pair in pairs)}. Set data.flip=false."
-        )
-    return warnings
+    return warnings + flip_warnings(mirror_classes(decoded, known_classes) if settings.flip else [])
+
+
+def flip_warnings(pairs: Sequence[tuple[str, str]]) -> list[str]:
+    warning = (
+        f"These classes look like mirror images of each other, which random flips mix up: "
+        f"{listing(' and '.join(pair) for pair in pairs)}. Set data.flip=false."
+    )
+    return [warning] * bool(pairs)
 
 
 def lost_to_cropping(decoded: Decoded) -> float:
@@ -117,7 +120,12 @@ def _written(levels: Range) -> str:
 def mirror_classes(decoded: Decoded, known_classes: Sequence[str] = ()) -> list[tuple[str, str]]:
     """Pairs of classes that a left-right flip turns into each other, going by their names or their images."""
     classes = decoded.catalog.classes
-    by_words = {tuple(words(name)): name for name in (*known_classes, *classes)}
+    by_images = [(classes[one], classes[other]) for one, other in _mirrored_images(decoded)]
+    return _in_order([*mirror_names([*known_classes, *classes]), *by_images])
+
+
+def mirror_names(classes: Iterable[str]) -> list[tuple[str, str]]:
+    by_words = {tuple(words(name)): name for name in classes}
     pairs = {
         (name, by_words[mirrored])
         for own, name in by_words.items()
@@ -128,7 +136,10 @@ def mirror_classes(decoded: Decoded, known_classes: Sequence[str] = ()) -> list[
     }
     if {"b", "d", "p", "q"} <= set(by_words.values()):
         pairs |= {("b", "d"), ("p", "q")}
-    pairs |= {(classes[one], classes[other]) for one, other in _mirrored_images(decoded)}
+    return _in_order(pairs)
+
+
+def _in_order(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return sorted({(min(pair), max(pair)) for pair in pairs})
 
 

@@ -1,6 +1,7 @@
 """Names of folders that are not names of classes."""
 
 import re
+from collections.abc import Collection
 
 from drod.data.names import ROLES, letters, role_in_any_spelling, words
 
@@ -25,7 +26,7 @@ _BATCH = re.compile(
 _VARIANT = re.compile(
     r"day|night|front|back|side|top|new|old|extra|more|other|misc|full|small|large|crop(s|ped)?|aug\w*|output"
     r"|resized|rgb|depth|gr[ae]y|colou?r|jan\w*ry|feb\w*ry|march|april|may|june|july|august|(sept|nov|dec)ember|october"
-    r"|(in|out)doors?|google|bing|flickr|web|[0-9]+x|(person|subject|patient|participant|user)[0-9]+"
+    rf"|(in|out)doors?|google|bing|flickr|web|[0-9]+x|({SUBJECTS}|user)[0-9]+"
 )
 
 
@@ -67,6 +68,12 @@ def may_be_finer_class(name: str) -> bool:
     is_words = re.fullmatch(r"[\d\W_]*[^\W\d_]\D*", name)
     is_part = is_batch(name) or is_variant(name) or is_generic(name) or is_unlabelled(name)
     return bool(is_words) and not is_part and not re.match(rf"({SUBJECTS})([\W_]|$)", name, re.I)
+
+
+def are_ids(names: Collection[str]) -> bool:
+    """Such as `P01` and `P02`, but not `class 1` and `class 2`, plain numbers or WordNet's long ones."""
+    stems = {re.sub("[0-9]{1,5}$", "#", letters(name)) for name in names}
+    return len(stems) == 1 and bool(re.fullmatch(r"(?!c#|class|label|grade|type|level|stage)\D+#", *stems))
 
 
 def subject_in(path: str) -> str:

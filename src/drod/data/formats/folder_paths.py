@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple
 
 from drod.data.file_tree import Folder, is_for_thumbnails
 from drod.data.formats.folder_names import is_batch, is_generic, is_unlabelled
-from drod.data.names import ROLES, from_file_name, known_spellings
+from drod.data.formats.levels import lineage
+from drod.data.names import ROLES, folder_path, known_spellings
+from drod.settings.data import DataSettings
 
 
 class Place(NamedTuple):
@@ -24,37 +26,36 @@ def by_listed_classes(tree: Folder, classes: Sequence[str]) -> dict[Folder, Plac
     """Each folder's place, by the first of `classes` on its path. None if there is no such class."""
     places: dict[Folder, Place | None] = {}
     for folder in tree.walk():
-        names = _names(folder, tree)
+        names = folder_path(folder.path, tree.path)
         spelled = known_spellings(names, classes)
         depth = next((depth for depth, name in enumerate(names) if spelled[name] in classes), None)
         places[folder] = None if depth is None else _place(names, depth, spelled[names[depth]])
     return places
 
 
-def by_top_folders(tree: Folder, layout: str) -> dict[Folder, Place | None]:
+def by_top_folders(tree: Folder, settings: DataSettings) -> dict[Folder, Place | None]:
     """Each folder's place in `CLASS/…` or `SPLIT/CLASS/…`. None if the folder is in no class.
 
     Folders of thumbnails are left out.
     """
     places: dict[Folder, Place | None] = dict.fromkeys(tree.walk())
-    splits = [top for top in tree.subfolders if _is_split(top)]
+    splits = [top for top in tree.subfolders if top.is_split()]
     has_test_split = any(ROLES[split.path.name.casefold()] != "train" for split in splits)
     classes = [top for top in tree.subfolders if top not in splits]
     classes += [folder for split in splits for folder in split.subfolders]
     for folder in classes:
-        names = _names(folder, tree)
-        if layout == "folders" or _may_be_class(names[-1]):
+        names = folder_path(folder.path, tree.path)
+        if settings.layout == "folders" or _may_be_class(names[-1]):
             place = _place(names, len(names) - 1, names[-1])
-            places |= dict.fromkeys(folder.walk(), place if has_test_split else place._replace(split=""))
+            place = place if has_test_split else place._replace(split="")
+            for inner in folder.walk():
+                path = lineage(folder_path(inner.path, tree.path), place.label)
+                places[inner] = place._replace(label=path[: settings.class_level or 1][-1])
     for folder in tree.walk():
         if folder is not tree and is_for_thumbnails(folder, may_be_class=folder in classes):
             for inside in folder.walk():
                 places.pop(inside, None)
     return places
-
-
-def _names(folder: Folder, tree: Folder) -> list[str]:
-    return [from_file_name(name) for name in folder.path.relative_to(tree.path).parts]
 
 
 def _place(names: Sequence[str], depth: int, label: str) -> Place:
@@ -65,11 +66,6 @@ def _place(names: Sequence[str], depth: int, label: str) -> Place:
     if roles & {"test", "val"}:
         return Place(label, "test", site)
     return Place(label, "train" if "train" in roles else "", site)
-
-
-def _is_split(folder: Folder) -> bool:
-    """Without folders inside it, `train` is a class."""
-    return folder.path.name.casefold() in ROLES and bool(folder.subfolders)
 
 
 def _may_be_class(name: str) -> bool:

@@ -56,14 +56,7 @@ def read(tree: Folder, settings: DataSettings) -> FolderLabels | None:
 
 def datasets_inside(tree: Folder) -> list[Path]:
     """The folders below `tree` that have split folders of their own."""
-    with_splits = (
-        folder
-        for folder in tree.walk()
-        if sum(
-            child.path.name.casefold() in ROLES and bool(child.with_images()) for child in folder.subfolders
-        )
-        > 1
-    )
+    with_splits = (folder for folder in tree.walk() if sum(map(Folder.is_split, folder.subfolders)) > 1)
     most = _NEARLY_ALL * len(tree.all_images())  # such a folder is found anyway
     return [folder.path for folder in with_splits if len(folder.all_images()) < most]
 
@@ -117,7 +110,14 @@ def _with_sites(parts: dict[Role, Part], notes: list[str], is_chosen: bool) -> F
         "If they are the classes, set data.layout=folders. "
         "To hold sites out whole, set data.group_column=client."
     )
-    if is_chosen or len(classes) > len(sites) or all(map(folder_names.is_batch, sites)):
+    if is_chosen or all(map(folder_names.is_batch, sites)):
+        return FolderLabels(parts, SITES, [], [*notes, text], [])
+    if folder_names.are_ids(classes):
+        fault = f"The folders {listing(classes)} recur under {listing(sites)}. Either could be the classes."
+        return FolderLabels(
+            parts, SITES, [], notes, [], doubt=DoubtError(fault, [{"class_level": 1}, {"layout": "sites"}])
+        )
+    if len(classes) > len(sites) and not all(map(str.isdecimal, classes)):
         return FolderLabels(parts, SITES, [], [*notes, text], [])
     doubt = f"{text} If the classes are {listing(classes)}, data.layout=sites silences this."
     return FolderLabels(parts, SITES, [], notes, [doubt])
@@ -198,7 +198,7 @@ def _split_folders(root: Folder) -> dict[Role, Folder]:
     named = [(role, child) for child in children if (role := role_in(child.path.name))]
     class_counts = {child.path.name: len(_unwrapped(child).with_images()) for _, child in named}
     # Classes can be called train or test tube. A split has class folders of its own, and few siblings.
-    plainly_named = [name for name, count in class_counts.items() if count and name.casefold() in ROLES]
+    plainly_named = [child for _, child in named if child.is_split() and class_counts[child.path.name]]
     if len(plainly_named) < 2 and max(class_counts.values(), default=0) <= len(children) - len(named):
         return {}
     splits: dict[Role, Folder] = {}

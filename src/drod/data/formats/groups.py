@@ -73,7 +73,7 @@ def with_groups(catalog: Catalog, settings: DataSettings) -> Catalog:
             for file, label in zip(part.files, part.labels, strict=True)
         ]
         candidates.append(
-            _Grouping("the ids in the paths", subjects_in([file for file, _ in paths], catalog.root), True)
+            _Grouping("the ids in the paths", _subjects_in([file for file, _ in paths], catalog.root), True)
         )
     candidates = [found for found in candidates if _says_more(found, catalog)]
     # Of a patient and a lesion, the coarser keeps both together.
@@ -89,14 +89,21 @@ def with_groups(catalog: Catalog, settings: DataSettings) -> Catalog:
     return _by_inner_folders(catalog, train, settings) if train.has_a_file_each else catalog
 
 
-def subjects_in(files: Sequence[Path], root: Path) -> list[str]:
+def _subjects_in(files: Sequence[Path], root: Path) -> list[str]:
     """Each file's id, such as `patient 12`, if most paths have one and the ids recur. Else blanks."""
     names = [subject_in(shown(file, root)) for file in files]
     named = list(filter(None, names))
     return names if 2 * len(named) > len(names) and len(set(named)) < len(named) else [""] * len(names)
 
 
-def folder_groups(paths: Sequence[Lineage]) -> list[str]:
+def groups_by_paths(files: Sequence[Path], labels: Sequence[str]) -> list[str]:
+    """Each file's group, or a blank, for paths that start inside a folder of class folders."""
+    subjects = _subjects_in(files, Path())
+    # One person's camera makes a client, whose photos must not all be on one side.
+    return subjects if len(set(subjects) - {""}) > 1 else _folder_groups(lineages(files, labels, Path()))
+
+
+def _folder_groups(paths: Sequence[Lineage]) -> list[str]:
     """Each image's inner folder, at the first level at which its class has enough of them. Else a blank.
 
     The class is no part of the name, so that a patient's folders in two classes stay together.
@@ -161,7 +168,7 @@ def _by_inner_folders(catalog: Catalog, train: Part, settings: DataSettings) -> 
     note = f"The inner folders, such as {listing(inner[:3])}, are read as parts of their classes."
     if not catalog.has_columns:
         note += " If they are the classes, data.class_level names their level."
-    names = folder_groups(paths)
+    names = _folder_groups(paths)
     if not catalog.test and (
         few := {path[0] for path, name in zip(paths, names, strict=True) if len(path) > 1 and not name}
     ):

@@ -71,7 +71,7 @@ def watching_app(
             f"{root} is not a folder. Under --watch, --data has a folder of photos for each class."
         )
     learner = learner_for(settings)
-    scanner = Scanner(settings.data, root, display, clock)
+    scanner = Scanner(data_as_used(settings), root, display, clock)
     with (
         learner.open_client(folder, settings, _WarningsOnly(display)) as client,
         closing(Watcher(folder, client, learner.KEEPS_SUMS, scanner, display)) as watcher,

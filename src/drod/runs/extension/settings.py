@@ -11,11 +11,12 @@ from drod.data.catalog import Catalog
 from drod.data.formats import open_source, settled_by, stored
 from drod.data.formats.folders import CLASS_FOLDERS, SITES
 from drod.data.names import folded
+from drod.data.safeguards import safeguards
 from drod.results.schema import read_results
 from drod.settings import Settings, load_settings
 from drod.settings.data import READER_KEY
 from drod.settings.keys import differences, flatten
-from drod.settings.learners import HEAD_KEYS
+from drod.settings.learners import HEAD_KEYS, data_as_used
 from drod.settings.privacy import PrivacySettings
 
 NOT_INHERITED: dict[str, Any] = {"data.tasks": 1, "data.class_order": "shuffled"}
@@ -58,6 +59,13 @@ def extension_settings(run: Path, source: str, overrides: Mapping[str, Any], dis
     settled = settled_by(results.classes, settings.data, display)
     settings = load_settings(settings, {"data": settled})
     data = settings.data
+    if "data.flip" not in given and data_as_used(settings).flip:
+        with suppress(DrodError):  # loading names the fault
+            if "data.flip" in safeguards(data, display, results.classes):
+                display.note(
+                    "Flips are turned off, since they would mix up classes. data.flip=true keeps them."
+                )
+                settings = load_settings(settings, {"data.flip": False})
     train = stored.read(source).train if stored.is_stored(source) else None
     if train and train.clients and "data.partition" not in given and finished.data.scenario != "domain":
         settings = load_settings(settings, {"data.partition": "natural"})
