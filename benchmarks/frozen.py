@@ -18,10 +18,11 @@ import numpy as np
 
 import drod
 from benchmarks.resident import resident_peak
+from drod._utils.onnx_session import INPUT, open_session
 from drod.cli.terminal import print_line, print_table
 from drod.data import load_dataset, make_scenario
 from drod.frozen import encoders as encoder_files
-from drod.frozen.features import INPUT, as_input, open_session, read_encoder
+from drod.frozen.features import as_input, read_encoder
 
 FLEET = {"fleet.clients": [3, 3, 4], "runtime.cores": 1}
 

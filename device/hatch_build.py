@@ -16,10 +16,9 @@ class DeviceMetadata(MetadataHookInterface):
             metadata[key] = project[key]
 
         extras = project["optional-dependencies"]
+        left_out = [project["name"], *self.config["left-out"]]
         included = chain(project["dependencies"], *(extras[name] for name in self.config["included-extras"]))
-        metadata["dependencies"] = [
-            line for line in included if Requirement(line).name not in self.config["left-out"]
-        ]
+        metadata["dependencies"] = [line for line in included if Requirement(line).name not in left_out]
         by_name = {Requirement(line).name: line for line in chain(project["dependencies"], *extras.values())}
         metadata["optional-dependencies"] = {
             extra: [by_name[name] for name in names] for extra, names in self.config["optional"].items()

@@ -4,15 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tiny
 from hatchling.metadata.core import ProjectMetadata
 from hatchling.plugin.manager import PluginManager
 
+import drod
 from drod._utils.extras import MODULES
 from drod.cli import NOT_ON_DEVICES
 
 ROOT = Path(__file__).parents[1]
-ABSENT = (*NOT_ON_DEVICES, "pyarrow", "onnx", "onnxscript", "prometheus_client", "timm")
+ABSENT = (*NOT_ON_DEVICES, "pyarrow", "onnx", "onnxscript", "timm")
 
 
 def project(folder):
@@ -40,7 +43,7 @@ def test_the_device_has_the_projects_own_version_and_requirements_less_the_heavy
     assert (device.name, device.version) == (full.name, full.version)
     assert device.core.scripts == {"drod": "drod.cli:main"}
     extras = full.core.optional_dependencies_complex
-    wanted = by_name(full.core.dependencies_complex | extras["flower"] | extras["onnx"])
+    wanted = by_name(full.core.dependencies_complex | extras["flower"] | extras["onnx"] | extras["serve"])
     assert by_name(device.core.dependencies_complex) == {
         name: requirement for name, requirement in wanted.items() if name not in ABSENT
     }
@@ -56,7 +59,11 @@ def test_every_extra_that_an_error_can_name_exists():
 
 def test_every_module_of_a_frozen_client_imports_without_the_heavy_packages():
     source = ROOT / "src"
-    paths = [*source.glob("drod/data/**/*.py"), *source.glob("drod/fleet/client_app/**/*.py")]
+    paths = [
+        *source.glob("drod/data/**/*.py"),
+        *source.glob("drod/fleet/client_app/**/*.py"),
+        *source.glob("drod/serving/*.py"),
+    ]
     names = {".".join(path.relative_to(source).with_suffix("").parts) for path in paths}
     names |= {
         "drod.cli",
@@ -67,6 +74,14 @@ def test_every_module_of_a_frozen_client_imports_without_the_heavy_packages():
     }
     imported = on_a_device(f"import {', '.join(name.removesuffix('.__init__') for name in names)}")
     assert imported.returncode == 0, imported.stderr
+
+
+def test_a_trained_networks_export_answers_without_the_heavy_packages(patterns, tmp_path, no_report):
+    tiny.run(patterns, tmp_path / "run", {"data.tasks": 1, "train.rounds": 1})
+    exported = drod.export(tmp_path / "run", tier=2, out=tmp_path / "m.onnx").path
+    program = "import drod, numpy; print(drod.Predictor(sys.argv[1])(numpy.ones((8, 8, 3))).probability)"
+    expected = drod.Predictor(tmp_path / "run", tier=2)(np.ones((8, 8, 3))).probability
+    assert float(on_a_device(program, exported).stdout) == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from .api import (
 )
 from .data.in_memory import store_data as store_data
 from .data.inspection import Inspection as Inspection
+from .deploy.predictor import Predictor as Predictor
 from .deploy.return_types import (
     Candidate as Candidate,
     Evaluation as Evaluation,

@@ -118,7 +118,7 @@ def json_fields(value, path=""):
 def json_outputs(folder):
     """What the commands print, and what they store."""
     run, plugins = folder / "json", f"plugins=[{json.dumps(str(PLUGINS / 'server_momentum.py'))}]"
-    tiny_run(run, {"plugins": [PLUGINS / "server_momentum.py"]})
+    tiny_run(run, {"plugins": [PLUGINS / "server_momentum.py"], "method.server": "fedavgm"})
     Image.new("RGB", (8, 8)).save(folder / "black.png")
     more = write_images(folder / "more.npz", "de")
     command("extend", run, "--data", more, "--out", folder / "extended", "--set", plugins)

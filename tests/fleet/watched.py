@@ -93,11 +93,11 @@ class WatchedFleet(MemoryFleet):
             Image.fromarray(image).save(files[-1])
         return files
 
-    def switch_on(self, name, overrides=None):
+    def switch_on(self, name, overrides=None, publish=None):
         self._stop(name)
         folder, self.notes[name] = ClientFolder.find(self.folders[name]), tiny.Notes()
         settings = folder.settings({"data.source": self.photos_of(name)} | (overrides or {}))
-        app = watching_app(folder.path, settings, self.notes[name], self.now)
+        app = watching_app(folder.path, settings, self.notes[name], self.now, publish)
         self.clients[name] = self._stacks[name].enter_context(app)
         self.reconnect(name)
 

@@ -12,10 +12,11 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 import drod
+from drod._utils.onnx_session import open_session
 from drod.data.digests import digests
 from drod.frozen import from_timm
 from drod.frozen.encoders import cache_folder, prepare, prepare_all
-from drod.frozen.features import STEPS, Extractor, encoder_file, keep_encoder, open_session
+from drod.frozen.features import STEPS, Extractor, encoder_file, keep_encoder
 
 QUIET = drod.Display()
 FLATTEN = helper.make_node("Flatten", ["x"], ["y"])

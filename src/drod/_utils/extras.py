@@ -11,6 +11,7 @@ MODULES = {
     "parquet": ("pyarrow",),
     "privacy": ("opendp",),
     "ray": ("ray",),
+    "serve": ("fastapi", "onnxruntime", "prometheus_client", "uvicorn"),
     "tensorboard": ("tensorboard",),
     "timm": ("timm", "onnxscript"),
 }

@@ -6,21 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from drod._utils.onnx_session import FEATURES, OUTPUT
 from drod.answers.likeness import FAR, MEAN_STEPS, TINY
 from drod.answers.rule import UNKNOWN_SCALE, Rule, bend_factor
 
 SCORES = "scores"
-FEATURES = "features"
-OUTPUT = "logits"
 
 # A likeness within 1 / _STEEP of the limit counts in part, which float32 cannot tell from the limit anyway.
 _STEEP = 1e9
 
 
-def append_rule(model: ModelProto, rule: Rule, keep_features: bool = False) -> None:
+def append_rule(model: ModelProto, rule: Rule) -> None:
     """Give `model` the output `logits` of `Rule.output`, in place of its outputs `scores` and `features`.
 
-    The model's opset must be 18 or newer. With `keep_features`, those stay as a second output.
+    The model's opset must be 18 or newer.
     """
     graph = model.graph
     fitted = rule.calibration
@@ -56,6 +55,5 @@ def append_rule(model: ModelProto, rule: Rule, keep_features: bool = False) -> N
 
     outputs = {output.name: output for output in graph.output}
     logits_info = helper.make_value_info(OUTPUT, outputs[SCORES].type)
-    kept = [helper.make_value_info(FEATURES, outputs[FEATURES].type)] if keep_features else []
     del graph.output[:]
-    graph.output.extend([logits_info, *kept])
+    graph.output.append(logits_info)

@@ -8,7 +8,7 @@ import click
 import typer
 
 from drod._utils.errors import DrodError, printable
-from drod.cli import data, edits, fleet, models, studies, training
+from drod.cli import data, edits, fleet, models, serving, studies, training
 from drod.cli.options import PlainCommand
 
 USER_ERROR = DrodError.exit_status
@@ -28,6 +28,7 @@ for command in (
     models.evaluate,
     models.predict,
     models.export,
+    serving.serve,
     studies.sweep,
     studies.report,
 ):
@@ -80,7 +81,8 @@ def main() -> None:
             raise
         print(
             f"Error: This needs {package}, which drod's install for devices leaves out. That install has "
-            "inspect, and for frozen encoders fleet client, forget, predict and evaluate.\n"
+            "inspect; predict, evaluate and serve for ONNX files and frozen encoders; and for frozen "
+            "encoders fleet client and forget.\n"
             "For all else, run pip install '.[flower,onnx]' in drod's folder.",
             file=sys.stderr,
         )

@@ -162,6 +162,10 @@ def client(
             "--watch", help="Stay up, bring the photos that appear in --data, and keep model.onnx current."
         ),
     ] = False,
+    publish: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="With --watch: copy each model to DIR, for other users to read."),
+    ] = None,
     assignments: SetOption = None,
 ) -> None:
     """Take part in a fleet's run, until it ends. FOLDER then holds this client's final model."""
@@ -169,9 +173,12 @@ def client(
 
     overrides = parse_set(assignments)
     with resumable("where it is" if watch else "the last whole round") as terminal:
-        (fleet.watch_client if watch else fleet.client)(
-            folder, data=data, overrides=overrides, display=terminal
-        )
+        if watch:
+            fleet.watch_client(folder, data=data, publish=publish, overrides=overrides, display=terminal)
+        elif publish:
+            raise DrodError("--publish needs --watch. After a single run, use drod export on FOLDER.")
+        else:
+            fleet.client(folder, data=data, overrides=overrides, display=terminal)
 
 
 @app.command(cls=PlainCommand)

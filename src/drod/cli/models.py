@@ -11,6 +11,10 @@ import drod
 from drod.cli.options import JsonOption, RunArgument
 from drod.cli.terminal import Terminal
 
+ModelArgument = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", help="A run's folder, a client's folder or an exported ONNX file."),
+]
 TierOption = Annotated[int, typer.Option(metavar="N", help="The tier to use. 0 is the largest.")]
 LabelledOption = Annotated[
     str | None,
@@ -26,7 +30,7 @@ PluginOption = Annotated[
 
 
 def predict(
-    run: RunArgument,
+    run: ModelArgument,
     images: Annotated[
         list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")
     ],
@@ -45,7 +49,7 @@ def predict(
 
 
 def evaluate(
-    run: RunArgument,
+    run: ModelArgument,
     data: LabelledOption = None,
     label_column: LabelColumnOption = "",
     plugins: PluginOption = None,

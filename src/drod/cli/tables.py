@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
-from drod._utils.errors import printable
+from drod._utils.errors import listing, printable
 from drod.cli.terminal import print_line, print_table
 from drod.deploy.return_types import Evaluation, Export, Prediction
 from drod.results.labels import compared_images
@@ -156,6 +156,8 @@ def print_export(export: Export) -> None:
             f"Accuracy per image: {export.accuracy:.1f}%, against the original's "
             f"{export.original_accuracy:.1f}% ({export.accuracy - export.original_accuracy:+z.1f})."
         )
+    order = listing(f"{index} {name}" for index, name in enumerate(export.classes))
+    print_line(f"The logits are in this order of classes: {order}. The file's metadata lists them.")
 
 
 def _off_target(cost: int | None, target: int | None) -> str:

@@ -106,7 +106,7 @@ def scan(root: Path, skips_thumbnails: bool = True) -> Folder:
                 raise DrodError(
                     f"{root} has over {MAX_ENTRIES:,} files, which is the limit. Use a part of it."
                 )
-            if entry.name.startswith(".") or entry.name.casefold() in _SYSTEM_NAMES:
+            if is_hidden(entry.name):
                 continue
             child = path / entry.name
             if not entry.is_dir():
@@ -124,6 +124,10 @@ def scan(root: Path, skips_thumbnails: bool = True) -> Folder:
         return visit(root, ())
     except OSError as error:
         raise DrodError(f"Cannot read {error.filename}: {error.strerror}. Repair or remove it.") from error
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.casefold() in _SYSTEM_NAMES
 
 
 def _is_output(names: set[str]) -> bool:

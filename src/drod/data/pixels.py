@@ -67,6 +67,11 @@ def decode_without_thumbnail(
     return square, (key, *image.size, *found, _BLANK), thumbnails.reduce(image, content)
 
 
+def square_of(picture: Picture, size: int, resize: str, intensity_range: Range = ()) -> NDArray[np.uint8]:
+    """As `decode`, without the record."""
+    return np.asarray(_square(upright_rgb(picture, intensity_range).image, size, resize))
+
+
 def upright_rgb(picture: Picture, intensity_range: Range = ()) -> Upright:
     if isinstance(picture, np.ndarray):
         return _as_rgb(Image.fromarray(picture), intensity_range)
@@ -100,6 +105,12 @@ def picture_size(picture: Picture) -> tuple[int, int]:
     with suppress(Exception), open_image(picture) as image:
         return image.size
     return 0, 0
+
+
+def suffix_of(content: bytes) -> str:
+    """For a file that holds this image."""
+    with open_image(Encoded("", content)) as image:
+        return {"JPEG2000": ".jp2"}.get(str(image.format), f".{image.format}".lower())
 
 
 def looks_like_an_image(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Scores every tier of a finished run, overall and by class."""
+"""Scores every tier of a model, overall and by class."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,24 +8,25 @@ import numpy as np
 from drod._utils.display import Display
 from drod.answers.rule import Answers
 from drod.data.dataset import Integers, Mask
+from drod.deploy.opening import OpenedModel
 from drod.deploy.return_types import Evaluation, TierEvaluation
 from drod.deploy.samples import labelled_sample
-from drod.learners import open_model
 from drod.results.metrics import wilson_interval
 from drod.runs.model import chunks
 
 
 def evaluate_run(run: Path, source: str | None, label_column: str, display: Display) -> Evaluation:
-    trained = open_model(run)
+    opened = OpenedModel(run)
+    trained = opened.description
     sample = labelled_sample(run, trained, source, label_column, display)
     assert sample.labels is not None
     images = np.bincount(sample.labels, minlength=len(trained.classes))
     tiers = []
     with display.progress("Scoring tier", trained.tiers) as advance:
         for tier in range(trained.tiers):
-            model = trained.tier(tier)
-            batches = (model.rule.answers(model.outputs(some)) for some in chunks(sample.images, sample.rows))
-            tiers.append(evaluate_answers(batches, sample.labels, len(images), model.rule.checks))
+            model = opened.tier(tier)
+            batches = (model.answers(some)[0] for some in chunks(sample.images, sample.rows))
+            tiers.append(evaluate_answers(batches, sample.labels, len(images), model.checks))
             advance("")
     return Evaluation(
         trained.classes,

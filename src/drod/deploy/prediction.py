@@ -15,15 +15,15 @@ from drod.data.checks.signal import intensity_warnings
 from drod.data.checks.source import cannot_read, fault_warnings
 from drod.data.dataset import Fault
 from drod.data.decode import decode_all, is_readable
+from drod.deploy.opening import OpenedModel
 from drod.deploy.return_types import Candidate, Prediction
-from drod.learners import open_model
-from drod.runs.model import chunks, tier_of
+from drod.runs.model import chunks
 
 _LIKELIEST = 3
 
 
 def as_predictions(
-    answers: Answers, paths: Iterable[Path], classes: Sequence[str], is_checked: bool
+    answers: Answers, paths: Iterable[Path | None], classes: Sequence[str], is_checked: bool
 ) -> Iterator[Prediction]:
     """One for each of `answers`. It takes only as many of `paths`."""
     ranked = np.argsort(-answers.logits, axis=1, kind="stable")[:, :_LIKELIEST]
@@ -41,8 +41,9 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
 
     An unreadable file that `paths` itself names is an error, so that callers can pair the two lists.
     """
-    trained = open_model(run)
-    model = tier_of(trained, tier)
+    opened = OpenedModel(run)
+    trained = opened.description
+    model = opened.tier(tier)
     files = find_images(paths)
     predictions: list[Prediction] = []
     faults: list[tuple[str, Fault]] = []
@@ -61,8 +62,8 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
         rows = np.flatnonzero(is_readable(batch.records))
         readable = (own[row] for row in rows)
         for images in chunks(batch.images, rows):
-            answers = model.rule.answers(model.outputs(images, cache=False))
-            predictions += as_predictions(answers, readable, trained.classes, model.rule.checks)
+            answers, _ = model.answers(images, cache=False)
+            predictions += as_predictions(answers, readable, trained.classes, model.checks)
     if lost := [(name, fault) for name, fault in faults if name in named and fault > Fault.CUT_SHORT]:
         raise DrodError(cannot_read(lost))
     warnings = fault_warnings(faults, len(files), max_skipped=None) + discarded_warnings(files)
@@ -70,6 +71,6 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
         warnings += intensity_warnings(
             np.concatenate(ranges).__getitem__, trained.intensity_range, may_stop=False
         )
-    for warning in warnings + [UNCHECKED] * (not model.rule.checks):
+    for warning in warnings + [UNCHECKED] * (not model.checks):
         display.warn(warning)
     return predictions

@@ -12,7 +12,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Prediction:
-    path: Path
+    path: Path | None
+    """None for an image that was given in memory."""
     label: str
     """The likeliest class, even if the image is `unknown`."""
     probability: float
@@ -75,3 +76,5 @@ class Export:
     original_accuracy: float | None
     threshold: float | None = None
     """The file's own. None if no answer of the file is sure."""
+    classes: tuple[str, ...] = ()
+    """In the order of the file's logits."""

@@ -15,7 +15,7 @@ from drod.data.dataset import Images, Integers
 from drod.data.names import known_spellings
 from drod.runs import CONFIG_FILE
 from drod.runs.held_out import has_held_out, read_held_out, read_seen
-from drod.runs.model import Model
+from drod.runs.model import Description
 from drod.settings import load_settings
 from drod.settings.data import DataSettings
 
@@ -33,11 +33,11 @@ class Sample:
 
 
 def labelled_sample(
-    run: Path, trained: Model, source: str | None, label_column: str, display: Display
+    run: Path, trained: Description, source: str | None, label_column: str, display: Display
 ) -> Sample:
     if source is None:
         if not has_held_out(run):
-            raise DrodError(f"{run} has no held-out images in checkpoint/. Name labelled ones with --data.")
+            raise DrodError(f"{run} comes with no held-out images. Name labelled ones with --data.")
         images, labels, *_ = read_held_out(run)
         display.note(f"Scoring the run's {len(labels):,} held-out images.")
         return Sample(images, np.arange(len(labels)), labels)
@@ -69,7 +69,7 @@ def labelled_sample(
     return Sample(data.images, rows, indices[data.labels[rows]], unknown, trained_images, tuple(warnings))
 
 
-def _read(run: Path, trained: Model, source: str, label_column: str, display: Display) -> Labelled:
+def _read(run: Path, trained: Description, source: str, label_column: str, display: Display) -> Labelled:
     """Read `source` with the layout and the columns that the run was given, if it has them."""
     plain = DataSettings.model_validate(
         {
@@ -80,7 +80,7 @@ def _read(run: Path, trained: Model, source: str, label_column: str, display: Di
             "intensity_range": trained.intensity_range,
         }
     )
-    stored = _data_settings(run)
+    stored = data_settings(run)
     own = {"label_column": label_column or stored.label_column, "path_column": stored.path_column}
     own |= stored.model_dump(include={"layout", "class_level"})
     lenient = plain.model_copy(update={"max_skipped": stored.max_skipped})
@@ -92,7 +92,7 @@ def _read(run: Path, trained: Model, source: str, label_column: str, display: Di
     return load_labelled(lenient, display, trained.classes)
 
 
-def _data_settings(run: Path) -> DataSettings:
+def data_settings(run: Path) -> DataSettings:
     """The run's own, or the defaults for a model's file alone."""
     with suppress(DrodError):
         return load_settings(run / CONFIG_FILE).data
@@ -104,7 +104,7 @@ def _without_trained(
 ) -> tuple[Integers, int, list[str]]:
     """The `rows` to score, how many of them the run trained on, and a warning of those."""
     if not (seen := read_seen(run if run.is_dir() else run.parent)):
-        if data.is_test_split or as_path(source).resolve() != as_path(_data_settings(run).source).resolve():
+        if data.is_test_split or as_path(source).resolve() != as_path(data_settings(run).source).resolve():
             return rows, 0, []
         return (
             rows,

@@ -13,16 +13,17 @@ from drod._utils.errors import DrodError, listing
 from drod._utils.files import replacing
 from drod.answers.calibration import own_threshold
 from drod.answers.rule import UNCHECKED, Answers, read_output
+from drod.deploy.exported import EXPORT_FORMAT
 from drod.deploy.return_types import Export
 from drod.deploy.samples import Sample, labelled_sample, noise_sample
 from drod.learners import open_model
 from drod.results.metrics import percent
 from drod.results.scoring import probability_bins
 from drod.runs.held_out import has_held_out
+from drod.runs.metadata_file import write_metadata
 from drod.runs.model import Floats, Tier, chunks, input_batches, tier_of
 
 FORMATS = ("onnx", "pt2")
-EXPORT_FORMAT = 1
 
 _CALIBRATION_IMAGES = 256
 # Of the largest logit. Another order of float32 sums stays far below this, and any real fault far above.
@@ -69,6 +70,8 @@ def export_tier(
             rule = rule.with_calibration(threshold=own_threshold(rule.calibration, *bins))
             _set_metadata(partial, rule.metadata())
         size = partial.stat().st_size
+        if kind == "onnx":
+            write_metadata(out, _read_metadata(partial), partial.read_bytes())
 
     def accuracy(answers: Answers) -> float | None:
         if sample.labels is None:
@@ -84,6 +87,7 @@ def export_tier(
         accuracy=accuracy(exported),
         original_accuracy=accuracy(original),
         threshold=rule.calibration.threshold if rule.checks else None,
+        classes=trained.classes,
     )
     if (loss := (export.original_accuracy or 0) - (export.accuracy or 0)) > _NOTABLE_LOSS:
         display.warn(f"int8 costs this tier {loss:.1f} points of accuracy on {export.images:,} images.")
@@ -137,6 +141,12 @@ def _by_probability(answers: Answers, sample: Sample) -> np.ndarray:
     return probability_bins(
         answers.probabilities.max(axis=1)[known], (answers.labels == sample.labels)[known]
     )
+
+
+def _read_metadata(path: Path) -> dict[str, str]:
+    import onnx
+
+    return {entry.key: entry.value for entry in onnx.load_model_from_string(path.read_bytes()).metadata_props}
 
 
 def _set_metadata(path: Path, changes: Mapping[str, str]) -> None:

@@ -204,10 +204,14 @@ def watch_client(
     folder: Source,
     *,
     data: Source,
+    publish: Source | None = None,
     overrides: Mapping[str, Any] | None = None,
     display: Display | None = None,
 ) -> None:
-    """Until it is stopped, bring the photos that appear in `data`, and keep `folder/model.onnx` current."""
+    """Until it is stopped, bring the photos that appear in `data`, and keep `folder/model.onnx` current.
+
+    The folder `publish` gets a copy of each version, which all users of this machine can read.
+    """
     _require_flower()
     from drod.fleet.client_app.start import serve, watching_app
     from drod.fleet.folders.reading import ClientFolder
@@ -215,7 +219,8 @@ def watch_client(
     home = ClientFolder.find(as_path(folder))
     shown = display or Display()
     settings = home.settings({**(overrides or {}), "data.source": data})
-    serve(home, watching_app(home.path, settings, shown), shown)
+    published = None if publish is None else as_path(publish)
+    serve(home, watching_app(home.path, settings, shown, published=published), shown)
 
 
 def status(folder: Source) -> "Status":

@@ -12,18 +12,18 @@ from drod._utils.files import replacing
 from drod._utils.protobuf import parts
 from drod.exchange.messages import BadMessage
 from drod.privacy.fixed_point import Arrays
-
-ONNX_FILE = "model.onnx"
+from drod.runs.metadata_file import metadata_path
 
 _SHORTEST_COPY = 256
 _CHUNK_BYTES = 2**20
 _LITERAL = -1
 
 
-def make_patch(model: bytes, encoders: Sequence[Path]) -> Arrays:
+def make_patch(export: Path, encoders: Sequence[Path]) -> Arrays:
     """`pieces` [N, 3] has a source, an offset and a length. A source is one of `files`, or the `literal`."""
     import onnx
 
+    model = export.read_bytes()
     copies = []
     for source, path in enumerate(encoders):
         content = path.read_bytes()
@@ -50,6 +50,7 @@ def make_patch(model: bytes, encoders: Sequence[Path]) -> Arrays:
         "pieces": np.array(pieces, np.int64),
         "files": np.frombuffer(" ".join(path.name for path in encoders).encode(), np.uint8),
         "literal": np.frombuffer(zlib.compress(literal), np.uint8),
+        "metadata": np.frombuffer(metadata_path(export).read_bytes(), np.uint8),
         "sha256": np.frombuffer(hashlib.sha256(model).digest(), np.uint8),
     }
 
@@ -64,6 +65,16 @@ def apply_patch(patch: Arrays, encoders: Path, out: Path) -> None:
         if digest.digest() != patch["sha256"].tobytes():
             raise BadMessage("holds a model that does not have its own hash")
         partial.chmod(0o644)  # for the device's own programs, once the folder is opened to them
+        _replace_metadata(patch, out)
+
+
+def _replace_metadata(patch: Arrays, out: Path) -> None:
+    if "metadata" not in patch:  # of a version that drod 0.1 made
+        metadata_path(out).unlink(missing_ok=True)
+        return
+    with replacing(metadata_path(out)) as partial:
+        partial.write_bytes(patch["metadata"].tobytes())
+        partial.chmod(0o644)
 
 
 def _find(content: bytes, part: bytes, start: int) -> int:

@@ -15,14 +15,12 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.extras import require_extra
 from drod._utils.files import as_path, replacing, write_text
+from drod._utils.onnx_session import FEATURES, INPUT, open_session
 from drod.frozen import from_timm
 from drod.frozen.features import (
-    FEATURES,
-    INPUT,
     STEPS,
     Encoder,
     encoder_file,
-    open_session,
     read_encoder,
 )
 from drod.settings.model import LARGEST_SIZE, SMALLEST_SIZE, parse_encoder

@@ -9,20 +9,21 @@ import numpy as np
 from drod._utils.errors import DrodError
 from drod._utils.extras import require_extra
 from drod._utils.machine import usable_cores
+from drod._utils.onnx_session import INPUT, OUTPUT, open_session
 from drod.answers.rule import Outputs
 from drod.data.dataset import Images
 from drod.data.digests import digests
 from drod.frozen.features import (
-    INPUT,
     Extractor,
     encoder_file,
     encoders_for,
-    open_session,
     read_encoder,
 )
 from drod.frozen.model import FrozenModel, read_model
 from drod.privacy.fixed_point import Arrays
 from drod.runs.model import Floats, input_batches
+
+_FEWEST_TO_ROUND = 1024
 
 
 def open_model(path: Path) -> "FrozenTiers":
@@ -81,14 +82,19 @@ class _Tier:
     ) -> Callable[[Floats], Floats]:
         import onnx
 
-        from drod.answers.graph import OUTPUT, append_rule
+        from drod.answers.graph import append_rule
         from drod.frozen import graphs
+        from drod.runs.int8_weights import round_weights
+        from drod.runs.portable_onnx import make_portable
 
         model = self._model
         head = self._head
         used = encoders_for(model.encoders, head.width)
         parts = [onnx.load_model_from_string(read_encoder(model.folder, encoder)) for encoder in used]
         joined = graphs.with_head(parts, head.weights, head.bias, model.image_size)
+        if int8 is not None:
+            round_weights(joined, _FEWEST_TO_ROUND)
+        make_portable(joined)
         append_rule(joined, self.rule)
         own = {
             "encoders": json.dumps(
@@ -96,7 +102,7 @@ class _Tier:
             ),
         }
         onnx.helper.set_model_props(joined, metadata | own)
-        content = (joined if int8 is None else graphs.with_int8_weights(joined)).SerializeToString()
+        content = joined.SerializeToString()
         path.write_bytes(content)
         session = open_session(content, usable_cores())
         return lambda inputs: session.run([OUTPUT], {INPUT: inputs})[0]

@@ -1,7 +1,6 @@
 """Images to features through ONNX Runtime, with a cache on disk that finds them again by content."""
 
 import hashlib
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -18,14 +17,13 @@ from drod._utils.database import Database
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import make_folder, replacing, sync
+from drod._utils.onnx_session import FEATURES, INPUT, open_session
 from drod.data.dataset import Images, Integers
 from drod.data.digests import Digests
 from drod.data.mapped import release
 from drod.runs.model import as_input
 from drod.settings import Settings
 
-INPUT = "images"
-FEATURES = "features"
 STEPS = 2**14
 """Features are whole multiples of 1 / STEPS, so that their sums in float64 are exact in any order."""
 
@@ -91,19 +89,6 @@ def keep_encoder(source: Path, target: Path, encoder: Encoder) -> None:
     except OSError:
         with replacing(path) as partial:
             partial.write_bytes(content)
-
-
-def open_session(content: bytes, threads: int) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # faults arrive as exceptions
-    # Several sessions take turns, and the idle ones' threads would spin on the cores that the busy one needs.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # Weights that a graph seeks in other files are sought where there can be none.
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
-    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
 def tier_widths(encoders: Sequence[Encoder]) -> list[int]:

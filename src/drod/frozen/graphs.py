@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, compose, helper, numpy_helper, version_converter
 from PIL import Image
 
+from drod._utils.onnx_session import FEATURES, INPUT
 from drod._utils.protobuf import parts
 from drod.answers.graph import SCORES
-from drod.frozen.features import FEATURES, INPUT, STEPS
+from drod.frozen.features import STEPS
 
 # The first whose Resize smooths what it shrinks, and the one that the trained learner's exports have.
 _OPSET = 18
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_FEWEST_TO_ROUND = 1024
 
 
 def foreign_operators(model: ModelProto) -> list[str]:
@@ -92,35 +92,6 @@ def with_head(
     ]
     outputs: dict[str, int | str] = {SCORES: len(bias), FEATURES: len(weights)}
     return _model(inner, nodes, {"weights": weights / STEPS, "bias": bias}, image_size, outputs)
-
-
-def with_int8_weights(model: ModelProto) -> ModelProto:
-    """Store the weights of convolutions and matrix products in int8, with a scale for each output channel.
-
-    Activations stay in float32, since rounding those as well ruins encoders such as MobileNetV3.
-    """
-    graph = model.graph
-    axes = {}
-    for node in graph.node:
-        if node.op_type in ("Conv", "MatMul", "Gemm"):
-            is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-            axes[node.input[1]] = 0 if node.op_type == "Conv" or is_transposed else -1
-    for tensor in [weight for weight in graph.initializer if weight.name in axes and len(weight.dims) > 1]:
-        name = tensor.name
-        weights = numpy_helper.to_array(tensor)
-        if weights.dtype != np.float32 or weights.size < _FEWEST_TO_ROUND:
-            continue
-        others = tuple(axis for axis in range(weights.ndim) if axis != axes[name] % weights.ndim)
-        scale = np.maximum(np.abs(weights).max(axis=others, keepdims=True), np.float32(1e-30)) / np.float32(
-            127
-        )
-        tensor.CopyFrom(numpy_helper.from_array(np.rint(weights / scale).astype(np.int8), f"{name}/int8"))
-        graph.initializer.append(numpy_helper.from_array(scale, f"{name}/scale"))
-        graph.node.insert(0, helper.make_node("Mul", [f"{name}/float", f"{name}/scale"], [name]))
-        graph.node.insert(
-            0, helper.make_node("Cast", [f"{name}/int8"], [f"{name}/float"], to=TensorProto.FLOAT)
-        )
-    return model
 
 
 def count_parameters(model: ModelProto) -> int:

@@ -4,5 +4,6 @@ from pathlib import Path
 
 CONFIG_FILE = "config.toml"
 MODEL_FILE = "model.safetensors"
+ONNX_FILE = "model.onnx"
 CHECKPOINT_FILE = Path("checkpoint", "state.safetensors")
 ENCODERS_FOLDER = "encoders"

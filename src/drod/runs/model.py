@@ -33,7 +33,9 @@ class Tier(Protocol):
         """Export it with its rule, in int8 if that has example inputs. Returns the file as a function."""
 
 
-class Model(Protocol):
+class Description(Protocol):
+    """What a model takes and gives."""
+
     classes: tuple[str, ...]
     image_size: int
     resize: str
@@ -42,6 +44,8 @@ class Model(Protocol):
     first_tier: int
     """The number of its first tier. A client's folder has one tier, under its number in the fleet."""
 
+
+class Model(Description, Protocol):
     def tier(self, index: int) -> Tier: ...
 
     def tier_arrays(self, index: int) -> Arrays:
@@ -78,12 +82,12 @@ def tier_of(model: Model, index: int) -> Tier:
     return model.tier(tier_index(model, index))
 
 
-def tier_index(model: Model, index: int) -> int:
-    """`index` is as a user gives it. On a client's folder, 0 stands for the client's own tier too."""
+def tier_index(model: Description, index: int) -> int:
+    """`index` is as a user gives it. For a client's folder or an export, 0 stands for its own tier too."""
     if model.first_tier:
         if index not in (0, model.first_tier):
             raise DrodError(
-                f"There is no tier {index} here. This client has only its own, {model.first_tier}."
+                f"There is no tier {index} here. This model has only its own, {model.first_tier}."
             )
         return 0
     if index not in range(model.tiers):

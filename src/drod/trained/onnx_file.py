@@ -8,20 +8,24 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
-import onnxruntime
 import torch
 from onnxruntime import quantization
 from torch.export import ExportedProgram
 
-from drod.answers.graph import FEATURES, OUTPUT, SCORES, append_rule
+from drod._utils.machine import usable_cores
+from drod._utils.onnx_session import FEATURES, INPUT, OUTPUT, open_session
+from drod.answers.graph import SCORES, append_rule
 from drod.answers.rule import Rule
+from drod.runs.int8_weights import round_weights
 from drod.runs.model import Floats
-
-INPUT = "images"
+from drod.runs.portable_onnx import make_portable
 
 # The oldest that PyTorch's exporter writes directly, so that runtimes on older devices can read the file.
 _OPSET = 18
 _IR_VERSION = 8
+_FEWEST_TO_ROUND = 64
+# OpenCV 4 gets the other layers wrong in int8, with no error.
+_QUANTISED_LAYERS = ["Add", "Conv", "Relu"]
 
 
 def write_onnx(
@@ -44,8 +48,11 @@ def write_onnx(
         assert exported is not None
         model = exported.model_proto
         _strip(model)
-        if calibration is not None:
+        if calibration is not None and _can_round_activations(model):
             model = _quantised(model, calibration)
+        elif calibration is not None:
+            round_weights(model, _FEWEST_TO_ROUND)
+    make_portable(model)
     append_rule(model, rule)
     _shorten_names(model.graph)
     onnx.helper.set_model_props(model, metadata)
@@ -53,7 +60,7 @@ def write_onnx(
 
 
 def open_onnx(path: Path) -> Callable[[Floats], Floats]:
-    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+    session = open_session(path.read_bytes(), usable_cores())
     return lambda inputs: session.run([OUTPUT], {INPUT: inputs})[0]
 
 
@@ -67,6 +74,13 @@ def _strip(model: onnx.ModelProto) -> None:
     model.ir_version = _IR_VERSION
 
 
+def _can_round_activations(model: onnx.ModelProto) -> bool:
+    """No one scale suits all the channels of a depthwise layer, and OpenCV 4 fails on int8 attention."""
+    nodes = model.graph.node
+    is_grouped = any(field.name == "group" and field.i > 1 for node in nodes for field in node.attribute)
+    return not (is_grouped or any(node.op_type == "MatMul" for node in nodes))
+
+
 def _quantised(model: onnx.ModelProto, calibration: Iterator[Floats]) -> onnx.ModelProto:
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
         def get_next(self) -> dict[str, Floats] | None:
@@ -77,7 +91,14 @@ def _quantised(model: onnx.ModelProto, calibration: Iterator[Floats]) -> onnx.Mo
         target = Path(folder, "int8.onnx")
         onnx.save(model, source)
         # Weights keep to 7 bits, or else sums saturate on x86 processors without VNNI.
-        quantization.quantize_static(source, target, Reader(), per_channel=True, reduce_range=True)
+        quantization.quantize_static(
+            source,
+            target,
+            Reader(),
+            op_types_to_quantize=_QUANTISED_LAYERS,
+            per_channel=True,
+            reduce_range=True,
+        )
         quantised = onnx.load(target)
     _strip(quantised)
     _drop_redundant_constants(quantised.graph)
@@ -95,7 +116,7 @@ def _drop_redundant_constants(graph: onnx.GraphProto) -> None:
     for layer in graph.node:
         sources = [maker.get(name) for name in layer.input]
         quantised = [node for node in sources if node and node.op_type == "DequantizeLinear"]
-        if layer.op_type in ("Conv", "Gemm") and len(quantised) == 3:
+        if layer.op_type == "Conv" and len(quantised) == 3:
             inputs, weight, bias = quantised
             scale = f"{bias.input[1]}_product"
             products.append(onnx.helper.make_node("Mul", [inputs.input[1], weight.input[1]], [scale]))
@@ -103,15 +124,11 @@ def _drop_redundant_constants(graph: onnx.GraphProto) -> None:
             del bias.input[2:]
     for product in products:
         graph.node.insert(0, product)
-    used = {name for node in graph.node for name in node.input}
-    kept = [tensor for tensor in graph.initializer if tensor.name in used]
-    del graph.initializer[:]
-    graph.initializer.extend(kept)
 
 
 def _shorten_names(graph: onnx.GraphProto) -> None:
     """Number the inner tensors. The exporter's and the quantiser's names would be a tenth of a small file."""
-    names = {"": "", INPUT: INPUT, OUTPUT: OUTPUT}
+    names = {"": "", INPUT: INPUT, FEATURES: FEATURES, OUTPUT: OUTPUT}
 
     def short(name: str) -> str:
         return names.setdefault(name, f"{len(names):x}")

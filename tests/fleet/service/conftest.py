@@ -13,6 +13,7 @@ def no_export(monkeypatch):
     def write_name(run, out, tiers, plugins):
         for tier in tiers:
             (out / f"{tier}.onnx").write_text(f"tier {tier} of version {run.name}")
+            (out / f"{tier}.onnx.json").write_text("{}")
 
     monkeypatch.setattr("drod.fleet.service.versions.export_in_child", write_name)
 

@@ -107,7 +107,7 @@ class Examples:
             raise DrodError(f"Reading {name} raised {type(error).__name__}: {error}") from error
         if self._labels is not None:
             is_laid_out = isinstance(self._items, np.ndarray)
-            return item if is_laid_out else _pixels(item, f"Image {row} of {self.name}"), None
+            return item if is_laid_out else pixels_of(item, f"Image {row} of {self.name}"), None
         if isinstance(item, Mapping):
             item = [item[_key(item, kind, name)] for kind in _KEYS]
         if not isinstance(item, tuple | list) or len(item) < 2:
@@ -115,7 +115,7 @@ class Examples:
                 f"{name} is of the type {type(item).__name__}, and has no label. {_FORMS} "
                 "Datasets for several clients go in a dictionary, by name."
             )
-        return _pixels(item[0], f"The image of {name}"), item[1]
+        return pixels_of(item[0], f"The image of {name}"), item[1]
 
 
 def _is_item(value: Any) -> bool:
@@ -135,7 +135,7 @@ def _key(item: Mapping[Any, Any], kind: str, name: str) -> str:
     return found[0]
 
 
-def _pixels(image: Any, name: str) -> NDArray[Any]:
+def pixels_of(image: Any, name: str) -> NDArray[Any]:
     """[H, W, C], in the type that it came in."""
     if isinstance(image, Image.Image):
         try:

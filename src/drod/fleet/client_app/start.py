@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from drod.data.dataset import Mask
 from drod.exchange.messages import ClassList, Plan
 from drod.fleet import wire
 from drod.fleet.client_app.app import CannotTakePart, ClientApp
+from drod.fleet.client_app.publishing import prepare_to_publish, publish
 from drod.fleet.client_app.watcher import Watcher
 from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders.reading import ClientFolder
@@ -64,17 +66,24 @@ def single_run_app(
 
 @contextmanager
 def watching_app(
-    folder: Path, settings: Settings, display: Display, clock: Callable[[], float] = time.monotonic
+    folder: Path,
+    settings: Settings,
+    display: Display,
+    clock: Callable[[], float] = time.monotonic,
+    published: Path | None = None,
 ) -> Iterator[ClientApp]:
     if not (root := as_path(settings.data.source)).is_dir():
         raise DrodError(
             f"{root} is not a folder. Under --watch, --data has a folder of photos for each class."
         )
+    if published:
+        prepare_to_publish(folder, published)
+    on_install = partial(publish, folder, published) if published else lambda: None
     learner = learner_for(settings)
     scanner = Scanner(data_as_used(settings), root, display, clock)
     with (
         learner.open_client(folder, settings, _WarningsOnly(display)) as client,
-        closing(Watcher(folder, client, learner.KEEPS_SUMS, scanner, display)) as watcher,
+        closing(Watcher(folder, client, learner.KEEPS_SUMS, scanner, display, on_install)) as watcher,
     ):
         yield ClientApp(folder, client, watcher, display)
 

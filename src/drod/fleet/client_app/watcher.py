@@ -2,7 +2,7 @@
 
 import shutil
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from drod.fleet.client_app.erasure import erase_traces
 from drod.fleet.client_app.reporter import FORGOTTEN_COPY, Reporter
 from drod.fleet.client_app.secure import SHARES_FOLDER
 from drod.fleet.folders.reading import ClientFolder
-from drod.fleet.model_patch import ONNX_FILE, apply_patch
+from drod.fleet.model_patch import apply_patch
 from drod.fleet.wire import Report
 from drod.inbox.batches import INHERITED, Batch, Change, Place
 from drod.inbox.copies import Lockbox
@@ -33,7 +33,7 @@ from drod.inbox.record import Record
 from drod.inbox.scanner import Scanner, pixel_key
 from drod.inbox.sealing import Sealer
 from drod.privacy.fixed_point import Arrays
-from drod.runs import ENCODERS_FOLDER
+from drod.runs import ENCODERS_FOLDER, ONNX_FILE
 from drod.runs.client_folder import RUNS_FOLDER, run_folder
 from drod.runs.forgotten import FORGOTTEN_FILE, add_forgotten, read_forgotten
 from drod.runs.held_out import has_held_out, read_held_out
@@ -51,9 +51,16 @@ class Watcher:
     watches = True
 
     def __init__(
-        self, folder: Path, client: Client, keeps_sums: bool, scanner: Scanner, display: Display
+        self,
+        folder: Path,
+        client: Client,
+        keeps_sums: bool,
+        scanner: Scanner,
+        display: Display,
+        on_install: Callable[[], None],
     ) -> None:
-        """`keeps_sums` is the learner's `KEEPS_SUMS`."""
+        """`keeps_sums` is the learner's `KEEPS_SUMS`. `on_install` is called for each new `model.onnx`."""
+        self._on_install = on_install
         self._folder = folder
         self._client = client
         self._keeps_sums = keeps_sums
@@ -118,6 +125,7 @@ class Watcher:
     def on_final_model(self, message: wire.FinalModel, arrays: Arrays) -> None:
         """Install `model.onnx`. The note comes last, so a client that is killed before it asks again."""
         apply_patch(under("onnx", arrays), self._folder / ENCODERS_FOLDER, self._folder / ONNX_FILE)
+        self._on_install()
         installed = f"{message.version} {self._run} {self._record.orders.tier}"
         write_note(self._record.database, "model", f"{_stamp(self._folder / ONNX_FILE)}/{installed}")
         self._told = self._told.model_copy(update={"version": message.version, "run": self._run})

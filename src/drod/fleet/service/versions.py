@@ -88,7 +88,7 @@ def build_patches(run: Path, tiers: Iterable[int], plugins: Iterable[str]) -> No
         else:
             export_in_child(run, Path(scratch), missing, plugins)
         for tier in missing:
-            patch = make_patch(Path(scratch, f"{tier}.onnx").read_bytes(), model.encoder_files(tier))
+            patch = make_patch(Path(scratch, f"{tier}.onnx"), model.encoder_files(tier))
             write_arrays(_patch_file(run, tier), PATCH_FORMAT, {}, patch)
 
 
