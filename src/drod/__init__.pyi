@@ -1,6 +1,7 @@
 from ._utils.display import Display as Display
 from ._utils.errors import DrodError as DrodError
 from .api import (
+    calibrate as calibrate,
     evaluate as evaluate,
     export as export,
     extend as extend,

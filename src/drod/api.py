@@ -10,7 +10,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path
 from drod.deploy.return_types import Evaluation, Export, Prediction
-from drod.results.schema import Results, TierPlan
+from drod.results.schema import Probabilities, Results, TierPlan
 from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest, flatten
 from drod.settings.learners import ENCODERS_KEY
@@ -167,6 +167,30 @@ def evaluate(
     load_backbones(plugins)
     display = display or Display()
     return evaluate_run(as_path(run), _source(data, display), label_column, display)
+
+
+def calibrate(
+    run: Source,
+    *,
+    data: Data,
+    out: Source,
+    sure_accuracy: float | None = None,
+    label_column: str = "",
+    plugins: Plugins = (),
+    display: Display | None = None,
+) -> tuple[Probabilities, ...]:
+    """Copy `run` to the new folder `out`, with its sure and unknown answers fitted to the images in `data`.
+
+    `sure_accuracy` is the share of sure answers that should be right, by default the run's own. Returns each
+    tier's figures on those images.
+    """
+    from drod.deploy.field_calibration import calibrate_run
+    from drod.runs.model import load_backbones
+
+    load_backbones(plugins)
+    display = display or Display()
+    source = _source(data, display) or ""
+    return calibrate_run(as_path(run), source, as_path(out), label_column, sure_accuracy, display)
 
 
 def export(

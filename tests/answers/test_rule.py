@@ -1,5 +1,7 @@
 """A rule in NumPy, in PyTorch and in ONNX."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -68,6 +70,8 @@ def test_onnx_and_pytorch_give_the_same_output(changes):
     features = rng.random((200, 6), np.float32) ** 3
     scores = features[:, :4] * 5
     own = rule((127 * np.eye(6, 4)).astype(np.int8), **changes)
+    if changes.get("bend"):
+        own = replace(own, class_scales=np.float32([0.5, 1, 2, 3]))
     inputs, outputs = (
         [
             helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", n])

@@ -5,6 +5,7 @@ import pytest
 import toy_encoders as toy
 from compatibility import stored
 from PIL import Image
+from recorder import Recorder
 
 import drod
 
@@ -27,6 +28,17 @@ def test_the_model_names_clean_photos():
     for image, name in zip(*toy.photos(CLASSES, 1, noise=1), strict=True):
         Image.fromarray(image).save(f"{name}.png")
     assert [found.label for found in drod.predict("run", [f"{name}.png" for name in CLASSES])] == CLASSES
+
+
+@pytest.mark.usefixtures("no_report")
+def test_it_is_sure_of_nothing_until_it_is_calibrated():
+    Image.fromarray(toy.photos(CLASSES, 1, noise=20)[0][0]).save("ant.png")
+    said = Recorder()
+    assert drod.predict("run", "ant.png", display=said)[0].sure is None
+    assert "drod calibrate" in said.warnings[0]
+    assert drod.export("run", out="tier.onnx").threshold is None
+    drod.calibrate("run/model.safetensors", data=toy.photos(CLASSES, 40, seed=7, noise=40), out="new")
+    assert [(one.label, one.sure) for one in drod.predict("new", "ant.png")] == [("ant", True)]
 
 
 @pytest.mark.parametrize("tier", [0, 1])

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import drod
 from drod.methods.continual import Examples
-from drod.methods.continual.icarl import ICaRL, herd, nearest_mean
+from drod.methods.continual.icarl import ICaRL, filled_in, herd, nearest_mean
 from drod.nn.engine.kernels import TorchKernels
 from drod.nn.preprocessing import normalise
 from drod.runs.array_file import read_header
@@ -65,6 +65,24 @@ def test_the_linear_layer_picks_the_nearest_mean_and_never_a_class_without_one()
     nearest = torch.cdist(F.normalize(features), F.normalize(sums)).argmin(dim=1)
     with_gap = torch.cat([sums, torch.zeros(1, 5)])
     assert torch.equal(F.linear(features, *nearest_mean(with_gap)).argmax(dim=1), nearest)
+
+
+def test_a_class_that_only_a_smaller_tier_has_met_lies_off_the_average_as_it_does_there():
+    sums = torch.tensor([[2.0, 0, 0], [0, 0, 3], [0, 0, 0], [0, 0, 0]])
+    smaller = torch.tensor([[5.0, 0], [0, 5], [-5, 0], [0, 0]])
+    assert filled_in(sums, smaller).tolist() == [[2, 0, 0], [0, 0, 3], [-1, -0.5, 0.5], [0, 0, 0]]
+
+
+def test_every_tier_answers_a_class_that_only_the_smallest_clients_hold(patterns, tmp_path):
+    with np.load(patterns) as data:
+        train, test = (data["x_train"], data["y_train"]), (data["x_test"], data["y_test"])
+    owners = np.where(train[1] == 5, "c", np.array(list("abc"))[np.arange(len(train[1])) % 3])
+    own = {"method.recipe": "plus", "train.prior_correction": False, "data.tasks": 1, "train.rounds": 8}
+    overrides = tiny.TINY | ICARL | own | {"model.width": 8, "fleet.roster": {"a": 0, "b": 1, "c": 2}}
+    del overrides["fleet.clients"]
+    results = drod.run("demo", data=train, test=test, clients=owners, out=tmp_path, overrides=overrides)
+    assert all(tier.test_hits[results.classes.index("5")] for tier in results.tiers)
+    assert "estimated their means from a smaller tier's" in " ".join(results.warnings)
 
 
 def test_scores_and_exports_use_the_class_means(patterns, tmp_path):

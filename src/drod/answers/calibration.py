@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from drod.answers.evidence import SCALES, Evidence
 from drod.answers.rule import Rule
 from drod.results.metrics import wilson_interval
-from drod.results.schema import Calibration, FittedOn
-from drod.results.scoring import BINS, at_least
+from drod.results.schema import Calibration, FittedOn, Probabilities
+from drod.results.scoring import BINS, at_least, calibration_error
 
 FEWEST_IMAGES = 30
 
@@ -175,6 +175,22 @@ def is_clearly_worse(own: Evidence, other: Evidence) -> bool:
     return other.hits / other.images - own.hits / own.images > 2 * error
 
 
+def probabilities_of(
+    fitted: Calibration, known: NDArray[np.float64], unknown: NDArray[np.float64]
+) -> Probabilities:
+    """A rule's figures, from those tables of its `Evidence`."""
+    counts = at_least(known)
+    counts[0] += unknown.sum(axis=0)
+    images, hits, _ = counts.astype(int).T.tolist()
+    return Probabilities(
+        **fitted.model_dump(),
+        calibration_error=calibration_error(known + unknown),
+        images_from=images,
+        hits_from=hits,
+        unknown=int(unknown[:, 0].sum()),
+    )
+
+
 def fit_warnings(rules: Sequence[Rule], first_tier: int = 0) -> list[str]:
     """Of the tiers that are never sure."""
     warnings = []
@@ -188,6 +204,7 @@ def fit_warnings(rules: Sequence[Rule], first_tier: int = 0) -> list[str]:
         elif fitted.threshold is None:
             warnings.append(
                 f"No answer of tier {tier} counts as sure: {fitted.images:,} images show no threshold at "
-                f"which {fitted.aim:.1%} are right. That aim is out of reach, or needs more images."
+                f"which {fitted.aim:.1%} are right. That aim is out of reach, unless more images show "
+                "otherwise. drod calibrate takes those, or a lower aim with --sure-accuracy."
             )
     return list(dict.fromkeys(warnings))

@@ -39,17 +39,23 @@ def append_rule(model: ModelProto, rule: Rule) -> None:
     else:
         rows = constant(np.array([1], np.int64))
         below_best = add("Sub", SCORES, add("ReduceMax", SCORES, rows))
+
+        def of_best_class(values: str | NDArray[Any]) -> str:
+            return add("ReduceMax", add("Add", add("Mul", below_best, FAR), values), rows)
+
+        scaled = below_best
+        if rule.class_scales is not None:
+            scaled = add("Mul", below_best, of_best_class(rule.class_scales[np.newaxis]))
         if fitted.bend:
-            roots = add("Sqrt", add("Add", add("Mul", below_best, -fitted.bend / fitted.temperature), 1))
+            roots = add("Sqrt", add("Add", add("Mul", scaled, -fitted.bend / fitted.temperature), 1))
             logits = add("Add", add("Mul", add("Add", roots, -1), -bend_factor(fitted.bend)), 1)
         else:
-            logits = add("Add", add("Mul", below_best, 1 / fitted.temperature), 1)
+            logits = add("Add", add("Mul", scaled, 1 / fitted.temperature), 1)
         if rule.means is not None and fitted.likeness is not None:
             lengths = add("Sqrt", add("Add", add("ReduceSum", add("Mul", FEATURES, FEATURES), rows), TINY))
             products = add("MatMul", FEATURES, add("Cast", rule.means, to=TensorProto.FLOAT))
             cosines = add("Div", products, add("Mul", lengths, MEAN_STEPS))
-            likeness = add("ReduceMax", add("Add", cosines, add("Mul", below_best, FAR)), rows)
-            margin = add("Mul", add("Add", likeness, -fitted.likeness), _STEEP)
+            margin = add("Mul", add("Add", of_best_class(cosines), -fitted.likeness), _STEEP)
             add("Mul", logits, add("Clip", margin, UNKNOWN_SCALE, 1))
     graph.node[-1].output[0] = OUTPUT
 

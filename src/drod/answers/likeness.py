@@ -51,7 +51,12 @@ def likeness(gaps: Any, features: Any, means: Any, xp: Any = np) -> Any:
     """[N, 1], for the class whose entry of `gaps` [N, classes] is 0. `xp` is NumPy or PyTorch."""
     lengths = ((features * features).sum(axis=1, keepdims=True) + TINY) ** 0.5
     cosines = (features @ means) / (MEAN_STEPS * lengths)
-    return xp.amax(cosines - FAR * gaps, axis=1, keepdims=True)
+    return of_best_class(cosines, gaps, xp)
+
+
+def of_best_class(values: Any, gaps: Any, xp: Any = np) -> Any:
+    """[N, 1]: the entries of `values` [N, classes] at which `gaps` are 0, without ArgMax or Gather."""
+    return xp.amax(values - FAR * gaps, axis=1, keepdims=True)
 
 
 def unit(rows: NDArray[Any]) -> NDArray[np.float64]:

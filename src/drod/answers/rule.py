@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from drod.answers.likeness import Means, likeness
+from drod.answers.likeness import Means, likeness, of_best_class
 from drod.data.dataset import Integers, Mask
 from drod.privacy.fixed_point import Arrays
 from drod.results.schema import Calibration
@@ -90,6 +90,8 @@ class Rule:
 
     calibration: Calibration = UNCALIBRATED
     means: Means | None = None
+    class_scales: NDArray[np.float32] | None = None
+    """[classes]: what divides the temperature when a class is the answer. `drod calibrate` fits it."""
 
     @property
     def checks(self) -> bool:
@@ -105,7 +107,8 @@ class Rule:
         if fitted.bend is None:
             return scores
         gaps = xp.amax(scores, axis=1, keepdims=True) - scores
-        logits = 1 - bent(gaps / fitted.temperature, fitted.bend)
+        scale = 1 if self.class_scales is None else of_best_class(xp.asarray(self.class_scales), gaps, xp)
+        logits = 1 - bent(gaps * scale / fitted.temperature, fitted.bend)
         if not self.checks:
             return logits
         assert self.means is not None
@@ -129,14 +132,15 @@ class Rule:
         if self.calibration == UNCALIBRATED and self.means is None:
             return {}
         calibration = np.frombuffer(self.calibration.model_dump_json().encode(), np.uint8).copy()
-        return {"rule/calibration": calibration} | ({} if self.means is None else {"rule/means": self.means})
+        parts = {"calibration": calibration, "means": self.means, "class_scales": self.class_scales}
+        return {f"rule/{name}": array for name, array in parts.items() if array is not None}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> Self:
         if "rule/calibration" not in arrays:
             return cls()
         calibration = Calibration.model_validate_json(arrays["rule/calibration"].tobytes())
-        return cls(calibration, arrays.get("rule/means"))
+        return cls(calibration, arrays.get("rule/means"), arrays.get("rule/class_scales"))
 
 
 def bent(gaps: Any, bend: float) -> Any:

@@ -27,6 +27,7 @@ for command in (
     edits.forget,
     models.evaluate,
     models.predict,
+    models.calibrate,
     models.export,
     serving.serve,
     studies.sweep,

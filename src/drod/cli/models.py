@@ -1,4 +1,4 @@
-"""`drod predict`, `drod evaluate` and `drod export`."""
+"""`drod predict`, `drod evaluate`, `drod calibrate` and `drod export`."""
 
 import json
 from dataclasses import asdict
@@ -65,6 +65,39 @@ def evaluate(
         print(json.dumps(asdict(evaluation)))
     else:
         print_evaluation(evaluation)
+
+
+def calibrate(
+    run: RunArgument,
+    data: Annotated[
+        str,
+        typer.Option(metavar="SOURCE", help="Labelled photos from the field, which the run did not learn."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the new run. It must not exist.")],
+    sure_accuracy: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Of sure answers that should be right. The default is the run's."),
+    ] = None,
+    label_column: LabelColumnOption = "",
+    plugins: PluginOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fit the probabilities, and which answers are sure or unknown, to photos from the field."""
+    from drod.cli.tables import print_sureness
+
+    tiers = drod.calibrate(
+        run,
+        data=data,
+        out=out,
+        sure_accuracy=sure_accuracy,
+        label_column=label_column,
+        plugins=plugins or (),
+        display=Terminal(),
+    )
+    if as_json:
+        print(json.dumps([tier.model_dump() for tier in tiers]))
+    else:
+        print_sureness(tiers)
 
 
 def export(

@@ -8,8 +8,8 @@ from rich.filesize import decimal
 from drod._utils.errors import listing, printable
 from drod.cli.terminal import print_line, print_table
 from drod.deploy.return_types import Evaluation, Export, Prediction
-from drod.results.labels import compared_images
-from drod.results.metrics import mean, percent
+from drod.results.labels import compared_images, few_images_note, interval_text, sure_figures_note
+from drod.results.metrics import mean, percent, percent_interval
 from drod.results.schema import Extension, Probabilities, Results, Scores, TierPlan
 
 # Classes count as uneven when the largest has this many times the scored images of the smallest.
@@ -25,7 +25,9 @@ def print_results(results: Results) -> None:
         for index, tier in enumerate(tiers)
     ]
     rows.append(["Fleet", "", str(sum(tier.clients for tier in tiers)), "", *_scores(results.fleet)])
-    if max(counts) > _UNEVEN * min(counts):
+    if results.config.calibrates:
+        _print_accuracy(results)
+    elif max(counts) > _UNEVEN * min(counts):
         for header, field in (("Per image", "accuracy_per_image"), ("Per class", "accuracy_per_class")):
             headers.append(header)
             values = [getattr(tier, field) for tier in tiers]
@@ -41,10 +43,27 @@ def print_results(results: Results) -> None:
             f"Accuracy over the clients: {spread.lowest:.1f} to {spread.highest:.1f}, sd {spread.sd:.1f}."
         )
     if tiers[0].probabilities:
-        _print_sureness([tier.probabilities for tier in tiers if tier.probabilities])
+        print_line("")
+        print_sureness([tier.probabilities for tier in tiers if tier.probabilities], results.scored_on)
     if results.extension:
         _print_old_and_new(results.extension)
     print_line(f"Percentages on the {results.scored_on} split, after {results.seconds.total:,.0f} s.")
+
+
+def _print_accuracy(results: Results) -> None:
+    print_table(
+        ["Tier", "Per image", "95% interval", "Per class"],
+        (
+            [
+                str(index),
+                _percent(tier.accuracy_per_image),
+                interval_text(tier.accuracy_interval),
+                _percent(tier.accuracy_per_class),
+            ]
+            for index, tier in enumerate(results.tiers)
+        ),
+    )
+    print_line("")
 
 
 def print_plan(tiers: Sequence[TierPlan]) -> None:
@@ -122,9 +141,17 @@ def print_predictions(predictions: Sequence[Prediction]) -> None:
 def print_evaluation(evaluation: Evaluation) -> None:
     tiers, images = evaluation.tiers, evaluation.images
     print_table(
-        ["Tier", "Per image", "Per class"],
+        ["Tier", "Per image", "95% interval", "Per class", "Sure", "Right when sure", "Unknown"],
         (
-            [str(index), f"{tier.accuracy_per_image:.1f}", f"{tier.accuracy_per_class:.1f}"]
+            [
+                str(index),
+                _percent(tier.accuracy_per_image),
+                interval_text(tier.interval),
+                _percent(tier.accuracy_per_class),
+                _share(tier.sure, sum(images)),
+                _share(tier.sure_hits, tier.sure or 0),
+                _share(tier.unknown, sum(images)),
+            ]
             for index, tier in enumerate(tiers, evaluation.first_tier)
         ),
     )
@@ -143,6 +170,8 @@ def print_evaluation(evaluation: Evaluation) -> None:
         ),
     )
     print_line(f"Percentages on {sum(images):,} images, choosing among {len(images):,} classes.")
+    if note := few_images_note(evaluation.classes, images):
+        print_line(note)
 
 
 def print_export(export: Export) -> None:
@@ -164,7 +193,7 @@ def _off_target(cost: int | None, target: int | None) -> str:
     return f"{cost / target - 1:+z.2%}" if cost and target else "-"
 
 
-def _print_sureness(tiers: Sequence[Probabilities]) -> None:
+def print_sureness(tiers: Sequence[Probabilities], scored_on: str = "") -> None:
     rows = []
     for index, own in enumerate(tiers):
         sure, error = own.sure(), own.calibration_error
@@ -176,10 +205,18 @@ def _print_sureness(tiers: Sequence[Probabilities]) -> None:
                 threshold if own.calibrated else "uncalibrated",
                 _percent(percent(sure.images, own.images_from[0]) if own.calibrated else None),
                 _percent(percent(sure.hits, sure.images)),
+                interval_text(percent_interval(sure.hits, sure.images)),
+                _share(None if own.likeness is None else own.unknown, own.images_from[0]),
             ]
         )
-    print_line("")
-    print_table(["Tier", "Calibration error", "Threshold", "Sure", "Right when sure"], rows)
+    headers = ["Tier", "Calibration error", "Threshold", "Sure", "Right when sure", "95% interval", "Unknown"]
+    print_table(headers, rows)
+    if note := sure_figures_note(tiers, scored_on):
+        print_line(note)
+
+
+def _share(count: int | None, total: int) -> str:
+    return _percent(None if count is None else percent(count, total))
 
 
 def _size_text(count: int | None) -> str:

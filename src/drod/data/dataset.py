@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -100,6 +100,8 @@ class Split:
     groups: Keys | None = None
     """[N] hashes of the groups' names. An image outside every group has its own key here."""
     signatures: Signatures | None = None
+    rows: Integers | None = None
+    """[N]: each image's row in its source's catalog."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +123,12 @@ class Dataset:
     """Where the labels come from, in a few words."""
     per_photo: bool = False
     """Whether each image's split, task and client must depend on that image alone."""
+    name_of: Callable[[int], str] = str
+    """Takes a row of the catalog."""
+
+    def path(self, split: Split, image: int) -> str:
+        """Of an image's file, or else its place in the source."""
+        return self.name_of(int(image if split.rows is None else split.rows[image]))
 
 
 def fingerprint(

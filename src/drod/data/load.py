@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -103,6 +104,8 @@ def load_catalog(
     splits = [
         _split(*own, catalog, clients) for own in zip(catalog.parts(), batches, signatures, strict=False)
     ]
+    rows = np.split(decoded.rows, [decoded.first_part])
+    splits = [replace(split, rows=own) for split, own in zip(splits, rows, strict=False)]
     messages = leaks.Messages(notes, warnings)
 
     def choose_test(split: Split) -> Mask:
@@ -134,6 +137,7 @@ def load_catalog(
         catalog.tasks,
         tuple(warnings),
         catalog.layout,
+        name_of=replace(catalog, root=Path()).name_of,
     )
     return Loaded(dataset, decoded, copies, is_test)
 

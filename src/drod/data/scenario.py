@@ -10,7 +10,7 @@ import numpy as np
 from drod._utils.errors import DrodError, listing
 from drod._utils.seeds import generator
 from drod.data import cache
-from drod.data.dataset import Dataset, Images, Integers, Keys, Mask, Seen, Signatures, Split
+from drod.data.dataset import Dataset, Images, Integers, Mask, Seen, Signatures, Split
 from drod.data.domains import domains_as_tasks
 from drod.data.holdout import hold_out, hold_out_by_hash
 from drod.data.mixing import blurred, in_client_orders
@@ -80,8 +80,8 @@ class Scenario:
     """[M] the client that each scored image names, or "". Empty if the data names no clients."""
     per_photo: bool = False
     """As the dataset's."""
-    groups: Keys | None = None
-    """[N], as in `Split`."""
+    dataset: Dataset | None = None
+    """The one that `images` are the training split of, if this machine has read one."""
 
     @property
     def largest_shard(self) -> int:
@@ -198,7 +198,7 @@ def split_by_task(dataset: Dataset, plan: TaskPlan, validation: float) -> Scenar
         scored_signatures=None if scored.signatures is None else scored.signatures[rows],
         scored_clients=tuple((*dataset.clients, "")[client] for client in owners),
         per_photo=dataset.per_photo,
-        groups=train.groups,
+        dataset=dataset if len(train.labels) else None,
     )
 
 

@@ -11,7 +11,7 @@ from drod._utils.errors import DrodError, listing
 from drod._utils.files import as_path
 from drod.data import Labelled, load_labelled
 from drod.data.checks.copies import is_among
-from drod.data.dataset import Images, Integers
+from drod.data.dataset import Images, Integers, Signatures
 from drod.data.names import known_spellings
 from drod.runs import CONFIG_FILE
 from drod.runs.held_out import has_held_out, read_held_out, read_seen
@@ -30,6 +30,8 @@ class Sample:
     unknown_classes: dict[str, int] = field(default_factory=dict)
     trained_images: int = 0
     warnings: tuple[str, ...] = ()
+    signatures: Signatures | None = None
+    """One for each of `rows`, if the images came from a source."""
 
 
 def labelled_sample(
@@ -66,7 +68,15 @@ def labelled_sample(
     rows, trained_images, of_training = _without_trained(run, source, data, rows)
     for warning in (warnings := warnings + of_training):
         display.warn(warning)
-    return Sample(data.images, rows, indices[data.labels[rows]], unknown, trained_images, tuple(warnings))
+    return Sample(
+        data.images,
+        rows,
+        indices[data.labels[rows]],
+        unknown,
+        trained_images,
+        tuple(warnings),
+        data.signatures[rows],
+    )
 
 
 def _read(run: Path, trained: Description, source: str, label_column: str, display: Display) -> Labelled:

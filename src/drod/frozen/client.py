@@ -16,10 +16,11 @@ from drod._utils.errors import DrodError
 from drod._utils.extras import require_extra
 from drod._utils.files import replacing
 from drod.answers.evidence import Labelled
+from drod.answers.review import LoadedTier
 from drod.answers.rule import Rule
 from drod.data import Scenario
-from drod.data.dataset import Images, Integers
-from drod.data.digests import as_digests, digests
+from drod.data.dataset import Integers
+from drod.data.digests import as_digests
 from drod.exchange.messages import BadMessage, Plan, Question
 from drod.exchange.transport import Contribution, Response
 from drod.frozen.features import (
@@ -47,7 +48,6 @@ from drod.runs import ENCODERS_FOLDER, MODEL_FILE
 from drod.runs.client_data import ClientData
 from drod.runs.client_folder import begin_run, run_folder, saving_final_model
 from drod.runs.learner import HeldOutLabels
-from drod.runs.model import Floats
 from drod.settings import Settings
 from drod.settings.privacy_checks import basis_of_noise
 
@@ -145,17 +145,18 @@ class FrozenClient:
         for encoder in self._encoders:
             keep_encoder(own.folder, run / ENCODERS_FOLDER, encoder)
         write_model(run, own)
-        with saving_final_model(self._folder, self._scenario, self._display):
+        with saving_final_model(self._folder, self._scenario, self.installed, self._display):
             write_model(self._folder, own)
 
-    def answers(self, images: Iterable[Images]) -> tuple[tuple[str, ...], Floats]:
+    def installed(self) -> LoadedTier:
         model = read_model(self._folder / MODEL_FILE)
         (head,) = model.heads
         extractor = replace(self._extractor, encoders=model.encoders)  # which shares the open sessions
-        features = (
-            extractor.features(head.width, some, np.arange(len(some)), digests(some)) for some in images
+        return LoadedTier(
+            model.classes,
+            model.rules[0],
+            lambda images: head.outputs(extractor.features_of(head.width, images)),
         )
-        return model.classes, np.concatenate(list(map(head.logits, features)))
 
     def sent_keys(self, batches: Sequence[str]) -> dict[int, bool]:
         records = [self._records[batch] for batch in batches]

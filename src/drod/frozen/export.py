@@ -12,7 +12,6 @@ from drod._utils.machine import usable_cores
 from drod._utils.onnx_session import INPUT, OUTPUT, open_session
 from drod.answers.rule import Outputs
 from drod.data.dataset import Images
-from drod.data.digests import digests
 from drod.frozen.features import (
     Extractor,
     encoder_file,
@@ -72,7 +71,7 @@ class _Tier:
         width = self._head.width
         extractor = self._extractor
         if cache:
-            features = extractor.features(width, images, np.arange(len(images)), digests(images))
+            features = extractor.features_of(width, images)
         else:
             features = np.concatenate([extractor.uncached(width, inputs) for inputs in input_batches(images)])
         return self._head.outputs(features)

@@ -19,7 +19,7 @@ from drod._utils.errors import DrodError
 from drod._utils.files import make_folder, replacing, sync
 from drod._utils.onnx_session import FEATURES, INPUT, open_session
 from drod.data.dataset import Images, Integers
-from drod.data.digests import Digests
+from drod.data.digests import Digests, digests
 from drod.data.mapped import release
 from drod.runs.model import as_input
 from drod.settings import Settings
@@ -122,6 +122,10 @@ class Extractor:
         features = np.hstack(blocks)
         features[~np.all([block.any(axis=1) for block in blocks], axis=0)] = 0
         return features
+
+    def features_of(self, width: int, images: Images) -> Features:
+        """The same for all of `images`."""
+        return self.features(width, images, np.arange(len(images)), digests(images))
 
     def uncached(self, width: int, inputs: NDArray[np.float32]) -> Features:
         """The same for images that are not expected again, given `as_input`."""

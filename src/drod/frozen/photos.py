@@ -173,8 +173,8 @@ def twinned(scenario: Scenario) -> Mask:
     found = np.zeros(len(scenario.labels), bool)
     if scenario.signatures is not None and len(found):
         found |= has_near_copy(scenario.signatures)
-    if scenario.groups is not None:
-        found |= has_copy(np.unique(scenario.groups, return_inverse=True)[1])
+    if scenario.dataset and (groups := scenario.dataset.train.groups) is not None:
+        found |= has_copy(np.unique(groups, return_inverse=True)[1])
     return found
 
 

@@ -12,7 +12,7 @@ from drod._utils.errors import DrodError
 from drod.data import Scenario
 from drod.data.aliases import Aliases, ClassMap, places_among
 from drod.data.dataset import Images, Integers
-from drod.data.digests import Digests, as_keys, digests
+from drod.data.digests import Digests, as_keys
 from drod.data.names import text_keys
 from drod.frozen.checkpoint import FrozenState, read_checkpoint
 from drod.frozen.features import Extractor, Features, forget_features, tier_widths
@@ -108,7 +108,7 @@ def forget_on_client(folder: Path, keys: list[bytes], photos: Images) -> None:
         with suppress(DrodError):  # without its encoders a folder is of no use, and this is all that is left
             extractor = Extractor(model.encoders, model.folder, threads=1)
             width = tier_widths(model.encoders)[-1]
-            features = extractor.features(width, photos, np.arange(len(photos)), digests(photos))
+            features = extractor.features_of(width, photos)
             for name, record in records.items():
                 if len((left := record.without(features)).labels) < len(record.labels):
                     records[name] = left

@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +15,11 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.extras import require_extra
 from drod._utils.files import as_path, make_private_folder
-from drod.answers.evidence import Labelled
 from drod.answers.likeness import Means, blank_frames
-from drod.answers.rule import Rule
+from drod.answers.rule import Outputs, Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases
 from drod.data.dataset import Images
-from drod.data.digests import digests
 from drod.exchange.rounds import Exchange, RoundRecord
 from drod.frozen import encoders as encoder_files, revision
 from drod.frozen.checkpoint import FrozenState, kept_encoders, read_checkpoint, write_checkpoint
@@ -175,12 +173,12 @@ class FrozenServer:
 
     def propose_rules(self, exchange: Exchange) -> list[Rule]:
         frames = blank_frames(self.settings.data.image_size)
-        width = self.state.heads[0].width
-        blanks = self._extractor.features(width, frames, np.arange(len(frames)), digests(frames))
+        blanks = self._extractor.features_of(self.state.heads[0].width, frames)
         return propose_rules(self.state, exchange, blanks)
 
-    def held_out_outputs(self, tier: int) -> Iterable[Labelled]:
-        return self._scored.photos.outputs_by(self.state.heads[tier])
+    def outputs(self, tier: int, images: Images) -> Outputs:
+        head = self.state.heads[tier]
+        return head.outputs(self._extractor.features_of(head.width, images))
 
     def keep_means(self, means: dict[int, Means]) -> None:
         self.state.means = means

@@ -1,10 +1,11 @@
 """Display names and number formats for methods, settings and costs."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
-from drod._utils.errors import printable
-from drod.results.schema import Extension, TierPlan
+from drod._utils.errors import listing, printable
+from drod.results.schema import Extension, Probabilities, TierPlan
 from drod.settings import Settings
 
 _LONGEST_VALUE = 200
@@ -32,6 +33,8 @@ _PROPER_NAMES = {
     "finetune": "Fine-tuning",
     "joint": "Joint training",
 }
+
+_FEW_IMAGES = 5
 
 
 def proper_name(name: str) -> str:
@@ -134,6 +137,43 @@ def cost_and_target(tier: TierPlan, settings: Settings) -> tuple[int, int]:
 def budget_miss(tier: TierPlan, settings: Settings) -> str:
     cost, target = cost_and_target(tier, settings)
     return f"{decimal(100 * (cost / target - 1), '+z.1f')}%"
+
+
+def escape_formula(text: str) -> str:
+    """`text` with an apostrophe in front if a spreadsheet would run it as a formula."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+
+
+def interval_text(interval: tuple[float, float] | None) -> str:
+    return "-" if interval is None else f"{interval[0]:.1f} to {interval[1]:.1f}"
+
+
+def sure_figures_note(tiers: Sequence[Probabilities], scored_on: str) -> str:
+    """Says which images fitted the tiers' rules, and which their figures are of."""
+    sources = {
+        "training": f"fitted to training images that were set aside, and scored on the {scored_on} images",
+        "half": f"fitted to half of the {scored_on} images, and scored on the other half",
+        "held-out": f"fitted to the {scored_on} images and scored on the same, since they are few",
+        "field": "fitted to photos from the field, and scored on the same",
+    }
+    by_source: dict[str, list[int]] = {}
+    for index, tier in enumerate(tiers):
+        if tier.calibrated:
+            by_source.setdefault(sources[tier.fitted_on], []).append(index)
+    if [len(own) for own in by_source.values()] == [len(tiers)]:
+        return f"The thresholds are {next(iter(by_source))}."
+    return " ".join(
+        f"For tier {listing(own)}, the threshold is {source}." for source, own in by_source.items()
+    )
+
+
+def few_images_note(classes: Sequence[str], images: Sequence[int]) -> str:
+    """Names the classes whose accuracy says little, given how many `images` of each were scored."""
+    few = sorted(
+        (count, name) for name, count in zip(classes, images, strict=False) if 0 < count < _FEW_IMAGES
+    )
+    named = listing(f"{name} ({count})" for count, name in few)
+    return f"The scores of these classes rest on under {_FEW_IMAGES} images each: {named}." * bool(few)
 
 
 def one_line(text: str) -> str:

@@ -32,6 +32,11 @@ def wilson_interval(hits: float, total: float, z: float = 1.96) -> tuple[float, 
     return max(0, (centre - margin) / (total + z**2)), min(1, (centre + margin) / (total + z**2))
 
 
+def percent_interval(hits: int, total: int) -> tuple[float, float] | None:
+    low, high = wilson_interval(hits, total)
+    return (100 * low, 100 * high) if total else None
+
+
 def mean(values: Iterable[float | None]) -> float | None:
     """The mean of the values that are defined."""
     defined = [value for value in values if value is not None and not math.isnan(value)]

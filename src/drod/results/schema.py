@@ -140,7 +140,7 @@ class Probabilities(Calibration):
     """How many of the images were called unknown."""
 
     def sure(self) -> Tally:
-        """The answers that reach the threshold."""
+        """The answers that reach the threshold, and are not unknown."""
         if self.threshold is None:
             return Tally(images=0, hits=0)
         place = round(self.threshold * len(self.images_from))
@@ -172,6 +172,8 @@ class TierResult(Scores, TierPlan):
     """For each client that scored images name."""
     probabilities: Probabilities | None = None
     """With frozen encoders, or under `model.calibrate`."""
+    accuracy_interval: tuple[float, float] | None = None
+    """The 95% confidence interval of `accuracy_per_image`."""
     stand_in: int | None = None
     """The smaller tier whose model and scores this one has, since its own were clearly worse."""
 
@@ -262,7 +264,12 @@ def read_results(folder: Source) -> Results:
 def with_derived(results: Results, by_class_mix: Mapping[str, float | None]) -> Results:
     """`by_class_mix` has each client's accuracy, weighted by its classes, if the training data is at hand."""
     tiers = tuple(
-        tier.model_copy(update={"average_incremental": metrics.average_incremental(tier.class_il_matrix)})
+        tier.model_copy(
+            update={
+                "average_incremental": metrics.average_incremental(tier.class_il_matrix),
+                "accuracy_interval": metrics.percent_interval(sum(tier.test_hits), sum(tier.test_images)),
+            }
+        )
         for tier in results.tiers
     )
     average = metrics.mean(tier.average_incremental for tier in tiers)

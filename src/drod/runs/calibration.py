@@ -1,16 +1,19 @@
 """After the last task: settle each tier's rule on the held-out images, wherever those are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import compress
 
 import numpy as np
 
 from drod._utils.errors import listing
 from drod.answers.calibration import Halves, fit_warnings, is_clearly_worse, settle, shortfall
-from drod.answers.evidence import SIZE, Evidence, count_halves
+from drod.answers.evidence import SIZE, Evidence, Labelled, count_halves
 from drod.answers.likeness import Means
-from drod.answers.rule import Rule
-from drod.data.dataset import Integers
+from drod.answers.rule import Outputs, Rule
+from drod.data import Scenario
+from drod.data.dataset import Images, Integers
+from drod.data.digests import digests
 from drod.exchange.messages import EvidenceRequest, Plan, Question
 from drod.exchange.payload import Payload, is_like, under
 from drod.exchange.query import CountsQuery
@@ -18,6 +21,7 @@ from drod.exchange.rounds import Exchange
 from drod.exchange.transport import Instruction
 from drod.privacy.fixed_point import Arrays
 from drod.runs.learner import Client, Server
+from drod.runs.model import chunks
 
 
 def calibrate_tiers(server: Server, exchange: Exchange, clients_score: bool) -> None:
@@ -39,7 +43,9 @@ def calibrate_tiers(server: Server, exchange: Exchange, clients_score: bool) -> 
             return _ask_clients(server, exchange, asked)
         counts = np.zeros((len(rules), len(rules), 2, SIZE), np.int64)
         for tier, rule in asked.items():
-            counts[0, tier] = count_halves(rule, server.held_out_outputs(tier))
+            counts[0, tier] = count_halves(
+                rule, held_out_outputs(server.scenario, partial(server.outputs, tier))
+            )
         return counts
 
     first = look(dict(enumerate(rules)))
@@ -80,6 +86,14 @@ def evidence_query(label: str, asked: Mapping[str, tuple[Question, Payload]], ti
 
     instructions = {name: Instruction(*own, zeros["counts"].nbytes) for name, own in asked.items()}
     return CountsQuery(label, instructions, zeros, counts_fault)
+
+
+def held_out_outputs(scenario: Scenario, outputs_of: Callable[[Images], Outputs]) -> Iterator[Labelled]:
+    labels = scenario.scored_labels
+    done = 0
+    for images in chunks(scenario.scored_images, np.arange(len(labels))):
+        yield Labelled(outputs_of(images), labels[done : done + len(images)], digests(images))
+        done += len(images)
 
 
 def _ask_clients(server: Server, exchange: Exchange, rules: Mapping[int, Rule]) -> Integers:

@@ -1,11 +1,12 @@
 """What both learners keep in a real client's folder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from drod._utils.display import Display
+from drod.answers.review import LoadedTier, delete_review
 from drod.data import Scenario
 from drod.exchange.messages import Plan
 from drod.runs.client_data import ClientData
@@ -18,6 +19,7 @@ from drod.runs.held_out import (
     has_held_out,
     write_held_out,
 )
+from drod.runs.review import review_run
 
 RUNS_FOLDER = "runs"
 NOISY_FOLDER = "noisy"
@@ -54,11 +56,16 @@ def begin_run(client_folder: Path, plan: Plan, data: ClientData, display: Displa
 
 
 @contextmanager
-def saving_final_model(folder: Path, scenario: Scenario | None, display: Display) -> Iterator[None]:
-    """Surrounds the writing of a model to a client's `folder`, so that the held-out images there match it."""
+def saving_final_model(
+    folder: Path, scenario: Scenario | None, installed: Callable[[], LoadedTier], display: Display
+) -> Iterator[None]:
+    """Surrounds the writing of a model to a client's `folder`, so that the other files there match it."""
     for name in (PIXELS_FILE, LABELS_FILE, SEEN_FILE):  # an earlier run's labels may mean other classes
         (folder / name).unlink(missing_ok=True)
+    delete_review(folder)
     yield
     if scenario and len(scenario.scored_labels):
         write_held_out(folder, scenario)
+    if scenario and scenario.dataset and (tier := installed()).rule.means is not None:
+        review_run(folder, scenario, [0], lambda _: tier)
     display.note(f"The run is over. {folder} holds this client's final model, for predict and export.")

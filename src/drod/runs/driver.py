@@ -10,8 +10,10 @@ from pathlib import Path
 from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import write_text
+from drod.answers.review import SUSPECTS_PAGE, LoadedTier
 from drod.data import Scenario
 from drod.exchange.rounds import Exchange, RoundRecord
+from drod.results.labels import few_images_note
 from drod.results.run_report import write_run_report
 from drod.results.schema import REPORT_FILE, RESULTS_FILE, Results, read_results
 from drod.results.scoring import Score
@@ -22,6 +24,7 @@ from drod.runs.folder import check_same_settings, claim_folder
 from drod.runs.held_out import write_held_out
 from drod.runs.history import History
 from drod.runs.learner import ClientSource, Learner, Server
+from drod.runs.review import review_run
 from drod.runs.round_log import OnRound, round_log, round_numbers
 from drod.settings import Settings
 
@@ -53,6 +56,8 @@ def drive(
         if len(scenario.scored_labels):
             write_held_out(out, scenario)
         server.write_model()
+        if server.settings.calibrates:
+            _review(out, learner, server, display)
         stopwatch.lap(history, "total")
         results = history.results(server.settings, scenario, tiers, server.describe_hardware())
         write_run_report(out, results)
@@ -120,6 +125,21 @@ def _score_task(server: Server, exchange: Exchange, clients_score: bool, display
     history.add_scores(scores)
     if history.inherited and state.task == len(history.tasks):
         history.compare_with_parent(score(of_parent=True), display)
+
+
+def _review(out: Path, learner: Learner, server: Server, display: Display) -> None:
+    """Tell of the classes and the photos that a person should look at."""
+    history = server.state.history
+    history.warn_once(filter(None, [few_images_note(history.classes, history.tiers[-1].images)]), display)
+
+    def load(tier: int) -> LoadedTier:
+        rule = learner.open_model(out / MODEL_FILE).tier(tier).rule
+        return LoadedTier(history.classes, rule, partial(server.outputs, history.shipped_tiers()[tier]))
+
+    if server.scenario.dataset:
+        with server.working():
+            review_run(out, server.scenario, list(server.settings.fleet.members().values()), load)
+        display.note(f"{out / SUSPECTS_PAGE} shows the labels that look wrong, and the model's mistakes.")
 
 
 def _read_saved(

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from drod._utils.display import Display
+from drod.answers.calibration import probabilities_of
 from drod.answers.evidence import Evidence
 from drod.answers.likeness import Means
 from drod.answers.rule import Rule
@@ -31,7 +32,7 @@ from drod.results.schema import (
     TierResult,
     with_derived,
 )
-from drod.results.scoring import Score, at_least, calibration_error
+from drod.results.scoring import Score
 from drod.settings import Settings
 from drod.settings.keys import with_true_counts
 
@@ -69,16 +70,7 @@ class TierHistory(BaseModel):
             return None
         known = np.array(self.by_probability)
         unknown = np.array(self.unknown_by_probability or 0 * known)
-        counts = at_least(known)
-        counts[0] += unknown.sum(axis=0)
-        images, hits, _ = counts.astype(int).T.tolist()
-        return Probabilities(
-            **self.calibration.model_dump(),
-            calibration_error=calibration_error(known + unknown),
-            images_from=images,
-            hits_from=hits,
-            unknown=int(unknown[:, 0].sum()),
-        )
+        return probabilities_of(self.calibration, known, unknown)
 
 
 class Inherited(BaseModel):

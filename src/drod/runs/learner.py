@@ -14,7 +14,8 @@ from pydantic import JsonValue
 from drod._utils.display import Display
 from drod.answers.evidence import Labelled
 from drod.answers.likeness import Means
-from drod.answers.rule import Rule
+from drod.answers.review import LoadedTier
+from drod.answers.rule import Outputs, Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases
 from drod.data.dataset import Images, Integers
@@ -28,7 +29,7 @@ from drod.results.schema import TierPlan
 from drod.results.scoring import Logits, Score
 from drod.runs.client_data import ClientData
 from drod.runs.history import History
-from drod.runs.model import Floats, Model
+from drod.runs.model import Model
 from drod.settings import Config, Settings
 
 
@@ -119,8 +120,8 @@ class Server(Protocol):
     def propose_rules(self, exchange: Exchange) -> list[Rule]:
         """After the last round: each tier's class means, and any calibration that training images give."""
 
-    def held_out_outputs(self, tier: int) -> Iterable[Labelled]:
-        """What `tier` makes of the server's held-out images."""
+    def outputs(self, tier: int, images: Images) -> Outputs:
+        """What `tier` makes of some `images` [N, S, S, 3]."""
 
     def keep_means(self, means: dict[int, Means]) -> None:
         """Put each tier's in `state`, whose history has the rest of the rules."""
@@ -227,8 +228,8 @@ class Client(Protocol):
     def save_final_model(self, model: Arrays) -> None:
         """Make the client's folder a finished run with one tier. `model` is from `Model.tier_arrays`."""
 
-    def answers(self, images: Iterable[Images]) -> tuple[tuple[str, ...], Floats]:
-        """The classes of the model in the client's folder, and its logits for some chunks of `images`."""
+    def installed(self) -> LoadedTier:
+        """The model in the client's folder."""
 
     def sent_keys(self, batches: Sequence[str]) -> dict[int, bool]:
         """The photos in those `batches` of single runs, and whether each was put in the part `fit`."""

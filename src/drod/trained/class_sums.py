@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from drod.answers.likeness import blank_frames, class_means, unit
@@ -20,7 +19,7 @@ from drod.nn.ladder import Ladder
 from drod.nn.model import GlobalModel, TierModel
 from drod.nn.tensors import prefixed, under
 from drod.privacy.fixed_point import Arrays
-from drod.trained.evaluation import outputs_in_batches
+from drod.trained.evaluation import outputs_in_batches, outputs_of
 from drod.trained.local import ClientState, Shard
 from drod.trained.messages import to_tensors
 
@@ -57,13 +56,9 @@ def propose_rules(
     for part in exchange.total(CountsQuery("the class means", asked, zeros, sums_fault)):
         total = {name: sums + part.reply[name] for name, sums in total.items()}
 
-    frames = torch.from_numpy(blank_frames(model.ladder.network.image_size))
-    rules = []
-    for index, tier in enumerate(tiers):
-        batches = outputs_in_batches(tier, frames, np.arange(len(frames)), kernels, workers)
-        blanks = np.concatenate([outputs.features for _, outputs in batches])
-        rules.append(Rule(means=class_means([total[f"sums/{index}"]], blanks)))
-    return rules
+    frames = blank_frames(model.ladder.network.image_size)
+    blanks = (outputs_of(tier, frames, kernels, workers).features for tier in tiers)
+    return [Rule(means=class_means([total[f"sums/{index}"]], own)) for index, own in enumerate(blanks)]
 
 
 def sum_classes(

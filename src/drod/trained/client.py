@@ -12,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 from drod._utils.display import Display
 from drod._utils.machine import require_memory
 from drod.answers.evidence import Labelled
+from drod.answers.review import LoadedTier
 from drod.answers.rule import Rule
-from drod.data.dataset import Images, Integers
+from drod.data.dataset import Integers
 from drod.data.digests import digests
 from drod.exchange.messages import BadMessage, ClassSumsRequest, Plan, Question, RoundRequest
 from drod.exchange.transport import Contribution, Response, counts_contribution
@@ -26,13 +27,13 @@ from drod.nn.slicing import Selection
 from drod.privacy.fixed_point import Arrays
 from drod.results.scoring import Logits
 from drod.runs import MODEL_FILE
+from drod.runs.calibration import held_out_outputs
 from drod.runs.client_data import ClientData
 from drod.runs.client_folder import begin_run, saving_final_model
 from drod.runs.learner import HeldOutLabels
-from drod.runs.model import Floats, joined
 from drod.settings import Settings, load_settings
 from drod.trained.class_sums import held_photos, sum_classes
-from drod.trained.evaluation import held_out_outputs, logits_in_batches
+from drod.trained.evaluation import logits_in_batches, outputs_of
 from drod.trained.export import STAND_IN, open_model
 from drod.trained.growth import grown_client, grown_ladder
 from drod.trained.local import ClientState, Responder, Shard
@@ -118,7 +119,10 @@ class TrainedClient:
 
     def outputs(self, tier: int, classes: int, model: Arrays) -> Iterable[Labelled]:
         own = self._tier_model(tier, classes, model)
-        return held_out_outputs(own, self._scenario, self._runtime.exact_kernels, self._workers)
+        kernels = self._runtime.exact_kernels
+        return held_out_outputs(
+            self._scenario, lambda images: outputs_of(own, images, kernels, self._workers)
+        )
 
     def save_final_model(self, model: Arrays) -> None:
         """Each run's own folder has a copy."""
@@ -134,14 +138,15 @@ class TrainedClient:
             self._tier,
             {0: Rule.from_arrays(model)},
         )
-        with saving_final_model(self._folder, self._scenario, self._display):
+        with saving_final_model(self._folder, self._scenario, self.installed, self._display):
             for folder in (self._store.folder, self._folder):
                 write_model(folder, trained)
             self._store.forget_history()
 
-    def answers(self, images: Iterable[Images]) -> tuple[tuple[str, ...], Floats]:
+    def installed(self) -> LoadedTier:
         model = open_model(self._folder / MODEL_FILE)
-        return model.classes, joined(map(model.tier(0).outputs, images)).scores
+        tier = model.tier(0)
+        return LoadedTier(model.classes, tier.rule, tier.outputs)
 
     def sent_keys(self, batches: Sequence[str]) -> dict[int, bool]:
         """None, since a photo can be trained on again."""

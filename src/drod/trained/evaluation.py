@@ -11,15 +11,14 @@ from torch import Tensor
 
 from drod._utils.errors import DrodError
 from drod._utils.seeds import generator
-from drod.answers.evidence import Labelled
 from drod.answers.rule import Outputs
-from drod.data import Scenario
-from drod.data.digests import digests
+from drod.data.dataset import Images
 from drod.nn.engine import AnyKernels, Workers
 from drod.nn.model import GlobalModel, TierModel, training_pass
 from drod.nn.preprocessing import normalise, resident
 from drod.results.metrics import predict_among
 from drod.results.scoring import Counts, Score, count_answers
+from drod.runs.model import joined
 
 _PIXELS_PER_BATCH = 2**16
 _IMAGES = 128
@@ -69,12 +68,12 @@ def logits_in_batches(
     )
 
 
-def held_out_outputs(
-    model: TierModel, scenario: Scenario, kernels: AnyKernels, workers: Workers
-) -> Iterator[Labelled]:
-    images = resident(scenario.scored_images, torch.device("cpu"))
-    for rows, outputs in outputs_in_batches(model, images, np.arange(len(images)), kernels, workers):
-        yield Labelled(outputs, scenario.scored_labels[rows], digests(scenario.scored_images[rows]))
+def outputs_of(model: TierModel, images: Images, kernels: AnyKernels, workers: Workers) -> Outputs:
+    """For at least one image."""
+    tensor = resident(images, torch.device("cpu"))
+    return joined(
+        some for _, some in outputs_in_batches(model, tensor, np.arange(len(images)), kernels, workers)
+    )
 
 
 def score(

@@ -1,6 +1,6 @@
 """The server's side of a run that trains slices of one network: its checks, its state and its scoring."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -12,9 +12,8 @@ from pydantic import JsonValue, TypeAdapter
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.machine import require_memory
-from drod.answers.evidence import Labelled
 from drod.answers.likeness import Means
-from drod.answers.rule import Rule
+from drod.answers.rule import Outputs, Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases, ClassMap
 from drod.data.dataset import Images
@@ -39,7 +38,7 @@ from drod.settings.privacy_checks import check_groups
 from drod.trained import revision
 from drod.trained.checkpoint import CheckpointWriter, RunState, earlier_choice, read_checkpoint
 from drod.trained.class_sums import propose_rules
-from drod.trained.evaluation import ScoredSet, held_out_outputs, score, stale_statistics_warnings
+from drod.trained.evaluation import ScoredSet, outputs_of, score, stale_statistics_warnings
 from drod.trained.growth import answering_as_before, grown_clients, grown_ladder, grown_server
 from drod.trained.limits import limit_warnings, limits_as_begun
 from drod.trained.local import ClientState
@@ -172,9 +171,9 @@ class TrainedServer:
     def propose_rules(self, exchange: Exchange) -> list[Rule]:
         return propose_rules(self.state.server.model, exchange, self._runtime.exact_kernels, self._workers)
 
-    def held_out_outputs(self, tier: int) -> Iterable[Labelled]:
+    def outputs(self, tier: int, images: Images) -> Outputs:
         model = self.state.server.model.tier_model(tier)
-        return held_out_outputs(model, self.scenario, self._runtime.exact_kernels, self._workers)
+        return outputs_of(model, images, self._runtime.exact_kernels, self._workers)
 
     def keep_means(self, means: dict[int, Means]) -> None:
         self.state.server.means = {str(tier): torch.from_numpy(own) for tier, own in means.items()}

@@ -165,6 +165,12 @@ def _side_by_side(first: Thumbnails, second: Thumbnails, is_turned: Mask) -> tup
     return first, second
 
 
+def near_copy_sets(signatures: Signatures) -> Integers:
+    """For each of `signatures` [N], a number that it shares with its copies and near-copies."""
+    _, rows, inverse = np.unique(signatures["key"], return_index=True, return_inverse=True)
+    return components(len(rows), *_alike_pairs(signatures[rows], _SLACK_ALONE))[inverse]
+
+
 def components(count: int, first: Integers, second: Integers) -> Integers:
     """For each of `count` nodes, the lowest node that the edges from `first` to `second` connect it to."""
     root = np.arange(count)

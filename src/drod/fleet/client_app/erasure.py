@@ -9,6 +9,7 @@ import numpy as np
 from drod._utils.database import Database
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
+from drod.answers.review import delete_review
 from drod.data.cache import forget_decoded
 from drod.fleet.folders.reading import ClientFolder
 from drod.inbox.database import database_files, open_database
@@ -54,6 +55,8 @@ def erase_traces(
     """Delete the photos of `keys` from the client's runs. `given` has them, if they are at hand."""
     if not keys:
         return
+    if given:  # it may show them, and the next model brings a new one
+        delete_review(folder)
     side = settings.data.image_size
     images = given.images if given else np.zeros((0, side, side, 3), np.uint8)
     learner_for(settings).forget_on_client(folder, list(keys), images)

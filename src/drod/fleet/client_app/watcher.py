@@ -21,6 +21,7 @@ from drod.fleet import gate, wire
 from drod.fleet.client_app.app import CannotTakePart
 from drod.fleet.client_app.erasure import erase_traces
 from drod.fleet.client_app.reporter import FORGOTTEN_COPY, Reporter
+from drod.fleet.client_app.review import review_inbox
 from drod.fleet.client_app.secure import SHARES_FOLDER
 from drod.fleet.folders.reading import ClientFolder
 from drod.fleet.model_patch import apply_patch
@@ -74,6 +75,7 @@ class Watcher:
         """The circumstances of that."""
 
         self._forgotten_stamp: str | None = None
+        self._is_review_due = False
         for place in (folder, folder / ENCODERS_FOLDER):
             remove_partial_files(place)
 
@@ -129,12 +131,17 @@ class Watcher:
         installed = f"{message.version} {self._run} {self._record.orders.tier}"
         write_note(self._record.database, "model", f"{_stamp(self._folder / ONNX_FILE)}/{installed}")
         self._told = self._told.model_copy(update={"version": message.version, "run": self._run})
+        self._is_review_due = self._client.settings.calibrates
         self._display.note(f"Version {message.version} is in service: {self._folder / ONNX_FILE}.")
 
     def has_news(self) -> bool:
         if not self._service or self._record.orders.update or not self._scanner.is_due():
             return False
         has_changed = self._scan()
+        if self._is_review_due:  # only now, when the server waits for nothing
+            self._is_review_due = False
+            side = self._client.settings.data.image_size
+            review_inbox(self._folder, self._record, self._scanner, self._client.installed(), side)
         if not (has_changed or self._reporter.is_due() or self._told_of != self._circumstances()):
             return False
         if has_changed and not self._record.lacking():
@@ -238,9 +245,9 @@ class Watcher:
         if not (tested := [key for key in tested if record.table.load(key, record.files.get(key), None)]):
             return ""
         starts = range(0, len(tested), _TESTED_AT_ONCE)
-        classes, logits = self._client.answers(
-            record.table.pixels(tested[start : start + _TESTED_AT_ONCE]) for start in starts
-        )
+        classes, _, outputs_of = self._client.installed()
+        batches = (record.table.pixels(tested[start : start + _TESTED_AT_ONCE]) for start in starts)
+        logits = np.concatenate([outputs_of(images).scores for images in batches])
         labels = places_among([names[key] for key in tested], classes, orders.memo.aliases)
         expected = np.array([orders.accuracy.get(name, 0) for name in classes])
         if not (doubt := gate.doubt_labels(logits[labels >= 0], labels[labels >= 0], expected)):

@@ -109,6 +109,9 @@ class TierScore(BaseModel):
     """In percent of the held-out images."""
     images: int
     by_site: dict[str, float] = {}
+    sure: float | None = None
+    """The percentage of the answers that were sure. None if the tier cannot check its answers."""
+    right_when_sure: float | None = None
 
 
 class Version(BaseModel):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from drod._utils.errors import listing
 from drod.fleet.service.record import Batch, TierScore, Version
 from drod.fleet.service.status import DeviceStatus, Status
-from drod.results.labels import counted
+from drod.results.labels import counted, interval_text
+from drod.results.metrics import percent_interval
 from drod.runs.client_folder import REVIEW_FOLDER
 
 LATEST_SHOWN = 10
@@ -44,6 +45,7 @@ def status_tables(status: Status) -> list[StatusTable]:
         _devices(status),
         _pending(status),
         _classes(status),
+        _answers(status),
         _comparisons(status),
         _accuracy(status),
         _by_site(status),
@@ -106,6 +108,24 @@ def _classes(status: Status) -> StatusTable:
     }
     rows = [[kind, ", ".join(names)] for kind, names in kinds.items() if names]
     return StatusTable("Classes", "Folders with former names go on working.", ["Kind", "Names"], rows, 2)
+
+
+def _answers(status: Status) -> StatusTable:
+    tiers = status.versions[status.version].tiers if status.version else []
+    rows = [
+        [
+            str(index),
+            _percent(tier.accuracy),
+            interval_text(percent_interval(round(tier.accuracy * tier.images / 100), tier.images)),
+            _percent(tier.sure),
+            _percent(tier.right_when_sure),
+        ]
+        for index, tier in enumerate(tiers)
+        if tier.images and tier.accuracy is not None
+    ]
+    caption = "In percent, on held-out images. An uncalibrated tier is never sure, and has dashes."
+    headers = ["Tier", "Accuracy", "95% interval", "Sure", "Right when sure"]
+    return StatusTable("Answers of the version in service", caption, headers, rows)
 
 
 def _comparisons(status: Status) -> StatusTable:

@@ -23,7 +23,8 @@ from drod.fleet.service.record import (
 )
 from drod.learners import open_model
 from drod.privacy.fixed_point import Arrays
-from drod.results.schema import Results, read_results
+from drod.results.metrics import percent
+from drod.results.schema import Probabilities, Results, read_results
 from drod.runs import CHECKPOINT_FILE, CONFIG_FILE
 from drod.runs.array_file import read_arrays, read_header, write_arrays
 from drod.runs.extension.settings import check_outside, check_unchanged, privacy_changes
@@ -72,9 +73,20 @@ def tier_scores(results: Results) -> list[TierScore]:
             accuracy=tier.accuracy_per_image,
             images=sum(tier.test_images),
             by_site={name: 100 * own.hits / own.images for name, own in tier.by_client.items()},
+            **_sure_shares(tier.probabilities),
         )
         for tier in results.tiers
     ]
+
+
+def _sure_shares(figures: Probabilities | None) -> dict[str, float | None]:
+    if not figures or figures.likeness is None:
+        return {}
+    sure = figures.sure()
+    return {
+        "sure": percent(sure.images, figures.images_from[0]),
+        "right_when_sure": percent(sure.hits, sure.images),
+    }
 
 
 def build_patches(run: Path, tiers: Iterable[int], plugins: Iterable[str]) -> None:

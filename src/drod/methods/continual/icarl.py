@@ -12,6 +12,8 @@ from drod.methods.continual.base import Continual
 from drod.nn.tensors import Tensors, are_alike
 from drod.settings import Settings
 
+_NO_MEAN = "so iCaRL has no mean for them, and the tier never answers with them. Raise continual.buffer."
+
 
 class ICaRL(Continual):
     buffer = "chosen"
@@ -48,17 +50,20 @@ class ICaRL(Continual):
         return turns.argsort(stable=True)[:slots].numpy()
 
     def end_task(self, task: TaskEnd) -> None:
-        for tier, layout in enumerate(task.model.ladder.layouts):
+        smaller = None
+        for tier, layout in reversed(list(enumerate(task.model.ladder.layouts))):
             question = {"width": torch.tensor([layout.widths[layout.wiring.exits[-1].inputs]])}
             sums = sum(answer.tensors["sums"] for answer in task.ask(tier, question))
             if not isinstance(sums, Tensor):
                 task.warn(f"No client with images can run tier {tier}, so iCaRL left it its trained head.")
                 continue
-            task.set_classifier(tier, *nearest_mean(sums))
+            smaller = sums if smaller is None else filled_in(sums, smaller)
+            task.set_classifier(tier, *nearest_mean(smaller))
             if not sums[: task.classes.seen].any(dim=1).all():
+                is_filled = smaller[: task.classes.seen].any(dim=1).all()
                 task.warn(
                     f"After some tasks, the clients that can run tier {tier} had no image of some classes, "
-                    "so iCaRL has no mean for them, and the tier never answers with them."
+                    + ("so iCaRL estimated their means from a smaller tier's." if is_filled else _NO_MEAN)
                 )
 
     def answer(self, visit: Visit) -> Tensors:
@@ -82,6 +87,20 @@ def herd(features: Tensor, most: int) -> list[int]:
         chosen.append(int(distances.argmin()))
         total = total + features[chosen[-1]]
     return chosen
+
+
+def filled_in(sums: Tensor, smaller: Tensor) -> Tensor:
+    """`sums` [classes, features], with an estimate for each class that only the `smaller` tier's sums have.
+
+    That tier's features stand for the first of these. So a class's mean lies off the other classes' average
+    as it does there.
+    """
+    shared = sums.any(dim=1) & smaller.any(dim=1)
+    lacking = ~sums.any(dim=1) & smaller.any(dim=1)
+    own, theirs = F.normalize(sums), F.normalize(smaller)
+    count = shared.sum().clamp(min=1)
+    offsets = F.pad(theirs - theirs[shared].sum(dim=0) / count, (0, sums.shape[1] - smaller.shape[1]))
+    return torch.where(lacking[:, None], own[shared].sum(dim=0) / count + offsets, sums)
 
 
 def nearest_mean(sums: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import csv
 import io
 
 from drod.results.document import Entry, Quantity, Table
-from drod.results.labels import one_line
+from drod.results.labels import escape_formula, one_line
 
 
 def to_csv(table: Table) -> bytes:
@@ -18,18 +18,15 @@ def to_csv(table: Table) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     headers = [f"{table.headers[index].rstrip(' ↑↓')} {part}".rstrip() for index, part in columns]
-    writer.writerow(map(_escape_formula, ["Condition"] * headed + headers))
+    writer.writerow(map(_cell, ["Condition"] * headed + headers))
     for heading, row in rows:
-        writer.writerow(
-            [_escape_formula(heading)] * headed + [_parts(row[index]).get(part) for index, part in columns]
-        )
+        writer.writerow([_cell(heading)] * headed + [_parts(row[index]).get(part) for index, part in columns])
     return text.getvalue().encode("utf-8-sig")  # without the mark, Excel misreads θ and ×
 
 
 def _parts(entry: Entry) -> dict[str, str | float | None]:
-    return dict(entry.parts) if isinstance(entry, Quantity) else {"": _escape_formula(entry)}
+    return dict(entry.parts) if isinstance(entry, Quantity) else {"": _cell(entry)}
 
 
-def _escape_formula(text: str) -> str:
-    """`text` with an apostrophe in front if a spreadsheet would run it as a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + one_line(text)
+def _cell(text: str) -> str:
+    return escape_formula(one_line(text))

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from drod.results.document import UNDEFINED, Block, Chart, Entry, Table, number
 from drod.results.figures import PAGE_INCHES
-from drod.results.labels import shortened
-from drod.results.metrics import mean, percent
+from drod.results.labels import interval_text, shortened, sure_figures_note
+from drod.results.metrics import mean, percent, percent_interval
 from drod.results.run_report.charts import name_tiers, tier_styles
 from drod.results.run_report.tables import tier_label
 from drod.results.schema import Probabilities, Results
@@ -18,6 +18,28 @@ _MOST_CLIENTS = 50
 _LONGEST_NAME = 80
 # An accuracy over fewer images than this is too noisy to draw.
 _FEWEST_DRAWN = 10
+
+
+def accuracy(results: Results) -> list[Table]:
+    """It comes first for a model that is meant for use, whose user cares little how the classes arrived."""
+    if not results.config.calibrates:
+        return []
+    rows: list[list[Entry]] = [
+        [
+            tier_label(index, tier) + f", as tier {tier.stand_in}" * (tier.stand_in is not None),
+            number(tier.accuracy_per_image),
+            interval_text(tier.accuracy_interval),
+            number(tier.accuracy_per_class),
+            number(sum(tier.test_images), ","),
+        ]
+        for index, tier in enumerate(results.tiers)
+    ]
+    caption = (
+        f"The percentage of the {results.scored_on} images that each tier gets right. The interval allows "
+        "for their number, and not for photos that differ from them. Per class weighs all classes alike."
+    )
+    headers = ["Tier", "Per image ↑", "95% interval", "Per class ↑", "Images scored"]
+    return [Table("accuracy", "Accuracy", caption, headers, [Block(rows)])]
 
 
 def confusions(results: Results) -> list[Table]:
@@ -109,25 +131,40 @@ def _sure_table(results: Results, tiers: Sequence[Probabilities]) -> Table:
                 number(own.threshold, ".2f") if own.calibrated else "uncalibrated",
                 number(percent(sure.images, own.images_from[0]) if own.calibrated else None),
                 number(percent(sure.hits, sure.images)),
+                interval_text(percent_interval(sure.hits, sure.images)),
+                number(None if own.likeness is None else percent(own.unknown, own.images_from[0])),
             ]
         )
     return Table(
         "sure",
-        "Probabilities",
-        "An answer is sure from the lowest threshold at which "
-        f"{100 * results.config.model.sure_accuracy:g}% of such answers were right, on training images that "
-        f"were set aside. The other figures are from the {results.scored_on} images. The calibration error "
-        "is the mean gap between probability and accuracy. An image of an unknown class can still get a "
-        "sure answer.",
-        ["Tier", "Images set aside", "Calibration error ↓", "Threshold", "Sure (%)", "Right when sure (%)"],
+        "Sure answers",
+        "An answer is sure if its probability reaches the threshold, and the image is like its class. "
+        f"{100 * _aim(results, tiers):g}% of sure answers should be right. "
+        f"{sure_figures_note(tiers, results.scored_on)} The calibration error is the mean gap between "
+        "probability and accuracy. Unknown counts the images of known classes that were called unknown. A "
+        "look-alike of a known class can still get a sure answer.",
+        [
+            "Tier",
+            "Fitted to",
+            "Calibration error ↓",
+            "Threshold",
+            "Sure (%)",
+            "Right when sure (%)",
+            "95% interval",
+            "Unknown (%)",
+        ],
         [Block(rows)],
     )
+
+
+def _aim(results: Results, tiers: Sequence[Probabilities]) -> float:
+    return tiers[0].aim if tiers[0].fitted_on == "field" else results.config.model.sure_accuracy
 
 
 def _sure_chart(results: Results, tiers: Sequence[Probabilities]) -> Chart:
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
-        axes.axhline(100 * results.config.model.sure_accuracy, color="#808080", linewidth=0.8, linestyle="--")
+        axes.axhline(100 * _aim(results, tiers), color="#808080", linewidth=0.8, linestyle="--")
         for own, style in zip(tiers, tier_styles(results), strict=True):
             total, sure = max(1, own.images_from[0]), own.sure()
             points = zip(own.images_from, own.hits_from, strict=True)

@@ -54,6 +54,8 @@ def extension_settings(run: Path, source: str, overrides: Mapping[str, Any], dis
     newest = {READER_KEY: Settings().data.reader}  # the earlier images stay where they are all the same
     settings = load_settings(finished, NOT_INHERITED | ONE_DOMAIN | newest | given | own)
     check_unchanged(finished, settings)
+    if any(tier.probabilities and tier.probabilities.fitted_on == "field" for tier in results.tiers):
+        display.warn(f"The new model will lack the calibration of {run}. Repeat drod calibrate on it.")
     if settings.privacy.adds_noise:  # nothing is chosen from the photos
         return settings
     settled = settled_by(results.classes, settings.data, display)
