@@ -115,6 +115,7 @@ def write_with_masks(root, photo, mask, values=(0, 255)):
         ("{label}/scan ({n}).png", "{label}/scan ({n})_mask_1.png", (0, 1)),
         ("{label}/{n}.png", "{label}/{n}_bw.png", (255, 0)),
         ("{label}/img_{n}.png", "{label}/gt/mask_{n}.png", (0, 128)),
+        ("{label}/rgb/{n}.png", "{label}/fg/{n}.png", (0, 255)),
         ("images/{label}/{n}.png", "outlines/{label}/{n}.png", (0, 255)),
     ],
 )

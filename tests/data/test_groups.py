@@ -84,6 +84,20 @@ def test_any_column_can_be_named_but_other_ids_are_not_taken(tmp_path):
         load(tmp_path, group_column="whom")
 
 
+def test_an_id_is_one_however_it_was_saved(tmp_path):
+    write(tmp_path, "{n}.png")
+    rows = [
+        (f"{n}.png", label, [patient, f"{patient}.0", f"0{patient}"][n % 3]) for n, patient, label in ROWS
+    ]
+    table(tmp_path / "a.csv", "file,label,patient", rows)
+    assert divided_patients(tmp_path) == 0
+
+
+def test_sites_can_be_held_out_whole(tmp_path):
+    write(tmp_path, "site {p}/{label}/{n}.png")
+    assert divided_patients(tmp_path) > divided_patients(tmp_path, group_column="client") == 0
+
+
 def test_a_parquet_files_ids_count_too(tmp_path):
     _, patients, labels = zip(*ROWS, strict=True)
     columns = {"image": list(map(png, noise(48))), "label": labels, "patient_id": patients}

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from drod.data.formats.text import UnreadableTableError, read_text
+from drod.data.formats.text import UnreadableTableError, read_text, require_small
 from drod.data.names import ROLES
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".xml")
 
+_VALUES_IN_A_ROW = 8  # which take as much memory as a table's row
 # Label Studio keeps a model's guesses and unfinished work beside the labels.
 _NOT_LABELS = {"predictions", "prediction", "drafts"}
 
@@ -20,8 +21,10 @@ _NOT_LABELS = {"predictions", "prediction", "drafts"}
 def read_records(path: Path) -> list[dict[str, str]]:
     """Nested fields go by their innermost key. A key with several values gets a JSON list of them."""
     text = read_text(path).text
+    require_small(path, lines=sum(map(text.count, "{[<,")) // _VALUES_IN_A_ROW)
     try:
         items = _xml_items(text) if path.suffix.casefold() == ".xml" else _json_items(text, path)
+        require_small(path, lines=len(items))
         return [_flattened(item) for item in items]
     except (ElementTree.ParseError, RecursionError, KeyError, TypeError, ValueError) as error:
         raise UnreadableTableError(

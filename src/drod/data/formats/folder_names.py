@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from drod.data.names import ROLES, letters, role_in_any_spelling, words
+from drod.data.names import ROLES, folded, letters, role_in_any_spelling, words
 
 PATIENTS = "patient|case|lesion|slide|specimen"
 SUBJECTS = f"{PATIENTS}|subject|participant|person|session|video|clip|burst"
@@ -71,7 +71,9 @@ def may_be_finer_class(name: str) -> bool:
 
 
 def are_ids(names: Collection[str]) -> bool:
-    """Such as `P01` and `P02`, but not `class 1` and `class 2`, plain numbers or WordNet's long ones."""
+    """Such as `P01` and `P02`, or numbers from 1. Not `class 1`, numbers from 0, or WordNet's long ones."""
+    if all(map(str.isdecimal, names)):
+        return "0" not in map(folded, names)
     stems = {re.sub("[0-9]{1,5}$", "#", letters(name)) for name in names}
     return len(stems) == 1 and bool(re.fullmatch(r"(?!c#|class|label|grade|type|level|stage)\D+#", *stems))
 

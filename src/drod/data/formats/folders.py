@@ -84,7 +84,7 @@ def _read(tree: Folder, settings: DataSettings) -> FolderLabels | None:
     else:
         parts = _splits_inside_classes(root) or {"train": _part(root.subfolders)}
     class_folders = tops["train"].subfolders if "train" in tops else []
-    empty = [from_file_name(folder.path.name) for folder in class_folders if not folder.all_images()]
+    empty = [from_file_name(own.path.name) for own in class_folders if not (own.all_images() or own.masks)]
     found = FolderLabels(parts, CLASS_FOLDERS, empty, notes, [])
     labels = {label for part in parts.values() for label in part.labels}
     if layout == "folders":

@@ -11,7 +11,7 @@ from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, shown
 from drod.data.formats.folder_names import SUBJECTS, subject_in
 from drod.data.formats.levels import Lineage, lineages
-from drod.data.names import in_natural_order, letters, words
+from drod.data.names import folded, in_natural_order, letters, words
 from drod.settings.data import NO_GROUPS, DataSettings
 
 FEWEST_FOLDERS = 3
@@ -20,8 +20,8 @@ FEWEST_FOLDERS = 3
 _FEWEST_UNDER_ANY_ID = 5
 _MOST_IN_ONE_FOLDER = 2 / 3
 _SUBJECT_COLUMN = re.compile(
-    rf"({SUBJECTS}|pat|subj|individual|study|exam|visit|seq(uence)?|recording)"
-    r"(id|uid|instanceuid|no|nr|num(ber)?|code|name)?"
+    rf"({SUBJECTS}|pat|pid|subj|individual|study|exam|visit|seq(uence)?|recording)"
+    r"(id|uid|instanceuid|no|nb?r|num(ber)?|code|name)?"
 )
 # These recur too, but say nothing of what an image shows, or say what its class is.
 _OTHER_ID = re.compile(
@@ -44,7 +44,7 @@ def is_id_column(title: str, settings: DataSettings) -> bool:
     """Whether a table's column may say which images belong together."""
     if settings.group_column:
         return letters(title) == letters(settings.group_column)
-    ends_in_id = words(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", title))[1:][-1:] in (["id"], ["uid"])
+    ends_in_id = words(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", title))[-1:] in (["id"], ["uid"])
     return is_subject_column(title) or (ends_in_id and not _OTHER_ID.search(letters(title)))
 
 
@@ -99,7 +99,7 @@ def _subjects_in(files: Sequence[Path], root: Path) -> list[str]:
 def groups_by_paths(files: Sequence[Path], labels: Sequence[str]) -> list[str]:
     """Each file's group, or a blank, for paths that start inside a folder of class folders."""
     subjects = _subjects_in(files, Path())
-    # One person's camera makes a client, whose photos must not all be on one side.
+    # A lone id, such as the owner's, would put all the photos on one side.
     return subjects if len(set(subjects) - {""}) > 1 else _folder_groups(lineages(files, labels, Path()))
 
 
@@ -134,7 +134,8 @@ def _by_columns(catalog: Catalog, chosen: str) -> Iterator[_Grouping]:
         cells = [
             cell for part in catalog.parts() for cell in columns(part).get(title, [""] * len(part.labels))
         ]
-        names = ["" if cell.casefold() in _GAPS else cell for cell in cells]
+        # A spreadsheet may have saved one id in several ways.
+        names = ["" if cell.casefold() in _GAPS else folded(cell.removesuffix(".0")) for cell in cells]
         yield _Grouping(f"the column {title}", names, is_subject_column(title))
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -52,7 +52,7 @@ def read(tree: Folder, settings: DataSettings) -> Catalog:
 
 
 def _read(tree: Folder, settings: DataSettings) -> Catalog:
-    layout: str = settings.layout
+    layout = settings.layout
     by_folders = folders.read(tree, settings) if layout != "names" else None
     ids: list[Ids] = []
     manifests, doubts = (
@@ -62,55 +62,68 @@ def _read(tree: Folder, settings: DataSettings) -> Catalog:
         manifests, doubts = [], []
     if manifests and by_folders and layout == "auto":
         manifests = _tables_that_override_folders(manifests, by_folders, doubts, tree, settings)
-    may_ask = settings.reader > 1 and not (settings.class_level or settings.label_column)
+    catalog, found, used = _labelled(tree, settings, by_folders, manifests, doubts)
 
+    account = take_account(tree, used, {manifest.path for manifest in manifests})
+    if _may_ask(settings) and (fault := account.fault(f"Read by {catalog.layout}, {tree.path}")):
+        if layout == "auto":
+            raise DoubtError(fault, _other_readings(tree, found))
+        if open_doubts := [doubt for doubt in doubts if isinstance(doubt, DoubtError)]:
+            raise open_doubts[0]
+    unused = [f"A table is not used. {doubt}" for doubt in doubts]
+    notes, warnings = (*account.notes, *catalog.notes), (*catalog.warnings, *unused, *account.warnings())
+    return with_ids(replace(catalog, notes=notes, warnings=warnings), ids)
+
+
+def _labelled(
+    tree: Folder,
+    settings: DataSettings,
+    by_folders: FolderLabels | None,
+    manifests: list[Manifest],
+    doubts: list[DrodError],
+) -> tuple[Catalog, str, set[Path]]:
+    """The catalog, the `data.layout` that it comes from, and the files that have a label in any split."""
+    layout = settings.layout
     if manifests:
         try:
             is_chosen = layout == "table" or bool(settings.label_column)
             catalog = _from_tables(tree, manifests, by_folders, is_chosen)
         except DrodError as error:
             raise _with_folders_offered(error, by_folders) from error
-        layout = "table"
-    elif doubts and (layout == "table" or not (by_folders or file_names.read(tree, is_chosen=False))):
+        listed = {entry.file for manifest in manifests for entry in manifest.entries}
+        return catalog, "table", listed | _files(catalog.parts())
+    if doubts and (layout == "table" or not (by_folders or file_names.read(tree, is_chosen=False))):
         raise _no_labels(tree, settings) if _foreign_data(tree) else doubts[0]
-    elif (
-        layout in ("auto", "names")
-        and _names_come_first(by_folders)
-        and (parts := file_names.read(tree, layout == "names"))
-    ):
+    may_be_in_names = layout in ("auto", "names") and _names_come_first(by_folders)
+    if may_be_in_names and (parts := file_names.read(tree, layout == "names")):
         guess = (
             "There is no table and there are no class folders, so the labels are read from the files' names. "
             "Check the classes. data.layout=names silences this."
         )
         catalog = make_catalog(tree.path, parts, warnings=[guess] * (layout == "auto"), layout="file names")
-        layout = "names"
-    elif by_folders and layout != "table":
-        if may_ask and layout == "auto":
-            _require_clear_folders(tree, by_folders, doubts)
-        catalog = make_catalog(
-            tree.path,
-            by_folders.parts,
-            declared_classes=by_folders.empty_classes,
-            notes=by_folders.notes,
-            warnings=[*by_folders.warnings, *(_names_warning(by_folders) if layout == "auto" else ())],
-            layout=by_folders.layout,
-        )
-        layout = _layout_of(by_folders)
-    else:
+        return catalog, "names", _files(parts.values())
+    if not by_folders or layout == "table":
         raise _no_labels(tree, settings)
+    if layout == "auto" and _may_ask(settings):
+        _require_clear_folders(tree, by_folders, doubts)
+    catalog = make_catalog(
+        tree.path,
+        by_folders.parts,
+        declared_classes=by_folders.empty_classes,
+        notes=by_folders.notes,
+        warnings=[*by_folders.warnings, *(_names_warning(by_folders) if layout == "auto" else ())],
+        layout=by_folders.layout,
+    )
+    return catalog, _layout_of(by_folders), _files(by_folders.parts.values())
 
-    from_folders = by_folders.parts.values() if by_folders and layout in ("folders", "sites") else None
-    used = {path for part in from_folders or catalog.parts() for path in part.files}
-    used |= {entry.file for manifest in manifests for entry in manifest.entries}
-    account = take_account(tree, used, {manifest.path for manifest in manifests})
-    if may_ask and (fault := account.fault(f"Read by {catalog.layout}, {tree.path}")):
-        if settings.layout == "auto":
-            raise DoubtError(fault, _other_readings(tree, layout))
-        if open_doubts := [doubt for doubt in doubts if isinstance(doubt, DoubtError)]:
-            raise open_doubts[0]
-    unused = [f"A table is not used. {doubt}" for doubt in doubts]
-    notes, warnings = (*account.notes, *catalog.notes), (*catalog.warnings, *unused, *account.warnings())
-    return with_ids(replace(catalog, notes=notes, warnings=warnings), ids)
+
+def _files(parts: Iterable[Part]) -> set[Path]:
+    return {file for part in parts for file in part.files}
+
+
+def _may_ask(settings: DataSettings) -> bool:
+    """Not once the user has said where the classes are."""
+    return settings.reader > 1 and not (settings.class_level or settings.label_column)
 
 
 def _require_clear_folders(tree: Folder, by_folders: FolderLabels, doubts: list[DrodError]) -> None:
@@ -187,7 +200,7 @@ def _may_correct_folders(
     error: DrodError, path: Path, by_folders: FolderLabels, index: ImageIndex, settings: DataSettings
 ) -> bool:
     """Whether a table that is named for labels has several columns of them, and none repeats the folders."""
-    is_open = settings.layout == "auto" and settings.reader > 1 and not settings.class_level
+    is_open = settings.layout == "auto" and _may_ask(settings)
     if not (is_open and isinstance(error, AmbiguousError) and _NAMED_LIKE_LABELS.search(path.name)):
         return False
     of_folders, disagree = _folder_labels(by_folders), []

@@ -105,7 +105,7 @@ def read_manifest(path: Path, index: ImageIndex, settings: DataSettings, role: R
     columns = choose_columns(table, path, resolver, settings)
     sample = [row.cells[columns.places["path"]] for row in table.rows[:: len(table.rows) // _SAMPLE + 1]]
     if len(sample) < len(table.rows) and not any(map(resolver.find, sample)):  # seeking all would take long
-        raise NotLabelsError(_skipped_rows(path, sample, [], table.is_unicode))
+        raise NotLabelsError(_skipped_rows(path, [*sample[:3], "and so on"], [], table.is_unicode))
     cells = {name: column_values(table.rows, place, name, path) for name, place in columns.places.items()}
     cells["label"], warnings = read_labels(table, columns, path, bool(settings.label_column))
 

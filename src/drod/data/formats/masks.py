@@ -13,13 +13,13 @@ import numpy as np
 from drod.data.decode import quiet_pillow
 from drod.data.file_tree import Folder
 from drod.data.formats.folder_names import is_container, is_for_masks
-from drod.data.names import folder_path, words
+from drod.data.names import ROLES, folder_path, words
 
 # The share of its pixels that an image's three commonest values cover. Smoothed outlines take the rest.
 _FLAT, _NOT_FLAT = 0.95, 0.9
 _JPEG_NOISE = 12
 _SAMPLE, _NAMES_SAMPLED = 4, 16
-_MOST_PARTNERS = 8
+_MOST_PARTNERS = 16
 _SIDE = 64
 
 
@@ -61,8 +61,8 @@ def set_masks_aside(tree: Folder) -> None:
 class _Pairing:
     """Finds the photos that an image may be named after.
 
-    A namesake in another folder is most often another class's photo. It counts only if a name sets the two
-    apart, as `masks` does for a mask, or `images` for a photo.
+    A namesake in another folder is most often another class's photo. It counts if a name sets the two apart,
+    as `masks` does for a mask or `images` for a photo. Below the outermost folders, so do a mask's pixels.
     """
 
     def __init__(self, tree: Folder) -> None:
@@ -70,6 +70,11 @@ class _Pairing:
         self._marks = {folder: set(filter(is_for_masks, names)) for folder, names in paths.items()}
         self._containers = {folder: set(filter(is_container, names)) for folder, names in paths.items()}
         self._all_containers = set().union(*self._containers.values())
+        shared = set.intersection(*map(set, paths.values())) if paths else set()
+        self._names = {
+            folder: {name for name in names if name.casefold() not in ROLES} - shared
+            for folder, names in paths.items()
+        }
 
     def may_hold_masks(self, folder: Folder) -> bool:
         """A quick test, which spares most folders the rest."""
@@ -77,28 +82,40 @@ class _Pairing:
             return False
         sample = images[:: len(images) // _NAMES_SAMPLED + 1] + images[1:2]
         return (
-            bool(self._marks[folder] or self._all_containers - self._containers[folder])
+            self._is_named_apart(folder)
             or len({image.stem for image in images}) < len(images)
             or any(_stem(image).ending for image in sample)
+            or self._looks_apart(folder)
         )
 
     def pairs(self, folder: Folder) -> Iterator[tuple[Path, _Stem, list[Path]]]:
         stems, beside = {image: _stem(image) for image in folder.images}, defaultdict(list)
         for image, stem in stems.items():
             beside[stem.plain].append(image)
-        is_set_apart = self._marks[folder] or self._all_containers - self._containers[folder]
+        is_named_apart, looks_apart = self._is_named_apart(folder), self._looks_apart(folder)
         for image, stem in stems.items():
             photos = [*beside[stem.plain][:_MOST_PARTNERS], *beside[stem.shorter][:_MOST_PARTNERS]]
-            if is_set_apart or stem.is_marked:
+            if is_named_apart or looks_apart or stem.is_marked:
                 photos += [
                     photo
                     for other, photo in self._by_stem.get(stem.plain, ())
                     if stem.is_marked
                     or self._marks[folder] - self._marks[other]
                     or self._containers[other] - self._containers[folder]
+                    or (looks_apart and self._names[folder] & self._names[other])
                 ]
             if photos := [photo for photo in photos if photo != image]:
                 yield image, stem, photos
+
+    def _is_named_apart(self, folder: Folder) -> bool:
+        return bool(self._marks[folder] or self._all_containers - self._containers[folder])
+
+    def _looks_apart(self, folder: Folder) -> bool:
+        """Whether it is an inner folder whose images seem to have nothing but two or three values."""
+        ends = folder.images[0], folder.images[-1]
+        if len(self._names[folder]) < 2 or ends[0].suffix.casefold() in (".jpg", ".jpeg"):
+            return False
+        return all(look and look.flatness == 1 for look in map(_look, ends))
 
     @cached_property
     def _by_stem(self) -> dict[tuple[str, ...], list[tuple[Folder, Path]]]:

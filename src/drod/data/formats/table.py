@@ -115,6 +115,7 @@ def _sheet_readings(sheet: list[list[str]]) -> list[_Reading]:
 
 
 def _text_readings(text: str, path: Path) -> list[list[_Reading]]:
+    require_small(path, lines=max(text.count("\n"), text.count("\r")))
     lines = io.StringIO(text, newline="").readlines()
     filled = (number for number, line in enumerate(lines) if line.strip(_DELIMITERS + ' \u00a0"\r\n'))
     starts = list(islice(filled, MAX_ROWS_ABOVE_HEADER + 1))

@@ -48,9 +48,7 @@ def read_text(path: Path) -> Text:
         if not (size := path.stat().st_size):
             raise UnreadableTableError(f"{path} is empty. Save it again.")
         require_small(path, size)
-        content = path.read_bytes()
-        require_small(path, size, lines=max(content.count(b"\n"), content.count(b"\r")))
-        decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+        decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
     except OSError as error:
         raise UnreadableTableError(f"Cannot read {path}: {error.strerror}.") from error
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
