@@ -86,7 +86,7 @@ def test_an_export_gives_the_networks_features_also_under_a_head(tmp_path, expec
     assert any(own.op_type == "Scan" for own in stored.graph.node) == ("throughout" in name)
     whole = graphs.with_head([stored], np.eye(40, dtype=np.float32), np.zeros(40, np.float32), 8)
     pixels = IMAGES.transpose(0, 3, 1, 2).astype(np.float32) / 255
-    (logits,) = open_session(whole.SerializeToString(), 1).run(None, {"images": pixels})
+    logits, *_ = open_session(whole.SerializeToString(), 1).run(None, {"images": pixels})
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 

@@ -1,6 +1,7 @@
 """A watched folder gets the same care as any other source."""
 
 import numpy as np
+import pytest
 import toy_encoders as toy
 from PIL import Image
 
@@ -21,6 +22,7 @@ def test_a_patient_keeps_a_side_and_masks_are_passed_over(frozen):
     assert set(side_of.values()) == {False, True}
 
 
+@pytest.mark.slow
 def test_photos_wait_while_the_level_of_the_classes_is_in_doubt(frozen):
     frozen.drop("hall", ["ant", "bee", "cat"], 21, labels=["insect/ant", "insect/bee", "mammal/cat"])
     frozen.settle()
