@@ -199,7 +199,7 @@ def _steps(grey: NDArray[np.int16], every: int = 1) -> NDArray[np.int16]:
 
 
 def _levels(thumbnails: Thumbnails) -> Floats:
-    return _grey(thumbnails).reshape(len(thumbnails), -1).astype(np.float32) / 10
+    return (_grey(thumbnails).reshape(len(thumbnails), -1) / 10).astype(np.float32)
 
 
 def _hash(grey: NDArray[np.int16]) -> Keys:

@@ -75,7 +75,9 @@ def are_ids(names: Collection[str]) -> bool:
     if all(map(str.isdecimal, names)):
         return "0" not in map(folded, names)
     stems = {re.sub("[0-9]{1,5}$", "#", letters(name)) for name in names}
-    return len(stems) == 1 and bool(re.fullmatch(r"(?!c#|class|label|grade|type|level|stage)\D+#", *stems))
+    return len(stems) == 1 and bool(
+        re.fullmatch(r"(?!c#|class|label|grade|type|level|stage)\D+#", min(stems))
+    )
 
 
 def subject_in(path: str) -> str:
