@@ -18,7 +18,6 @@ import typer
 import drod
 from drod.answers.evidence import Labelled, may_fit
 from drod.answers.field import fit_to_field
-from drod.answers.likeness import blank_frames
 from drod.answers.review import SUSPECTS_FILE
 from drod.answers.rule import Answers, Outputs
 from drod.cli.options import SetOption
@@ -75,9 +74,10 @@ def untaught(data: Path, preset: PresetOption = None, assignments: SetOption = N
         known = drod.evaluate(run)
         for index, tier in enumerate(map(model.tier, range(model.tiers))):
             answers = tier.rule.answers(_outputs(tier, images))
+            taught_sure = 100 * (known.tiers[index].sure or 0) / sum(known.images)
             print_line(
-                f"Tier {index}. Untaught: sure {_percent(answers.sure)}, unknown {_percent(answers.unknown)}. "
-                f"Taught: sure {100 * (known.tiers[index].sure or 0) / sum(known.images):.1f}."
+                f"Tier {index}. Untaught: sure {_percent(answers.sure)}, "
+                f"unknown {_percent(answers.unknown)}. Taught: sure {taught_sure:.1f}."
             )
 
 
@@ -89,13 +89,12 @@ def field(run: Path, splits: int = 10) -> None:
     keys = digests(images)
     for index, tier in enumerate(map(model.tier, range(model.tiers))):
         scores, features = _outputs(tier, images)
-        blanks = tier.outputs(blank_frames(model.image_size))
         shares = []
         accuracies = []
         for seed in range(splits):
             fit, rest = np.array_split(np.random.default_rng(seed).permutation(len(labels)), 2)
             photos = Labelled(Outputs(scores[fit], features[fit]), labels[fit], keys[fit])
-            rule, _ = fit_to_field(tier.rule.means, photos, blanks, tier.rule.calibration.aim)
+            rule, _ = fit_to_field(tier.rule, photos, tier.rule.calibration.aim, tier.rule_from)
             answers = rule.answers(Outputs(scores[rest], features[rest]))
             shares.append(100 * answers.sure.mean())
             if answers.sure.any():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from drod.answers.likeness import likeness
+from drod.answers.likeness import of_best_class
 from drod.answers.rule import Outputs, Rule, bent
 from drod.data.dataset import Integers, Mask
 from drod.data.digests import Digests
@@ -56,9 +56,9 @@ class Evidence:
         found.by_scale[:, 0] = _in_steps(by_scale**2).sum(axis=0)
         found.by_scale[:, 1] = _in_steps(by_scale[is_right]).sum(axis=0)
 
-        cosines = likeness(gaps, features, rule.means.astype(np.float32))[:, 0]
+        likeness = of_best_class(rule.likenesses(features), gaps)[:, 0]
         has_mean = rule.means.T[labels].any(axis=1)
-        np.add.at(found.by_likeness, bin_of(cosines[is_right & has_mean].clip(min=0)), 1)
+        np.add.at(found.by_likeness, bin_of(likeness[is_right & has_mean].clip(min=0)), 1)
 
         answers = rule.answers(outputs)
         probabilities = answers.probabilities.max(axis=1)

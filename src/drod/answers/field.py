@@ -1,6 +1,6 @@
 """Fits a rule to labelled photos from the field, which are all on one machine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from drod.answers.calibration import Checked, with_scale, with_threshold
 from drod.answers.evidence import SIZE, Evidence, Labelled, may_fit
-from drod.answers.likeness import Means, class_means, unit
 from drod.answers.rule import Outputs, Rule
 from drod.data.dataset import Integers, Mask
 
@@ -20,42 +19,35 @@ _LEAST_VARIANCE = 0.02
 _IMAGES_AT_ONCE = 1024
 
 
-def fit_to_field(means: Means | None, photos: Labelled, blanks: Outputs, aim: float) -> Checked:
-    """A tier's new rule, from its `means` and its outputs for `photos` and for the blank frames.
+def fit_to_field(
+    earlier: Rule, photos: Labelled, aim: float, rule_from: Callable[[NDArray[np.float32], Integers], Rule]
+) -> Checked:
+    """A tier's new rule, with the means of its `earlier` one. Failing those, `rule_from` takes some photos'.
 
-    No photo has a say in what it is judged by. Its class's scale is from the others. So are the means of a
-    tier that has none, where each half of the photos is compared with the other half's.
+    No photo has a say in what it is judged by. Its class's scale is from the others, and new means are from
+    the other half of the photos.
     """
     outputs, labels, digests = photos
-    every = np.ones(len(labels), bool)
-    folds = [(means, every)] if means is not None else _crossed(photos, may_fit(digests), blanks)
-    rule = Rule(means=_means_of(photos, every, blanks) if means is None else means)
+    rule = Rule(means=earlier.means, weights=earlier.weights)
+    folds = [(rule, np.ones(len(labels), bool))]
+    if earlier.means is None:
+        rule = rule_from(outputs.features, labels)
+        halves = (may_fit(digests), ~may_fit(digests))
+        folds = [(rule_from(outputs.features[~own], labels[~own]), own) for own in halves]
     rule = with_scale(rule, _evidence(rule, folds, outputs, labels), aim, "field")
     scales, of_others = _class_scales(rule, outputs, labels)
     evidence = _evidence(rule, folds, outputs._replace(scores=outputs.scores * of_others[:, None]), labels)
     return Checked(replace(with_threshold(rule, evidence), class_scales=scales), evidence)
 
 
-def _evidence(
-    rule: Rule, folds: Sequence[tuple[Means, Mask]], outputs: Outputs, labels: Integers
-) -> Evidence:
+def _evidence(rule: Rule, folds: Sequence[tuple[Rule, Mask]], outputs: Outputs, labels: Integers) -> Evidence:
+    """Under the calibration of `rule`, and for each fold's photos the means of that fold's rule."""
     total = Evidence(np.zeros(SIZE, np.int64))
-    for means, own in folds:
+    for of_fold, own in folds:
         for rows in np.array_split(np.flatnonzero(own), 1 + len(labels) // _IMAGES_AT_ONCE):
             some = Outputs(outputs.scores[rows], outputs.features[rows])
-            total += Evidence.of(replace(rule, means=means), some, labels[rows])
+            total += Evidence.of(replace(of_fold, calibration=rule.calibration), some, labels[rows])
     return total
-
-
-def _crossed(photos: Labelled, half: Mask, blanks: Outputs) -> list[tuple[Means, Mask]]:
-    return [(_means_of(photos, ~own, blanks), own) for own in (half, ~half)]
-
-
-def _means_of(photos: Labelled, which: Mask, blanks: Outputs) -> Means:
-    scores, features = photos.outputs
-    sums = np.zeros((scores.shape[1], features.shape[1]))
-    np.add.at(sums, photos.labels[which], unit(features[which]))
-    return class_means([sums], blanks.features)
 
 
 def _class_scales(

@@ -55,8 +55,8 @@ class Finding(NamedTuple):
 
 def find_suspects(tier: LoadedTier, album: Album) -> Iterator[Finding]:
     """Among photos that the model has learnt. A tier without means finds none."""
-    if (means := tier.rule.means) is not None:
-        yield from _findings(tier, album, lambda outputs: scores_for_labels(outputs, means))
+    if tier.rule.means is not None:
+        yield from _findings(tier, album, lambda outputs: scores_for_labels(outputs, tier.rule))
 
 
 def find_mistakes(tier: LoadedTier, album: Album) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from drod.answers.likeness import Means, likeness, of_best_class
+from drod.answers.likeness import Means, Weights, likenesses, of_best_class
 from drod.data.dataset import Integers, Mask
 from drod.privacy.fixed_point import Arrays
 from drod.results.schema import Calibration
@@ -23,8 +23,8 @@ UNKNOWN_SCALE = 2.0**-24
 UNKNOWN_BELOW = 0.5
 """An image is unknown if its largest logit is below this."""
 
-RULE_BYTES = 1024
-"""What a rule adds to an export at most, besides a byte for each entry of its means."""
+RULE_BYTES = 2048
+"""What a rule adds to an export at most, besides about a byte for each entry of its means and weights."""
 
 UNCALIBRATED = Calibration(calibrated=False, images=0, temperature=1, threshold=None)
 UNCHECKED = (
@@ -34,6 +34,7 @@ UNCHECKED = (
 
 # Every bend leaves a gap of this size as it is, so that one range of temperatures suits them all.
 _UNBENT_GAP = 4
+_ARRAYS = ("means", "weights", "class_scales")
 
 
 class Outputs(NamedTuple):
@@ -90,6 +91,8 @@ class Rule:
 
     calibration: Calibration = UNCALIBRATED
     means: Means | None = None
+    weights: Weights | None = None
+    """Of the features, if likeness goes by distance."""
     class_scales: NDArray[np.float32] | None = None
     """[classes]: what divides the temperature when a class is the answer. `drod calibrate` fits it."""
 
@@ -101,6 +104,11 @@ class Rule:
     def with_calibration(self, **changes: Any) -> Self:
         return replace(self, calibration=self.calibration.model_copy(update=changes))
 
+    def likenesses(self, features: Any, xp: Any = np) -> Any:
+        """[N, classes]. The rule must have means."""
+        assert self.means is not None
+        return likenesses(features, self.means, self.weights, xp)
+
     def output(self, scores: Any, features: Any, xp: Any = np) -> Any:
         """[N, classes], as an export gives it. `xp` is NumPy or PyTorch. `graph` does the same in ONNX."""
         fitted = self.calibration
@@ -111,8 +119,7 @@ class Rule:
         logits = 1 - bent(gaps * scale / fitted.temperature, fitted.bend)
         if not self.checks:
             return logits
-        assert self.means is not None
-        is_known = likeness(gaps, features, xp.asarray(self.means.astype(np.float32)), xp) >= fitted.likeness
+        is_known = of_best_class(self.likenesses(features, xp), gaps, xp) >= fitted.likeness
         return xp.where(is_known, logits, logits * UNKNOWN_SCALE)
 
     def answers(self, outputs: Outputs) -> Answers:
@@ -132,7 +139,7 @@ class Rule:
         if self.calibration == UNCALIBRATED and self.means is None:
             return {}
         calibration = np.frombuffer(self.calibration.model_dump_json().encode(), np.uint8).copy()
-        parts = {"calibration": calibration, "means": self.means, "class_scales": self.class_scales}
+        parts = {"calibration": calibration, **{name: getattr(self, name) for name in _ARRAYS}}
         return {f"rule/{name}": array for name, array in parts.items() if array is not None}
 
     @classmethod
@@ -140,7 +147,7 @@ class Rule:
         if "rule/calibration" not in arrays:
             return cls()
         calibration = Calibration.model_validate_json(arrays["rule/calibration"].tobytes())
-        return cls(calibration, arrays.get("rule/means"), arrays.get("rule/class_scales"))
+        return cls(calibration, **{name: arrays.get(f"rule/{name}") for name in _ARRAYS})
 
 
 def bent(gaps: Any, bend: float) -> Any:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drod.answers.likeness import TINY, Means, unit
-from drod.answers.rule import Outputs
+from drod.answers.likeness import TINY
+from drod.answers.rule import Outputs, Rule
 from drod.data.dataset import Integers
 
 # A head learns wrong labels by heart, and a class's mean hardly does.
@@ -31,14 +31,15 @@ def rank_suspects(scores: NDArray[np.floating], labels: Integers) -> Suspects:
     return Suspects(rows, scores[rows].argmax(axis=1), margins[rows].astype(np.float64))
 
 
-def scores_for_labels(batches: Iterable[Outputs], means: Means) -> NDArray[np.float64]:
-    """[N, classes], for images that the tier has learnt: its own scores, and the cosines to all its `means`.
+def scores_for_labels(batches: Iterable[Outputs], rule: Rule) -> NDArray[np.float64]:
+    """[N, classes], for images that the tier has learnt: its own scores, and their likeness to each class.
 
     Each is in units of its usual spread over the classes, so that the margins of different tiers compare.
     """
-    pairs = ((scores, unit(features) @ means) for scores, features in batches)
-    scores, cosines = map(np.concatenate, zip(*pairs, strict=True))
+    assert rule.means is not None
+    pairs = ((scores, rule.likenesses(features)) for scores, features in batches)
+    scores, likenesses = map(np.concatenate, zip(*pairs, strict=True))
     # A class with no mean is judged by the head alone.
-    cosines = np.where(means.any(axis=0), cosines, cosines.max(axis=1, keepdims=True))
-    of_head, of_means = (part / (part.std(axis=1).mean() + TINY) for part in (scores, cosines))
+    likenesses = np.where(rule.means.any(axis=0), likenesses, likenesses.max(axis=1, keepdims=True))
+    of_head, of_means = (part / (part.std(axis=1).mean() + TINY) for part in (scores, likenesses))
     return np.asarray(of_head + _WEIGHT_OF_MEANS * of_means)

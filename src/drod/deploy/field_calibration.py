@@ -14,7 +14,6 @@ from drod._utils.files import make_folder, move_into_place, write_text
 from drod.answers.calibration import FEWEST_IMAGES, fit_warnings, probabilities_of
 from drod.answers.evidence import Labelled
 from drod.answers.field import fit_to_field
-from drod.answers.likeness import blank_frames
 from drod.answers.rule import Rule
 from drod.data.checks.copies import is_among, near_copy_sets
 from drod.data.dataset import Integers
@@ -52,8 +51,7 @@ def calibrate_run(
                 else earlier.calibration.aim
             )
             photos = Labelled(joined(map(tier.outputs, chunks(sample.images, rows))), labels, keys)
-            blanks = tier.outputs(blank_frames(model.image_size))
-            rule, evidence = fit_to_field(earlier.means, photos, blanks, aim or own_aim)
+            rule, evidence = fit_to_field(earlier, photos, aim or own_aim, tier.rule_from)
             rules.append(rule)
             figures.append(probabilities_of(rule.calibration, evidence.known, evidence.unknown))
             advance("")

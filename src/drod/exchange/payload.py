@@ -5,7 +5,7 @@ needs no PyTorch.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Payload: TypeAlias = Mapping[str, "np.ndarray | Tensor"]
+Values = TypeVar("Values")
 
 
 def to_arrays(payload: Payload) -> Arrays:
@@ -29,7 +30,7 @@ def prefixed(prefix: str, arrays: Arrays) -> Arrays:
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
-def under(prefix: str, arrays: Arrays) -> Arrays:
+def under(prefix: str, arrays: Mapping[str, Values]) -> dict[str, Values]:
     """The arrays that `prefixed` gave that `prefix`, under their own names."""
     start = f"{prefix}/"
     return {name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)}

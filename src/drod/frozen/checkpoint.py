@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from drod import migrations
-from drod.answers.likeness import Means
 from drod.data.dataset import Integers
-from drod.exchange.payload import under
+from drod.exchange.payload import prefixed, under
 from drod.frozen.features import ENCODERS, Encoder
 from drod.frozen.head import Head
 from drod.frozen.model import FrozenModel
@@ -35,8 +34,8 @@ class FrozenState:
     """No client is asked for the noisy sums of the tasks before this one."""
     heads: list[Head] = field(default_factory=list)
     """For each tier, as of the last task."""
-    means: dict[int, Means] = field(default_factory=dict)
-    """Those of each tier's rule, once the last task is over."""
+    rules: Arrays = field(default_factory=dict)
+    """The arrays of each tier's rule, under the tier's number, once the last task is over."""
     accepted: dict[str, list[str]] = field(default_factory=dict)
     """For each client, the names of its batches that are in the totals."""
     simulated: dict[str, dict[str, BatchRecord]] = field(default_factory=dict)
@@ -78,7 +77,7 @@ class FrozenState:
             self.encoders,
             folder / ENCODERS_FOLDER,
             tuple(self.heads[tier] for tier in self.history.shipped_tiers()),
-            self.history.rules(self.means),
+            self.history.rules(self.rules),
             self.history.classes,
             data.image_size,
             data.resize,
@@ -102,7 +101,7 @@ def write_checkpoint(folder: Path, state: FrozenState) -> None:
         arrays |= total.to_arrays(f"totals/{tier}/")
     for tier, head in enumerate(state.heads):
         arrays |= head.to_arrays(f"heads/{tier}/")
-    arrays |= {f"means/{tier}": means for tier, means in state.means.items()}
+    arrays |= prefixed("rules", state.rules)
     for index, record in enumerate([*state.inherited, *owned.values()]):
         arrays |= {f"batches/{index}/{name}": array for name, array in record._asdict().items()}
     write_arrays(folder / CHECKPOINT_FILE, CHECKPOINT_FORMATS[-1], header, arrays)
@@ -125,7 +124,7 @@ def read_checkpoint(folder: Path) -> FrozenState | None:
         heads=[
             Head.from_arrays(arrays, f"heads/{tier}/") for tier in tiers if f"heads/{tier}/bias" in arrays
         ],
-        means={int(tier): means for tier, means in under("means", arrays).items()},
+        rules=under("rules", arrays),
         accepted=header["accepted"],
         noisy=arrays.get("noisy"),
     )

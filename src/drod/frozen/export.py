@@ -10,8 +10,9 @@ from drod._utils.errors import DrodError
 from drod._utils.extras import require_extra
 from drod._utils.machine import usable_cores
 from drod._utils.onnx_session import INPUT, OUTPUT, open_session
-from drod.answers.rule import Outputs
-from drod.data.dataset import Images
+from drod.answers.likeness import blank_frames, class_means, class_totals
+from drod.answers.rule import Outputs, Rule
+from drod.data.dataset import Images, Integers
 from drod.frozen.features import (
     Extractor,
     encoder_file,
@@ -75,6 +76,10 @@ class _Tier:
         else:
             features = np.concatenate([extractor.uncached(width, inputs) for inputs in input_batches(images)])
         return self._head.outputs(features)
+
+    def rule_from(self, features: Floats, labels: Integers) -> Rule:
+        _, sums, _ = class_totals(features, labels, len(self._model.classes))
+        return Rule(means=class_means([sums], self.outputs(blank_frames(self._model.image_size)).features))
 
     def write(
         self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None

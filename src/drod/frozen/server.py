@@ -15,7 +15,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.extras import require_extra
 from drod._utils.files import as_path, make_private_folder
-from drod.answers.likeness import Means, blank_frames
+from drod.answers.likeness import blank_frames
 from drod.answers.rule import Outputs, Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases
@@ -180,8 +180,8 @@ class FrozenServer:
         head = self.state.heads[tier]
         return head.outputs(self._extractor.features_of(head.width, images))
 
-    def keep_means(self, means: dict[int, Means]) -> None:
-        self.state.means = means
+    def keep_rules(self, arrays: Arrays) -> None:
+        self.state.rules = arrays
 
     def score(self, of_parent: bool) -> list[Score]:
         scenario = self.scenario

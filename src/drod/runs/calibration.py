@@ -9,7 +9,6 @@ import numpy as np
 from drod._utils.errors import listing
 from drod.answers.calibration import Halves, fit_warnings, is_clearly_worse, settle, shortfall
 from drod.answers.evidence import SIZE, Evidence, Labelled, count_halves
-from drod.answers.likeness import Means
 from drod.answers.rule import Outputs, Rule
 from drod.data import Scenario
 from drod.data.dataset import Images, Integers
@@ -29,7 +28,7 @@ def calibrate_tiers(server: Server, exchange: Exchange, clients_score: bool) -> 
     history = server.state.history
     rules = server.propose_rules(exchange)
     if server.settings.privacy.adds_noise:  # any count of answers would spend the photos' budget
-        server.keep_means(_means(rules))
+        server.keep_rules(_as_arrays(rules))
         for tier, rule in zip(history.tiers, rules, strict=True):
             tier.set_rule(rule.calibration, Evidence(np.zeros(SIZE, np.int64)))
         exchange.record.warnings.append(
@@ -56,7 +55,7 @@ def calibrate_tiers(server: Server, exchange: Exchange, clients_score: bool) -> 
         tier.set_rule(settled[used].rule.calibration, settled[used].evidence)
         tier.stand_in = None if used == index else used
     final = [settled[used].rule for used in shipped]
-    server.keep_means(_means(final))
+    server.keep_rules(_as_arrays(final))
     exchange.record.warnings += [
         *_shortfall_warnings(rules, first),
         *_stand_in_warnings(first, shipped),
@@ -115,8 +114,10 @@ def _ask_clients(server: Server, exchange: Exchange, rules: Mapping[int, Rule]) 
     return counts
 
 
-def _means(rules: Sequence[Rule]) -> dict[int, Means]:
-    return {tier: rule.means for tier, rule in enumerate(rules) if rule.means is not None}
+def _as_arrays(rules: Sequence[Rule]) -> Arrays:
+    return {
+        f"{tier}/{name}": own for tier, rule in enumerate(rules) for name, own in rule.to_arrays().items()
+    }
 
 
 def _halves(counts: Integers, tiers: Sequence[int] | Mapping[int, object]) -> dict[int, Halves]:
@@ -167,7 +168,7 @@ def _stand_in_warnings(counts: Integers, shipped: Sequence[int]) -> list[str]:
 
 
 def _missing_mean_warnings(rules: Sequence[Rule], classes: Sequence[str]) -> list[str]:
-    has_mean = {tier: means.any(axis=0) for tier, means in _means(rules).items()}
+    has_mean = {tier: rule.means.any(axis=0) for tier, rule in enumerate(rules) if rule.means is not None}
     anywhere = np.any(list(has_mean.values()), axis=0)
     return [
         f"No client that can run tier {tier} holds a photo of {listing(lacking)}. "

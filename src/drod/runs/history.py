@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -11,13 +11,14 @@ from pydantic import BaseModel
 from drod._utils.display import Display
 from drod.answers.calibration import probabilities_of
 from drod.answers.evidence import Evidence
-from drod.answers.likeness import Means
 from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases, ClassMap
 from drod.data.mixing import client_orders
 from drod.data.scenario import class_counts
+from drod.exchange.payload import under
 from drod.exchange.rounds import RoundRecord
+from drod.privacy.fixed_point import Arrays
 from drod.results import metrics
 from drod.results.schema import (
     Calibration,
@@ -119,10 +120,10 @@ class History(BaseModel):
         """For each tier, the one whose model it has: itself, or its stand-in."""
         return [index if tier.stand_in is None else tier.stand_in for index, tier in enumerate(self.tiers)]
 
-    def rules(self, means: Mapping[int, Means]) -> tuple[Rule, ...]:
-        """Each tier's, after the last task."""
+    def rules(self, arrays: Arrays) -> tuple[Rule, ...]:
+        """Each tier's, after the last task. `arrays` are theirs, under the tiers' numbers."""
         return tuple(
-            Rule(tier.calibration, means.get(index)) if tier.calibration else Rule()
+            Rule.from_arrays(under(str(index), arrays)) if tier.calibration else Rule()
             for index, tier in enumerate(self.tiers)
         )
 

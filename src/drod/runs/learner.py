@@ -13,7 +13,6 @@ from pydantic import JsonValue
 
 from drod._utils.display import Display
 from drod.answers.evidence import Labelled
-from drod.answers.likeness import Means
 from drod.answers.review import LoadedTier
 from drod.answers.rule import Outputs, Rule
 from drod.data import Scenario
@@ -123,8 +122,8 @@ class Server(Protocol):
     def outputs(self, tier: int, images: Images) -> Outputs:
         """What `tier` makes of some `images` [N, S, S, 3]."""
 
-    def keep_means(self, means: dict[int, Means]) -> None:
-        """Put each tier's in `state`, whose history has the rest of the rules."""
+    def keep_rules(self, arrays: Arrays) -> None:
+        """Put in `state` what `History.rules` takes."""
 
     def score(self, of_parent: bool) -> list[Score]:
         """Score each tier on the server's held-out images of the tasks so far.

@@ -27,6 +27,9 @@ class Tier(Protocol):
     def outputs(self, images: Images, cache: bool = True) -> Outputs:
         """Of uint8 [N, S, S, 3]. With `cache`, work may be kept on disk for the next time."""
 
+    def rule_from(self, features: Floats, labels: Integers) -> Rule:
+        """An uncalibrated one with the class means of some images, for a stored model that lacks them."""
+
     def write(
         self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None
     ) -> Callable[[Floats], Floats]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from drod._utils.errors import DrodError
 from drod._utils.seeds import generator
+from drod.answers.likeness import marking_blanks
 from drod.answers.rule import Outputs
 from drod.data.dataset import Images
 from drod.nn.engine import AnyKernels, Workers
@@ -48,11 +49,14 @@ def outputs_in_batches(
 
     @torch.no_grad()
     def run(batch: NDArray[np.int64]) -> tuple[NDArray[np.int64], Outputs]:
-        features = model.features(normalise(images[torch.from_numpy(batch)].to(device)), kernels)
+        pixels = images[torch.from_numpy(batch)].to(device)
+        features = model.features(normalise(pixels), kernels)
         scores = model.layout.wiring.classify(folded, [features])[-1].cpu().numpy()
         if not np.isfinite(scores).all():
             raise DrodError("Training has diverged: the model's outputs are not finite. Lower train.lr.")
-        return batch, Outputs(scores, features.cpu().numpy())
+        return batch, Outputs(
+            scores, marking_blanks(features, pixels.permute(0, 3, 1, 2) / 255).cpu().numpy()
+        )
 
     size = max(1, _PIXELS_PER_BATCH // images.shape[1] ** 2) * (16 if device.type == "cuda" else 1)
     return workers.map(run, (rows[start : start + size] for start in range(0, len(rows), size)))

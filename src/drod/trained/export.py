@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from drod._utils.extras import require_extra
-from drod.answers.rule import Outputs, Rule
-from drod.data.dataset import Images
+from drod.answers.likeness import class_totals, marking_blanks, weighted_means
+from drod.answers.rule import UNCALIBRATED, Outputs, Rule
+from drod.data.dataset import Images, Integers
 from drod.exchange.payload import to_arrays
+from drod.nn.backbones import CLASSES
 from drod.nn.engine import TorchKernels
 from drod.nn.model import TierModel
 from drod.nn.preprocessing import MEAN, STD
@@ -33,6 +35,7 @@ class Classifier(nn.Module):
     def __init__(self, model: TierModel) -> None:
         super().__init__()
         self._wiring = model.layout.wiring
+        self.classes = model.layout.widths[CLASSES]
         self.register_buffer("mean", torch.tensor(MEAN)[:, None, None])
         self.register_buffer("std", torch.tensor(STD)[:, None, None])
         # The smaller tiers' exits are for training alone.
@@ -53,7 +56,8 @@ class Classifier(nn.Module):
 
     @torch.no_grad()
     def outputs(self, inputs: Floats) -> Outputs:
-        return Outputs(*(tensor.numpy() for tensor in self(torch.from_numpy(inputs))))
+        scores, features = self(images := torch.from_numpy(inputs))
+        return Outputs(scores.numpy(), marking_blanks(features, images).numpy())
 
 
 class _WithRule(nn.Module):
@@ -65,7 +69,8 @@ class _WithRule(nn.Module):
         self._rule = rule
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self._rule.output(*self.classifier(images), xp=torch)  # type: ignore[misc]
+        scores, features = self.classifier(images)
+        logits: Tensor = self._rule.output(scores, marking_blanks(features, images), torch)
         return logits
 
 
@@ -109,6 +114,9 @@ class _Tier:
 
     def outputs(self, images: Images, cache: bool = True) -> Outputs:
         return joined(map(self._classifier.outputs, input_batches(images)))
+
+    def rule_from(self, features: Floats, labels: Integers) -> Rule:
+        return Rule(UNCALIBRATED, *weighted_means(*class_totals(features, labels, self._classifier.classes)))
 
     def write(
         self, path: Path, kind: str, metadata: dict[str, str], int8: Iterator[Floats] | None

@@ -31,7 +31,7 @@ _BYTES_PER_CLASS = 32
 def file_bytes(layout: Layout, has_rule: bool) -> int:
     """The size of a tier's float32 ONNX file, erring a little on the large side."""
     graph = _BYTES_PER_LAYER * len(layout.hidden_weights) + _BYTES_PER_CLASS * layout.widths[CLASSES]
-    rule = RULE_BYTES + layout.widths[CLASSES] * layout.widths[layout.wiring.exits[-1].inputs]
+    rule = RULE_BYTES + (1 + layout.widths[CLASSES]) * (8 + layout.widths[layout.wiring.exits[-1].inputs])
     return _FLOAT * layout.cost().params + graph + _FILE_HEADER + rule * has_rule
 
 

@@ -12,12 +12,12 @@ from pydantic import JsonValue, TypeAdapter
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.machine import require_memory
-from drod.answers.likeness import Means
 from drod.answers.rule import Outputs, Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases, ClassMap
 from drod.data.dataset import Images
 from drod.data.scenario import pool_tasks
+from drod.exchange.payload import to_arrays
 from drod.exchange.rounds import Exchange, RoundRecord
 from drod.methods.experiment import Experiment, assemble
 from drod.methods.one_way import clear, closed_blocks
@@ -26,6 +26,7 @@ from drod.nn.ladder import Ladder
 from drod.nn.model import GlobalModel
 from drod.nn.preprocessing import resident
 from drod.nn.tensors import Tensors
+from drod.privacy.fixed_point import Arrays
 from drod.results.schema import TierPlan
 from drod.results.scoring import Score
 from drod.runs import CHECKPOINT_FILE
@@ -43,6 +44,7 @@ from drod.trained.growth import answering_as_before, grown_clients, grown_ladder
 from drod.trained.limits import limit_warnings, limits_as_begun
 from drod.trained.local import ClientState
 from drod.trained.memory import check_memory, round_bytes
+from drod.trained.messages import to_tensors
 from drod.trained.model import TrainedModel, write_model
 from drod.trained.plan import budget_warnings, describe_tiers
 from drod.trained.pretrained import read_pretrained, with_pretrained
@@ -169,14 +171,14 @@ class TrainedServer:
         return run_rounds(self._experiment, self._schedule(), self.state.server, exchange)
 
     def propose_rules(self, exchange: Exchange) -> list[Rule]:
-        return propose_rules(self.state.server.model, exchange, self._runtime.exact_kernels, self._workers)
+        return propose_rules(self.state.server.model, exchange)
 
     def outputs(self, tier: int, images: Images) -> Outputs:
         model = self.state.server.model.tier_model(tier)
         return outputs_of(model, images, self._runtime.exact_kernels, self._workers)
 
-    def keep_means(self, means: dict[int, Means]) -> None:
-        self.state.server.means = {str(tier): torch.from_numpy(own) for tier, own in means.items()}
+    def keep_rules(self, arrays: Arrays) -> None:
+        self.state.server.rules = to_tensors(arrays)
 
     def score(self, of_parent: bool) -> list[Score]:
         tasks = self.scenario.tasks
@@ -203,13 +205,12 @@ class TrainedServer:
         data = self.settings.data
         server = self.state.server
         history = self.state.history
-        means = {int(tier): own.numpy(force=True) for tier, own in server.means.items()}
         trained = TrainedModel(
             server.model,
             history.classes,
             data.resize,
             data.intensity_range,
-            rules=dict(enumerate(history.rules(means))),
+            rules=dict(enumerate(history.rules(to_arrays(server.rules)))),
             stand_ins={tier: used for tier, used in enumerate(history.shipped_tiers()) if used != tier},
         )
         write_model(self._out, trained)

@@ -25,12 +25,12 @@ class ServerState:
     elapsed: int = 0
     shared: Tensors = field(default_factory=dict)
     """What client rules send to the clients, in global coordinates and named as in `Extras`."""
-    means: Tensors = field(default_factory=dict)
-    """Those of each tier's rule, by the tier's number, once the last task is over."""
+    rules: Tensors = field(default_factory=dict)
+    """The arrays of each tier's rule for its answers, under the tier's number, once the last task is over."""
 
     def to_tensors(self) -> Tensors:
         tensors = prefixed("model", self.model.to_tensors()) | prefixed("memory", self.memory)
-        tensors |= prefixed("shared", self.shared) | prefixed("means", self.means)
+        tensors |= prefixed("shared", self.shared) | prefixed("rules", self.rules)
         tensors["position"] = torch.tensor([self.task, self.round, self.elapsed])
         if self.previous:
             tensors |= prefixed("previous", self.previous.to_tensors())
@@ -51,5 +51,5 @@ class ServerState:
             round,
             elapsed,
             under("shared", tensors),
-            under("means", tensors),
+            under("rules", tensors),
         )
