@@ -27,6 +27,7 @@ from drod.settings.privacy import PrivacySettings
 app = typer.Typer()
 
 _SECURE = {"privacy.secure_aggregation": True}
+_TIERS = np.repeat([0, 1, 2], [3, 3, 4])
 
 
 class _EnoughError(Exception):
@@ -106,51 +107,72 @@ def _updates(owners: np.ndarray, arrivals: list[np.ndarray], record: ServiceReco
     return updates
 
 
+def _noisy_sums(
+    features: np.ndarray,
+    labels: np.ndarray,
+    tiers: np.ndarray,
+    privacy: PrivacySettings,
+    widths: list[int],
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """One secure total of N photos, whose clients are in `tiers` [N]."""
+    chunks = ((labels[tiers == tier], features[tiers == tier, :width]) for tier, width in enumerate(widths))
+    sums = class_sums(chunks, len(privacy.classes), widths).astype(np.float64)
+    clients = {str(client): tier for client, tier in enumerate(_TIERS.tolist())}
+    for block in plan_noise(clients, privacy, widths):
+        part = sums[:, block.columns]
+        part += rng.normal(0, block.scale * math.sqrt(len(block.quota.names)), part.shape)
+    return sums
+
+
 @app.command()
 def service(photos: str, runs: int = 3) -> None:
-    """Ten clients under secure aggregation and ε = 8 get the training photos in 30 drops.
+    """Ten clients under secure aggregation get the training photos in 30 drops.
 
     No fleet is started. The noise is NumPy's, with the variance of all the clients' shares.
-    The last row makes an update after every drop, which the service does not.
     """
     settings = drod.load_settings("frozen", {"data.source": photos})
     dataset = load_dataset(settings.data, drod.Display())
     labels = dataset.train.labels
-    privacy = PrivacySettings(secure_aggregation=True, epsilon=8, classes=dataset.classes)
-    record = ServiceRecord(id="0" * 8, learner="frozen", server="", privacy=privacy)
     widths, (features, test_features) = features_of(settings, dataset.train, dataset.test)
-    tiers = np.repeat([0, 1, 2], [3, 3, 4])
-    blocks = plan_noise({str(client): tier for client, tier in enumerate(tiers.tolist())}, privacy, widths)
+    orders = ("at random", "a trickle", "whole classes")
+    cases = [
+        *product([8], orders, ("all clients", "one client"), ["the service's"]),
+        (8, "at random", "all clients", "each drop"),
+        *product((32, 8, 2), ["at random"], ["all clients"], ["one"]),
+    ]
     table = []
-    cases = product(("at random", "a trickle", "whole classes"), ("all clients", "one client"), [True])
-    for order, spread, waits in (*cases, ("at random", "all clients", False)):
-        found, days = [], []
+    for epsilon, order, spread, rule in cases:
+        privacy = PrivacySettings(secure_aggregation=True, epsilon=epsilon, classes=dataset.classes)
+        record = ServiceRecord(id="0" * 8, learner="frozen", server="", privacy=privacy)
+        found = []
+        days = []
         for seed in range(runs):
             rng = np.random.default_rng(seed)
             shuffled = np.array_split(rng.permutation(len(labels)), DROPS)
             arrivals = shuffled if order == "at random" else drops(labels, order, rng)
-            owners = rng.integers(0, len(tiers), len(labels))
+            owners = rng.integers(0, len(_TIERS), len(labels))
             for day, rows in enumerate(arrivals if spread == "one client" else ()):
-                owners[rows] = day % len(tiers)
-            sums = np.zeros((len(dataset.classes), widths[0]))
-            updates = _updates(owners, arrivals, record) if waits else dict(enumerate(arrivals, 1))
-            for rows in updates.values():
-                own = (rows[tiers[owners[rows]] == tier] for tier in range(len(widths)))
-                chunks = (
-                    (labels[some], features[some, :width]) for some, width in zip(own, widths, strict=True)
-                )
-                sums += class_sums(chunks, len(sums), widths)
-                for block in blocks:
-                    part = sums[:, block.columns]
-                    part += rng.normal(0, block.scale * math.sqrt(len(block.quota.names)), part.shape)
-            heads = nearest_mean_heads(sums, widths)
+                owners[rows] = day % len(_TIERS)
+            updates = {
+                "the service's": _updates(owners, arrivals, record),
+                "each drop": dict(enumerate(arrivals, 1)),
+                "one": {DROPS: np.concatenate(arrivals)},
+            }[rule]
+            totals = [
+                _noisy_sums(features[rows], labels[rows], _TIERS[owners[rows]], privacy, widths, rng)
+                for rows in updates.values()
+            ]
+            heads = nearest_mean_heads(np.sum(totals, axis=0), widths)
             found.append(
                 [100 * np.mean(head.logits(test_features).argmax(1) == dataset.test.labels) for head in heads]
             )
-            days.append("+".join(map(str, updates)) if waits else "all")
+            days.append("+".join(map(str, updates)))
         accuracies = (f"{fmean(tier):.1f} ± {stdev(tier):.1f}" for tier in zip(*found, strict=True))
-        table.append([order, spread, ", ".join(days), *accuracies])
-    print_table(["Classes", "A drop goes to", "Updates after drops", "Tier 0", "Tier 1", "Tier 2"], table, 3)
+        when = ", ".join(days) if rule == "the service's" else rule
+        table.append([str(epsilon), order, spread, when, *accuracies])
+    headers = ["ε", "Classes", "A drop goes to", "Updates after drops", "Tier 0", "Tier 1", "Tier 2"]
+    print_table(headers, table, 4)
 
 
 if __name__ == "__main__":

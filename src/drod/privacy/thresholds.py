@@ -12,7 +12,7 @@ FEWEST_FROM_CLIENT = 6
 """Under `--watch`, the photos that a client must have for a secure total."""
 
 # For each class and unit of noise. Fewer make more updates, whose noise adds up, and more make a longer wait.
-_PHOTOS_PER_NOISE = 17
+_PHOTOS_PER_NOISE = 18
 _STEPS = 40
 _SMALLEST_STEP = 10
 
