@@ -15,6 +15,7 @@ from onnx import helper
 import drod
 from drod import fleet
 from drod.fleet.folders.address import free_address
+from drod.fleet.folders.reading import ClientFolder
 from drod.fleet.service.record import ServiceFolder
 from drod.inbox.scanner import read_photo
 from drod.trained.state_store import StateStore
@@ -85,7 +86,7 @@ class Month:
             clients=ROSTER,
             overrides=overrides | {"runtime.cores": 1, "privacy.secure_aggregation": False},
         )
-        self.data = drod.load_settings(preset, overrides | {"fleet.roster": ROSTER}).data
+        self.data = ClientFolder.find(self.folders["gate"]).settings({}).data
         self.dropped = {name: {} for name in SITES}
         """Each site's photos, by key."""
         self.labels = {}
