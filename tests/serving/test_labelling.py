@@ -1,3 +1,4 @@
+import io
 import os
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ from hypothesis import given, strategies as st
 from PIL import Image
 
 import drod
+from drod.deploy.predictor import LoadedTier
 from drod.serving.asking import questions
 from drod.serving.decisions import Decisions
 from drod.serving.folder import list_photos
@@ -118,6 +120,36 @@ def test_a_photo_is_served_as_a_new_jpeg_whatever_its_name(serve, tmp_path):
     assert client.get("/labelling/photos/..%2Fsecret").status_code == 404
     assert decide(client, [photo], "cat").is_success
     assert Decisions(tmp_path).undo() == 1
+
+
+def test_a_deep_photo_is_shown_in_the_range_that_it_fills(serve, tmp_path):
+    Image.fromarray(np.tile(np.repeat(np.uint16([900, 1000]), 16), (32, 1))).save(tmp_path / "thermal.png")
+    client = serve(tmp_path / "no model", photos=tmp_path)
+    (photo,) = screen(client, "label")["photos"]
+    shown = Image.open(io.BytesIO(client.get(f"/labelling/photos/{photo['id']}").content))
+    assert np.ptp(np.asarray(shown)) > 240
+
+
+def test_a_photo_on_which_the_model_fails_holds_up_no_other(serve, tmp_path, monkeypatch):
+    def examine(tier, path, usual=LoadedTier.examine):
+        if path.name == "ant0.png":
+            raise RuntimeError
+        return usual(tier, path)
+
+    put(tmp_path, "ant", 3)
+    client = serve(photos=tmp_path)
+    monkeypatch.setattr(LoadedTier, "examine", examine)
+    progress = screen(client, "label")["progress"]
+    assert (progress["unreadable"], progress["sizes"]["label"]) == (1, 2)
+
+
+def test_undoing_leaves_a_class_folder_that_the_user_made(tmp_path):
+    put(tmp_path, "ant", 1)
+    (tmp_path / "ant").mkdir()
+    listing = list_photos(tmp_path)
+    Decisions(tmp_path).decide(listing, list(listing.photos.values()), "ant")
+    Decisions(tmp_path).undo()
+    assert list_photos(tmp_path).classes() == {"ant"}
 
 
 def test_a_photo_keeps_its_split(tmp_path):

@@ -89,6 +89,12 @@ def upright_rgb(picture: Picture, intensity_range: Range = ()) -> Upright:
         raise UnreadableError(Fault.DAMAGED) from error
 
 
+def viewable_rgb(picture: Picture) -> Image.Image:
+    """Upright, and a deep image in the range that it fills, since a narrow one would look like one value."""
+    image, _, is_deep, low, high = upright_rgb(picture)
+    return upright_rgb(picture, (low, high)).image if is_deep and low < high else image
+
+
 def from_pillow(image: Image.Image) -> NDArray[Any]:
     """An open image as upright pixels: [H, W, 3 or 4] of 8 bits, or [H, W] of more."""
     image = ImageOps.exif_transpose(image)

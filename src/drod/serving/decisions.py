@@ -30,6 +30,8 @@ class Move(BaseModel):
 class Decision(BaseModel):
     label: str
     moves: list[Move]
+    new_folders: list[str] = []
+    """Those that undoing removes, since an empty folder would still be offered as a class."""
 
 
 class Journal(BaseModel):
@@ -69,9 +71,10 @@ class Decisions:
                 target = _free_name(listing.folder_for(label, photo.is_for_testing) / source.name, taken)
             taken.add(target)
             moves.append(Move(source=photo.name, target=self._name_of(target), content=photo.content))
-        journal = self._journal
+        new_folders = sorted({self._name_of(path.parent) for path in taken if not path.parent.exists()})
+        decision, journal = Decision(label=label or "", moves=moves, new_folders=new_folders), self._journal
         self._write(
-            [*journal.decisions, Decision(label=label or "", moves=moves)][-_MOST_UNDONE:],
+            [*journal.decisions, decision][-_MOST_UNDONE:],
             journal.confirmed
             | {photo.content: photo.label for photo in photos if label in (None, photo.label)},
         )
@@ -92,8 +95,10 @@ class Decisions:
             undone += 1
             if source != target:
                 _move(target, _free_name(source, set()))
-                with suppress(OSError):  # an empty folder would still be offered as a class
-                    target.parent.rmdir()
+        for name in decision.new_folders:
+            if is_inside(self._root / name, self._root):
+                with suppress(OSError):  # it has gained other files
+                    (self._root / name).rmdir()
         kept = {move.content for move in decision.moves if move.source == move.target}
         confirmed = {key: label for key, label in self._journal.confirmed.items() if key not in kept}
         self._write(self._journal.decisions[:-1], confirmed)

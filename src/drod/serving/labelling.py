@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from drod._utils.errors import DrodError, printable
 from drod.data.names import from_file_name, in_natural_order
-from drod.data.pixels import UnreadableError, upright_rgb
+from drod.data.pixels import UnreadableError, viewable_rgb
 from drod.serving.decisions import Decisions
 from drod.serving.folder import Photo, is_inside
 from drod.serving.queues import Queue, Queues
@@ -141,7 +141,7 @@ class Labelling:
         if not is_inside(path, root):
             raise HTTPException(404, "That photo has become a link out of the folder.")
         try:
-            image = upright_rgb(path).image
+            image = viewable_rgb(path)
         except UnreadableError as error:
             raise HTTPException(415, f"That file is {error.fault}.") from error
         side = _LARGE_SIDE if large else _SMALL_SIDE

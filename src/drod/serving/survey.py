@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from drod._utils.display import Display
-from drod._utils.errors import DrodError
 from drod.data.pixels import UnreadableError
 from drod.deploy.predictor import LoadedTier, ModelWatch
 from drod.deploy.return_types import Prediction
@@ -103,7 +102,8 @@ class Survey:
         return due - time.monotonic()
 
     def relist(self) -> None:
-        changes = self._changes
+        with self.lock:  # which waits for a decision that is half done
+            changes = self._changes
         listing = list_photos(self.listing.root, self.listing.settings)
         with self.lock:
             if changes == self._changes:
@@ -117,11 +117,14 @@ class Survey:
         while not self._stopping.wait(seconds):
             try:
                 seconds = self.step() if time.monotonic() < self._wanted_until else _SECONDS_ASLEEP
-            except DrodError as error:  # a disk may be unmounted, or a folder moved while it is listed
+            except Exception as error:  # such as an unmounted disk; the page would wait for a dead thread
                 seconds = _SECONDS_BETWEEN_LISTINGS
-                if str(error) != self._last_warning:
-                    self._display.warn(str(error))
-                self._last_warning = str(error)
+                self._warn(f"The page cannot follow the folder for now. {error}")
+
+    def _warn(self, text: str) -> None:
+        if text != self._last_warning:
+            self._display.warn(text)
+        self._last_warning = text
 
     def _look_at(self, photo: Photo) -> None:
         looks = self.looks
@@ -129,7 +132,9 @@ class Survey:
         path = self.listing.root / photo.name
         try:
             prediction, logits, features = looks.tier.examine(path)
-        except (UnreadableError, MemoryError):
+        except Exception as error:  # or this photo would hold up all the others
+            if not isinstance(error, UnreadableError):
+                self._warn(f"The model fails on {path}: {error!r}")
             if path.exists():  # and not moved by a decision just now
                 with self.lock:
                     looks.by_content[photo.content] = None

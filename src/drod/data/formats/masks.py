@@ -157,12 +157,10 @@ def _remembered_look(path: Path, *_stamp: int) -> _Look | None:
     """A watched folder is listed every few seconds."""
     from PIL import Image
 
-    from drod.data.pixels import UnreadableError, upright_rgb
+    from drod.data.pixels import UnreadableError, viewable_rgb
 
     with suppress(UnreadableError), quiet_pillow():
-        image, _, is_deep, low, high = upright_rgb(path)
-        if is_deep and low < high:  # or a narrow range would look like one value
-            image = upright_rgb(path, (low, high)).image
+        image = viewable_rgb(path)
         grey = np.array(image.resize((_SIDE, _SIDE), Image.Resampling.NEAREST).convert("L"))
         if grey.max() > 255 - _JPEG_NOISE:
             grey[grey < _JPEG_NOISE], grey[grey > 255 - _JPEG_NOISE] = 0, 255

@@ -24,6 +24,8 @@ let queue = "label";
 let screen = null;
 let isBusy = false;
 let isTouched = false;
+// Photos that were left out of a decision come back first, and Enter must not then give them that class.
+const passedOver = new Set();
 
 async function ask(path, body) {
   const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
@@ -74,7 +76,7 @@ async function load(group = screen?.group ?? "", start = screen?.start ?? 0) {
   byId("advice").textContent = !shown ? EMPTY[queue] : subject + ADVICE[isSorted ? queue : "unsorted"];
   // A label that a person gave is not overruled by one press of Enter.
   const selectsAll = isSorted && queue !== "suspect";
-  byId("photos").replaceChildren(...screen.photos.map((photo) => card(photo, selectsAll)));
+  byId("photos").replaceChildren(...screen.photos.map((photo) => card(photo, selectsAll && !passedOver.has(photo.id))));
   for (const id of ["groups", "all", "skip"]) byId(id).disabled = !shown;
   byId("keep").hidden = queue !== "suspect";
   showProgress(screen.progress);
@@ -145,6 +147,7 @@ function decide(label) {
   if (label?.trim() === "") return byId("label").focus();
   act(async () => {
     const done = await ask("decide", { photos, label });
+    for (const pick of picks()) if (!isSelected(pick)) passedOver.add(pick.dataset.id);
     say(done.label ? `Moved ${counted(done.photos)} to ${done.label}.` : `Kept the label of ${counted(done.photos)}.`);
     // A group's number changes as it shrinks, and the least certain class may now be another.
     await (photos.length < picks().length || screen.group === "files" ? load() : load("", 0));
