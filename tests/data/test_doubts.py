@@ -60,6 +60,11 @@ def test_ids_that_recur_in_every_class_do_not_become_the_classes(tmp_path):
     assert offered(tmp_path) == {ANIMALS: 24, patients: 24}
 
 
+def test_codes_under_stores_are_classes(tmp_path):
+    write_images(tmp_path, [f"store {n // 6}/SKU10{n % 3}/{n}.png" for n in range(12)])
+    assert load(tmp_path).classes == ("SKU100", "SKU101", "SKU102")
+
+
 def test_a_table_of_icons_does_not_win_over_the_photos(tmp_path):
     animals(tmp_path / "train", "{label}/{n}.png")
     animals(tmp_path / "test", "{label}/{n}.png", seed=1)
@@ -74,6 +79,12 @@ def test_a_reading_that_leaves_most_images_out_stops(tmp_path):
     table(tmp_path / "labels.csv", "file,label", rows)
     found = offered(tmp_path)
     assert (found["a", "b"], found[ANIMALS]) == (6, 18)
+
+
+def test_among_many_loose_photos_the_unsorted_ones_do_not_become_a_class(tmp_path):
+    animals(tmp_path, "{label}/{n}.png", count=2)
+    write_images(tmp_path, ["unsorted/a.png", "unsorted/b.png", *(f"{n}.png" for n in range(12))], seed=1)
+    assert load_labelled(data_settings(tmp_path), Display(), ANIMALS).classes == ANIMALS
 
 
 @pytest.mark.parametrize("row", ["{}  {:<6}  {}\n", "{} {} {}\n"])

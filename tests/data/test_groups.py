@@ -38,6 +38,8 @@ def divided_patients(source, **options):
         "{label}/images/{p}/left/{n}.png",
         "{label}/2024/2024-05-1{p}/{n}.png",
         "{label}/patient{p}_{n}.png",
+        "{label}/session{n}_subject{p}.png",
+        "{label}/2024-05-1{p} ward/{n}.png",
     ],
 )
 def test_folders_and_names_keep_a_patient_together(tmp_path, pattern):
@@ -82,6 +84,33 @@ def test_any_column_can_be_named_but_other_ids_are_not_taken(tmp_path):
     assert divided_patients(tmp_path, group_column="who") == 0
     with pytest.raises(DrodError, match=r"data\.group_column is whom"):
         load(tmp_path, group_column="whom")
+
+
+def test_a_patient_comes_before_the_number_of_a_visit(tmp_path):
+    write(tmp_path, "{n}.png")
+    rows = [(f"{n}.png", label, patient, 1 + n % 3) for n, patient, label in ROWS]
+    table(tmp_path / "a.csv", "file,label,patient_id,visit", rows)
+    assert divided_patients(tmp_path) == 0
+
+
+def test_neither_a_flag_nor_an_id_that_most_images_share_is_a_group(tmp_path):
+    write(tmp_path, "{n}.png")
+    rows = [(f"{n}.png", label, n % 2, min(n, 8)) for n, _, label in ROWS]
+    table(tmp_path / "a.csv", "file,label,person,user_id", rows)
+    assert load(tmp_path).fingerprint == load(tmp_path, reader=1).fingerprint
+
+
+@pytest.mark.parametrize("inner", ["0{}.05.2024", "{} May 2024", "2024-05-0{}_10-30", "DCIM/10{}CANON"])
+def test_days_and_cameras_folders_that_recur_in_every_class_are_groups(tmp_path, inner):
+    write_images(tmp_path, [f"{label}/{inner.format(1 + n % 4)}/{n}.png" for n, _, label in ROWS])
+    dataset = load(tmp_path)
+    assert (dataset.classes, dataset.clients, len(dataset.test.labels) % 12) == (("benign", "tumour"), (), 0)
+
+
+@pytest.mark.parametrize("first", [1, 3, 5])
+def test_of_three_days_only_one_is_held_out(tmp_path, first):
+    write_images(tmp_path, [f"{label}/2024-06-0{first + n % 3}/{n}.png" for n, _, label in ROWS])
+    assert len(load(tmp_path).test.labels) == 16
 
 
 def test_an_id_is_one_however_it_was_saved(tmp_path):

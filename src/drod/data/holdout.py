@@ -8,15 +8,18 @@ from drod.data.dataset import Integers, Keys, Mask, Split
 from drod.data.names import key_of
 
 
-def hold_out(split: Split, share: float, purpose: str) -> Mask:
+def hold_out(split: Split, share: float, purpose: str, most: float = 1) -> Mask:
     """Mark about `share` of the images, as [N]. Each purpose draws independently of the others.
 
     A unit is a group, or else an image with its exact copies. It is held out if its hash, read as a
     fraction, is below `share`. Where that leaves a class (within a task, if the data names tasks) on
     one side only, the unit nearest to the threshold crosses over. Training images come first.
+    Units that would take the held-out images past the share `most` are the last to be held out.
     """
     units, unit_of = np.unique(split.keys if split.groups is None else split.groups, return_inverse=True)
     draws = fractions(units, purpose)
+    drawn = np.argsort(draws)[: np.count_nonzero(draws < share)]
+    draws[drawn[np.cumsum(np.bincount(unit_of)[drawn]) > most * len(unit_of)]] += 1
     strata = split.labels if split.tasks is None else split.labels * (split.tasks.max() + 1) + split.tasks
     held: Mask = draws < share
     _cover_strata(held, draws, unit_of, np.unique(strata, return_inverse=True)[1])

@@ -27,6 +27,8 @@ from drod.data.names import folded, in_natural_order, known_spellings, text_keys
 from drod.settings.data import DataSettings
 
 TEST_SHARE = 0.2
+# Of a few large groups, chance alone would often hold out most.
+_MOST_HELD_OUT = 0.5
 
 
 class Loaded(NamedTuple):
@@ -113,7 +115,8 @@ def load_catalog(
             spelled, old = known_spellings(catalog.classes, learnt), set(learnt)
             labels = [label for label, name in enumerate(catalog.classes) if spelled[name] in old]
             return hold_out_of_update(split, TEST_SHARE, labels)
-        if not (held := hold_out(split, TEST_SHARE, "test")).any() and not known_classes:
+        most = _MOST_HELD_OUT if part.groups and settings.reader > 1 else 1
+        if not (held := hold_out(split, TEST_SHARE, "test", most)).any() and not known_classes:
             raise DrodError(
                 f"{settings.source} has too few images to hold out a test split. A class needs two images "
                 "that are not near-copies (see data.near_copies), from different groups if it has groups."

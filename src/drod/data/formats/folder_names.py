@@ -8,6 +8,8 @@ from drod.data.names import ROLES, folded, letters, role_in_any_spelling, words
 PATIENTS = "patient|case|lesion|slide|specimen"
 SUBJECTS = f"{PATIENTS}|subject|participant|person|session|video|clip|burst"
 """What several related images are of, or come from."""
+PEOPLE = "patient|subject|participant|person|case"
+"""Of those, the ones that have the others. Visits and sessions are often numbered anew for each."""
 
 _SUBJECT = re.compile(rf"(?<![a-z])({SUBJECTS})[-_ ]?(?:id)?[-_ ]?0*([0-9]+)", re.I)
 _MASKS = re.compile(r".*(mask|segment|annotation|groundtruth|trimap).*|(gt|seg|label|anno)s?")
@@ -28,6 +30,13 @@ _VARIANT = re.compile(
     r"|resized|rgb|depth|gr[ae]y|colou?r|jan\w*ry|feb\w*ry|march|april|may|june|july|august|(sept|nov|dec)ember|october"
     rf"|(in|out)doors?|google|bing|flickr|web|[0-9]+x|({SUBJECTS}|user)[0-9]+"
 )
+_MONTH = r"(jan|febr?)(uary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|(sept?|nov|dec)(ember)?|oct(ober)?"
+_DATE = re.compile(
+    r"((19|20)\d\d(\d{4}|[-_. ]\d\d?[-_. ]\d\d?)|\d\d?[-_.]\d\d?[-_.](19|20)?\d\d)(\D.*)?"
+    rf"|[\d\W_]*({_MONTH})[\d\W_]*(19|20)\d\d|(mon|tues|wednes|thurs|fri|satur|sun)day",
+    re.I,
+)
+_STORAGE = re.compile(r"dcim|camera(roll|uploads)?|frames|downloads?|screenshots|(new|untitled)folder\d*")
 
 
 def is_container(name: str) -> bool:
@@ -58,6 +67,18 @@ def is_batch(name: str) -> bool:
     return bool(_BATCH.fullmatch(name))
 
 
+def is_for_filing(name: str) -> bool:
+    """Such as `01.05.2024`, `2024-05-01 trip`, `Monday` or `DCIM`, which say nothing of what photos show."""
+    return is_batch(name) or bool(_DATE.fullmatch(name) or _STORAGE.fullmatch(letters(name)))
+
+
+def is_place(name: str) -> bool:
+    """Such as `store 2` or `Hospital North`."""
+    return bool(
+        re.match(r"(store|shop|branch|hospital|clinic|farm|factory|line|lab|station)([\W_]|\d)", name, re.I)
+    )
+
+
 def is_for_masks(name: str) -> bool:
     """Such as `masks`, `SegmentationClass` or `gt`. Only the pixels can tell such a folder from a class."""
     return bool(_MASKS.fullmatch(letters(name)))
@@ -66,7 +87,7 @@ def is_for_masks(name: str) -> bool:
 def may_be_finer_class(name: str) -> bool:
     """Such as `Gala` or `012.Albatross`, but not an id, a date or a variant."""
     is_words = re.fullmatch(r"[\d\W_]*[^\W\d_]\D*", name)
-    is_part = is_batch(name) or is_variant(name) or is_generic(name) or is_unlabelled(name)
+    is_part = is_for_filing(name) or is_variant(name) or is_generic(name) or is_unlabelled(name)
     return bool(is_words) and not is_part and not re.match(rf"({SUBJECTS})([\W_]|$)", name, re.I)
 
 
@@ -81,8 +102,8 @@ def are_ids(names: Collection[str]) -> bool:
 
 
 def subject_in(path: str) -> str:
-    """The first id such as `patient 12` in a path, or nothing."""
-    found = _SUBJECT.search(path)
+    """The id such as `patient 12` in a path, or nothing. A person's comes before any other."""
+    found = min(_SUBJECT.finditer(path), key=lambda id_: not re.match(PEOPLE, id_[1], re.I), default=None)
     return f"{found[1].casefold()} {found[2]}" if found else ""
 
 

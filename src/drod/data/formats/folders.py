@@ -70,8 +70,10 @@ def _read(tree: Folder, settings: DataSettings) -> FolderLabels | None:
         "train": root
     }
     may_have_sites = layout == "sites" or (layout != "folders" and not settings.class_level)
-    if may_have_sites and (parts := site_parts(tops, layout == "sites")):
-        if layout != "sites" and settings.reader > 1 and _are_patients(parts):
+    may_overrule = layout != "sites" and settings.reader > 1
+    parts = site_parts(tops, layout == "sites") if may_have_sites else {}
+    if parts and not (may_overrule and _are_for_filing(parts)):
+        if may_overrule and _are_patients(parts):
             parts = {role: replace(part, clients=None) for role, part in parts.items()}
             return FolderLabels(parts, "PATIENT/CLASS folders", [], notes, [])
         return _with_sites(parts, notes, layout == "sites")
@@ -95,6 +97,12 @@ def _read(tree: Folder, settings: DataSettings) -> FolderLabels | None:
     return _without_other_images(found, labels, [] if splits else class_folders)
 
 
+def _are_for_filing(parts: dict[Role, Part]) -> bool:
+    """Days recur in every class's folder, as classes do in every site's."""
+    labels = {label for part in parts.values() for label in part.labels}
+    return 2 * sum(map(folder_names.is_for_filing, labels)) > len(labels)
+
+
 def _are_patients(parts: dict[Role, Part]) -> bool:
     """A patient is no client, and belongs on one side of the hold-out."""
     sites = {site for part in parts.values() for site in part.clients or () if site}
@@ -112,7 +120,7 @@ def _with_sites(parts: dict[Role, Part], notes: list[str], is_chosen: bool) -> F
     )
     if is_chosen or all(map(folder_names.is_batch, sites)):
         return FolderLabels(parts, SITES, [], [*notes, text], [])
-    if folder_names.are_ids(classes):
+    if folder_names.are_ids(classes) and not all(map(folder_names.is_place, sites)):
         fault = f"The folders {listing(classes)} recur under {listing(sites)}. Either could be the classes."
         return FolderLabels(
             parts, SITES, [], notes, [], doubt=DoubtError(fault, [{"class_level": 1}, {"layout": "sites"}])

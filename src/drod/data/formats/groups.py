@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from drod._utils.errors import DrodError, listing
 from drod.data.catalog import Catalog, Part, shown
-from drod.data.formats.folder_names import SUBJECTS, subject_in
+from drod.data.formats.folder_names import PEOPLE, SUBJECTS, subject_in
 from drod.data.formats.levels import Lineage, lineages
 from drod.data.names import folded, in_natural_order, letters, words
 from drod.settings.data import NO_GROUPS, DataSettings
@@ -18,9 +18,10 @@ FEWEST_FOLDERS = 3
 """With fewer inner folders in a class, holding out one would take too much of it."""
 
 _FEWEST_UNDER_ANY_ID = 5
-_MOST_IN_ONE_FOLDER = 2 / 3
+_MOST_IN_ONE_GROUP = 2 / 3
+_PERSON = rf"{PEOPLE}|pat|pid|subj|individual"
 _SUBJECT_COLUMN = re.compile(
-    rf"({SUBJECTS}|pat|pid|subj|individual|study|exam|visit|seq(uence)?|recording)"
+    rf"({SUBJECTS}|{_PERSON}|study|exam|visit|seq(uence)?|recording)"
     r"(id|uid|instanceuid|no|nb?r|num(ber)?|code|name)?"
 )
 # These recur too, but say nothing of what an image shows, or say what its class is.
@@ -29,6 +30,7 @@ _OTHER_ID = re.compile(
     r"|dataset|source|fold|split|client|task"
 )
 _GAPS = {"", "-", "?", "-1", "na", "n/a", "nan", "null", "none", "unknown"}
+_FLAGS = {"0", "1", "no", "yes", "false", "true"}
 
 
 class _Grouping(NamedTuple):
@@ -38,6 +40,12 @@ class _Grouping(NamedTuple):
     """Each image's group, or "". The test images follow the training images."""
     is_of_subjects: bool
     """Whether its name says that it tells patients, videos or the like apart."""
+    is_of_people: bool = False
+
+    def rank(self) -> tuple[bool, bool, int]:
+        """The lowest is used. Of a video and its clips, the coarser keeps both together."""
+        units = len(set(self.names) - {""}) + self.names.count("")
+        return not self.is_of_people, not self.is_of_subjects, units
 
 
 def is_id_column(title: str, settings: DataSettings) -> bool:
@@ -67,17 +75,10 @@ def with_groups(catalog: Catalog, settings: DataSettings) -> Catalog:
             f"data.group_column is {chosen}, which {settings.source} lacks. Name a column of ids."
         )
     if train.has_a_file_each:
-        paths = [
-            (file, label)
-            for part in catalog.parts()
-            for file, label in zip(part.files, part.labels, strict=True)
-        ]
-        candidates.append(
-            _Grouping("the ids in the paths", _subjects_in([file for file, _ in paths], catalog.root), True)
-        )
-    candidates = [found for found in candidates if _says_more(found, catalog)]
-    # Of a patient and a lesion, the coarser keeps both together.
-    candidates.sort(key=lambda found: (not found.is_of_subjects, len(set(found.names))))
+        ids = _subjects_in([file for part in catalog.parts() for file in part.files], catalog.root)
+        are_people = bool(re.match(PEOPLE, max(ids, default="")))
+        candidates.append(_Grouping("the ids in the paths", ids, True, are_people))
+    candidates = sorted((found for found in candidates if _says_more(found, catalog)), key=_Grouping.rank)
     if usable := [found for found in candidates if _can_be_held_out(found, train)]:
         return _grouped(catalog, usable[0], settings)
     if candidates and candidates[0].is_of_subjects and not catalog.test:
@@ -118,7 +119,7 @@ def _folder_groups(paths: Sequence[Lineage]) -> list[str]:
             for path, count in counts.items():
                 sizes[path[1:level]] += count
             del sizes[()]
-            if len(sizes) >= FEWEST_FOLDERS and max(sizes.values()) <= _MOST_IN_ONE_FOLDER * counts.total():
+            if len(sizes) >= FEWEST_FOLDERS and max(sizes.values()) <= _MOST_IN_ONE_GROUP * counts.total():
                 group_of |= {path: "/".join(path[1:level]) for path in counts}
                 break
     return [group_of.get(path, "") for path in paths]
@@ -136,12 +137,16 @@ def _by_columns(catalog: Catalog, chosen: str) -> Iterator[_Grouping]:
         ]
         # A spreadsheet may have saved one id in several ways.
         names = ["" if cell.casefold() in _GAPS else folded(cell.removesuffix(".0")) for cell in cells]
-        yield _Grouping(f"the column {title}", names, is_subject_column(title))
+        is_of_subjects = is_subject_column(title)
+        is_of_people = is_of_subjects and bool(re.match(_PERSON, letters(title)))
+        yield _Grouping(f"the column {title}", names, is_of_subjects, is_of_people)
 
 
 def _says_more(found: _Grouping, catalog: Catalog) -> bool:
-    """Whether the ids recur, and are not just the classes or the clients under other names."""
+    """Whether the ids recur, and are not just flags, or the classes or the clients under other names."""
     named = list(filter(None, found.names))
+    if set(named) <= _FLAGS:
+        return False
     assert catalog.train is not None
 
     def repeats(column: Sequence[str]) -> bool:
@@ -158,7 +163,10 @@ def _can_be_held_out(found: _Grouping, train: Part) -> bool:
         (label, name or row) for row, (label, name) in enumerate(zip(train.labels, found.names, strict=False))
     }
     counts = Counter(label for label, _ in units)
-    is_enough = found.is_of_subjects or len(set(found.names) - {""}) >= _FEWEST_UNDER_ANY_ID
+    sizes = Counter(filter(None, found.names))
+    is_enough = found.is_of_subjects or (
+        len(sizes) >= _FEWEST_UNDER_ANY_ID and max(sizes.values()) <= _MOST_IN_ONE_GROUP * len(found.names)
+    )
     return is_enough and 2 * sum(counts[label] > 1 for label in train.labels) > len(train.labels)
 
 

@@ -137,7 +137,9 @@ def _require_clear_folders(tree: Folder, by_folders: FolderLabels, doubts: list[
 def _other_readings(tree: Folder, layout: str) -> list[Change]:
     """Besides the `layout` that was found: the others that may apply, and each large folder by itself."""
     layouts = [layout, "table", "folders", *["names"] * bool(file_names.read(tree, is_chosen=False))]
-    changes: list[Change] = [{"layout": name} for name in dict.fromkeys(layouts)]
+    # Unlike the layout `folders`, this takes no folder such as `unsorted` for a class.
+    changes: list[Change] = [{"class_level": 1}] if layout == "folders" else []
+    changes += [{"layout": name} for name in dict.fromkeys(layouts)]
     least = _LARGE_FOLDER * len(tree.all_images())
     return changes + [
         {"source": str(child.path)} for child in tree.subfolders if len(child.all_images()) >= least
