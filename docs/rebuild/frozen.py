@@ -1,13 +1,7 @@
 """The tables of frozen encoders, and the README's comparison of the two learners."""
 
-from collections.abc import Callable
-from math import nan
-from statistics import fmean
-
-from docs.rebuild.markdown import NOT_RUN, spread, table
+from docs.rebuild.markdown import spread, table
 from docs.rebuild.runs import TIERS, Changes, Seeds, seeds_of
-from drod import Results
-from drod.results.schema import Probabilities
 
 CALTECH: Changes = {"data.source": "data/caltech", "data.tasks": 10}
 SKEWED: Changes = CALTECH | {"data.partition": "dirichlet", "data.alpha": 0.1}
@@ -52,24 +46,8 @@ def learners() -> str:
 
 
 def frozen_figures() -> str:
-    columns: dict[str, tuple[Callable[[Probabilities], float], str]] = {
-        "Calibration error": (lambda own: own.calibration_error or 0, ".3f"),
-        "Sure, %": (lambda own: 100 * own.sure().images / own.images_from[0], ".0f"),
-        "Right when sure, %": (lambda own: 100 * own.sure().hits / (own.sure().images or nan), ".1f"),
-    }
-
-    def by_tier(runs: list[Results], figure: Callable[[Probabilities], float], style: str) -> str:
-        tiers = zip(*(run.tiers for run in runs), strict=True)
-        return (
-            ", ".join(format(fmean(figure(one.probabilities) for one in own), style) for own in tiers)
-            or NOT_RUN
-        ).replace("nan", "–")
-
-    rows = (
-        [title, *_class_il(runs), *(by_tier(list(runs.values()), *column) for column in columns.values())]
-        for title, runs in _experiments().items()
-    )
-    return table(["Class-IL", *TIERS, *columns], rows)
+    rows = ([title, *_class_il(runs)] for title, runs in _experiments().items())
+    return table(["Class-IL", *TIERS], rows)
 
 
 TABLES = (learners, frozen_figures)

@@ -1,7 +1,7 @@
 """After the last task: settle each tier's rule on the held-out images, wherever those are."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import compress
 
 import numpy as np
@@ -22,6 +22,9 @@ from drod.privacy.fixed_point import Arrays
 from drod.runs.learner import Client, Server
 from drod.runs.model import chunks
 
+# The outputs of so many held-out images stay in memory between the two looks at them.
+_MOST_KEPT = 5000
+
 
 def calibrate_tiers(server: Server, exchange: Exchange, clients_score: bool) -> None:
     """Give `server` its rules, and its history their figures. The warnings go in the round's record."""
@@ -37,14 +40,18 @@ def calibrate_tiers(server: Server, exchange: Exchange, clients_score: bool) -> 
         )
         return
 
+    def run(tier: int) -> Iterable[Labelled]:
+        return held_out_outputs(server.scenario, partial(server.outputs, tier))
+
+    is_small = len(server.scenario.scored_labels) <= _MOST_KEPT
+    outputs_of = cache(lambda tier: list(run(tier))) if is_small else run
+
     def look(asked: Mapping[int, Rule]) -> Integers:
         if clients_score:
             return _ask_clients(server, exchange, asked)
         counts = np.zeros((len(rules), len(rules), 2, SIZE), np.int64)
         for tier, rule in asked.items():
-            counts[0, tier] = count_halves(
-                rule, held_out_outputs(server.scenario, partial(server.outputs, tier))
-            )
+            counts[0, tier] = count_halves(rule, outputs_of(tier))
         return counts
 
     first = look(dict(enumerate(rules)))

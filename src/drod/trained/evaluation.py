@@ -40,7 +40,12 @@ class ScoredSet:
 
 
 def outputs_in_batches(
-    model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: AnyKernels, workers: Workers
+    model: TierModel,
+    images: Tensor,
+    rows: NDArray[np.int64],
+    kernels: AnyKernels,
+    workers: Workers,
+    marks_blanks: bool = True,
 ) -> Iterator[tuple[NDArray[np.int64], Outputs]]:
     """Yields batches of `rows`, each with the outputs for those uint8 `images`."""
     # Folding here puts it on the main stream, which the workers wait for.
@@ -54,9 +59,9 @@ def outputs_in_batches(
         scores = model.layout.wiring.classify(folded, [features])[-1].cpu().numpy()
         if not np.isfinite(scores).all():
             raise DrodError("Training has diverged: the model's outputs are not finite. Lower train.lr.")
-        return batch, Outputs(
-            scores, marking_blanks(features, pixels.permute(0, 3, 1, 2) / 255).cpu().numpy()
-        )
+        if marks_blanks:
+            features = marking_blanks(features, pixels.permute(0, 3, 1, 2).contiguous() / 255)
+        return batch, Outputs(scores, features.cpu().numpy())
 
     size = max(1, _PIXELS_PER_BATCH // images.shape[1] ** 2) * (16 if device.type == "cuda" else 1)
     return workers.map(run, (rows[start : start + size] for start in range(0, len(rows), size)))
@@ -66,10 +71,8 @@ def logits_in_batches(
     model: TierModel, images: Tensor, rows: NDArray[np.int64], kernels: AnyKernels, workers: Workers
 ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float32]]]:
     """The same with only the scores, [len(rows), classes]."""
-    return (
-        (batch, outputs.scores)
-        for batch, outputs in outputs_in_batches(model, images, rows, kernels, workers)
-    )
+    batches = outputs_in_batches(model, images, rows, kernels, workers, marks_blanks=False)
+    return ((batch, outputs.scores) for batch, outputs in batches)
 
 
 def outputs_of(model: TierModel, images: Images, kernels: AnyKernels, workers: Workers) -> Outputs:

@@ -145,7 +145,7 @@ def _sure_table(results: Results, tiers: Sequence[Probabilities]) -> Table:
         "look-alike of a known class can still get a sure answer.",
         [
             "Tier",
-            "Fitted to",
+            "Images fitted",
             "Calibration error ↓",
             "Threshold",
             "Sure (%)",
