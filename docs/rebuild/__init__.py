@@ -4,7 +4,18 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.rebuild import backbones, charts, compression, evidence, frozen, geometry, plus, protocols, verdicts
+from docs.rebuild import (
+    backbones,
+    charts,
+    compression,
+    evidence,
+    frozen,
+    geometry,
+    photos,
+    plus,
+    protocols,
+    verdicts,
+)
 from docs.rebuild.runs import ROOT
 from drod.results.document import Chart
 
@@ -12,17 +23,19 @@ PAGES = (
     ROOT / "README.md",
     ROOT / "docs" / "evidence.md",
     ROOT / "docs" / "plus.md",
+    ROOT / "docs" / "photos.md",
     ROOT / "docs" / "frozen.md",
     ROOT / "docs" / "fleet.md",
     ROOT / "docs" / "backbones.md",
 )
 TABLES: dict[str, Callable[[], str]] = {
     table.__name__: table
-    for module in (evidence, protocols, verdicts, plus, frozen, compression, backbones)
+    for module in (evidence, protocols, verdicts, plus, frozen, compression, backbones, photos)
     for table in module.TABLES
 }
 FIGURES: dict[Path, Chart] = {
-    ROOT / "docs" / "figures" / f"{chart.name}.svg": chart for chart in (*charts.CHARTS, geometry.CHART)
+    ROOT / "docs" / "figures" / f"{chart.name}.svg": chart
+    for chart in (*charts.CHARTS, geometry.CHART, *photos.CHARTS)
 }
 
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)

@@ -1,6 +1,6 @@
 """The tables of the page on the recipes."""
 
-from docs.rebuild.frozen import TRAINED
+from docs.rebuild.frozen import CALTECH
 from docs.rebuild.markdown import NOT_RUN, score_table, table
 from docs.rebuild.runs import (
     DROD,
@@ -19,6 +19,17 @@ from docs.rebuild.runs import (
 
 SCORES = {**FLEET_AND_TIERS, "Task-IL": task_il, "Forgetting": forgetting}
 FASHION: Changes = {"data.source": "data/fashion-mnist", "data.tasks": 5}
+CALTECH_FROM_NOTHING: Changes = CALTECH | {
+    "continual.buffer": 1440,
+    "data.crop_padding": 8,
+    "data.image_size": 64,
+    "fleet.clients": [1, 1, 1],
+    "method.recipe": "plus",
+    "model.stem": "imagenet",
+    "model.width": 32,
+    "train.batch": 16,
+    "train.rounds": 17,
+}
 RECIPES = {"The `paper` recipe": DROD, "`plus`": PLUS, "`plus2`": PLUS2}
 CONDITIONS: dict[str, tuple[Changes, str, int]] = {
     **{f"CIFAR-100, seed {seed}": ({}, "laptop", seed) for seed in SEEDS},
@@ -26,7 +37,7 @@ CONDITIONS: dict[str, tuple[Changes, str, int]] = {
     "CIFAR-100 at the `paper` preset": ({}, "paper", 0),
     "Fashion-MNIST in 5 tasks": (FASHION, "laptop", 0),
     "Fashion-MNIST, `joint`": (FASHION | {"continual.method": "joint"}, "laptop", 0),
-    "Caltech, a ResNet from nothing": (TRAINED, "paper", 0),
+    "Caltech, a ResNet from nothing": (CALTECH_FROM_NOTHING, "paper", 0),
 }
 """For each row's title, a run's changes, preset and seed."""
 INGREDIENTS: dict[str, Changes] = {
