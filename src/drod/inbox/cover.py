@@ -77,10 +77,10 @@ def _place(changes: list[Change], class_of: ClassOf, sent: set[Change]) -> tuple
             exposed |= min(thin, key=len) if thin else set(new[name])
     # A retired class has no row of its own, and gets no new photos. Any others in the Gram matrix hide it.
     fresh = [change for change in placed if change not in sent]
-    for part, row in retired.items():
-        others = {change for change in fresh if rows_of(change)[0][1] == part} - row.fixed
-        if not row.is_hidden_with(len(others)):
-            exposed |= row.fixed
+    for part, remains in retired.items():
+        others = {change for change in fresh if rows_of(change)[0][1] == part} - remains.fixed
+        if not remains.is_hidden_with(len(others)):
+            exposed |= remains.fixed
     return placed, exposed
 
 
