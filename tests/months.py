@@ -15,6 +15,7 @@ COLOURS = {
 }
 FIRST, LATER = list(COLOURS)[:4], list(COLOURS)[4:]
 TINY = {
+    "train.recalibrate": False,
     "data.image_size": 4,
     "data.tasks": 2,
     "model.width": 4,

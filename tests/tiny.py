@@ -20,6 +20,7 @@ from drod.trained.model import read_model
 
 CLASSES = 6
 TINY = {
+    "train.recalibrate": False,
     "data.tasks": 3,
     "model.width": 4,
     "fleet.clients": [1, 1, 1],

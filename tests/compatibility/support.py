@@ -18,6 +18,7 @@ RELEASED = Path(__file__).with_name("released")
 PLUGINS = Path(__file__).with_name("plugins")
 
 TINY = {
+    "train.recalibrate": False,
     "data.tasks": 2,
     "model.width": 4,
     "fleet.budgets": [1, 0.25],

@@ -7,6 +7,7 @@ import tomli_w
 
 DROD = [sys.executable, "-m", "drod"]
 TINY = {
+    "train.recalibrate": False,
     "model.width": 4,
     "data.tasks": 2,
     "train.rounds": 1,

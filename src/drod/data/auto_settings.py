@@ -148,6 +148,14 @@ def _statistics(settings: DataSettings, display: Display) -> _Statistics:
     return _Statistics(images, len(catalog.classes), side, tasks, clients)
 
 
+def images_per_task(settings: DataSettings, display: Display) -> float:
+    """The mean number for training. No image is downloaded."""
+    stats = _statistics(settings, display)
+    return stats.images / (
+        stats.tasks or (settings.tasks if isinstance(settings.tasks, int) else len(settings.tasks))
+    )
+
+
 def named_tasks(settings: DataSettings, display: Display) -> int:
     """How many tasks the data names."""
     return 0 if settings.source in ("cifar10", "cifar100") else len(open_source(settings, display).tasks)
