@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import toy_encoders
 from data.samples import save, scene, write_bursts, write_scenes, write_thermal
-from fleet.in_memory import MemoryFleet
+from fleet.in_memory import MemoryFleet, StillWaiting
 from fleet.sites import ROSTER
 from months import TINY, train
 from recorder import Recorder
@@ -169,7 +169,8 @@ def test_a_device_checks_its_own_images_and_scores_nothing_that_it_trained_on(ow
 def test_a_device_with_another_intensity_range_is_refused(own_split, tmp_path):
     real = MemoryFleet(tmp_path, dict.fromkeys(ROSTER, own_split / "data"), ONE_TASK)
     real.switch_on("hall", own_split / "data", {"data.intensity_range": [0, 4095]})
-    real.run(deadline=1, quorum=0.5)
+    with pytest.raises(StillWaiting):
+        real.run(deadline=1, quorum=0.5)
     assert "data.intensity_range" in str(real.clients["hall"].refusal)
 
 

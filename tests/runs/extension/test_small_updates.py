@@ -113,7 +113,7 @@ def test_a_fleets_clients_top_up_grow_and_hold_out_as_simulated_ones_do(tmp_path
     for seed, (name, labels) in enumerate({"hall": "c", "porch": "d", "shed": "aabbcc"}.items()):
         real.switch_on(name, write_noise(tmp_path / f"new-{name}.npz", list(labels), seed, size=8))
     real.traffic.clear()
-    results = real.run(out=tmp_path / "second", extend=real.out)
+    results = real.run(out=tmp_path / "second", extend=real.out, margin=100)  # noise would not pass the gate
     examples = [
         reply.message.examples
         for name, request, reply in real.traffic
