@@ -49,7 +49,9 @@ def write_patterns(path, seed=0, per_class=24):
 
 
 def run(data, out, overrides=None, display=None):
-    return drod.run("demo", data=data, out=out, overrides=TINY | (overrides or {}), display=display)
+    given = overrides or {}
+    of_recipe = {"train.recalibrate": given.get("method.recipe", "paper") != "paper"}
+    return drod.run("demo", data=data, out=out, overrides=TINY | of_recipe | given, display=display)
 
 
 def final_tensors(folder):

@@ -69,7 +69,8 @@ def write_images(path, classes="abcd"):
 def tiny_run(out, overrides, display=None):
     """Two tasks of one round, in which each of two clients takes two steps. The data goes beside `out`."""
     data = write_images(Path(out).with_name("images.npz"))
-    return drod.run("demo", data=data, out=out, overrides=TINY | overrides, display=display)
+    of_recipe = {"train.recalibrate": overrides.get("method.recipe", "paper") != "paper"}
+    return drod.run("demo", data=data, out=out, overrides=TINY | of_recipe | overrides, display=display)
 
 
 class StopAfter(drod.Display):

@@ -10,6 +10,8 @@ from compatibility.support import command, released
 import drod
 
 PINNED = released("runs")
+AS_STORED = {"train.recalibrate": False}
+"""The changelog's step for a sweep with a short schedule."""
 FINISHED, STOPPED = (Path(PINNED["cells"][key]) for key in ("finished", "stopped"))
 
 
@@ -41,7 +43,7 @@ def test_a_sweep_finds_its_finished_cell_and_reports_it():
     score = f"{drod.read_results(FINISHED).fleet.class_il:.1f}"
     assert any(score in page.read_text("utf-8") for page in Path("report").glob("*.md"))
 
-    outcome = drod.sweep("grid.toml", out="sweep", shard=(1, 2))
+    outcome = drod.sweep("grid.toml", out="sweep", shard=(1, 2), overrides=AS_STORED)
     assert ([folder.name for folder in outcome.finished], outcome.failed) == ([FINISHED.name], {})
     assert (FINISHED / "results.json").read_bytes() == before
 
@@ -49,7 +51,7 @@ def test_a_sweep_finds_its_finished_cell_and_reports_it():
 @pytest.mark.slow
 def test_a_sweep_resumes_its_stopped_cell():
     before = (STOPPED / "rounds.jsonl").read_text()
-    outcome = drod.sweep("grid.toml", out="sweep")
+    outcome = drod.sweep("grid.toml", out="sweep", overrides=AS_STORED)
     assert sorted(folder.name for folder in outcome.finished) == [FINISHED.name, STOPPED.name]
     assert (STOPPED / "rounds.jsonl").read_text().startswith(before)
     assert sketch(STOPPED) == close_to(PINNED["ends"]["cell"])

@@ -45,7 +45,7 @@ def test_a_bad_compressed_update_is_rejected(sites, tmp_path, spoil, fault):
         scales = next(key for key in arrays if key.startswith("scales/"))
         return pack(request_id, message, arrays | {scales: spoil(arrays[scales])})
 
-    real = MemoryFleet(tmp_path, sites.files, ON | {"data.tasks": 1})
+    real = MemoryFleet(tmp_path, sites.files, ON | {"data.tasks": 1, "train.rounds": 2})
     real.tamper = tamper
     real.run(data=sites.whole)
     assert any("client shed" in warning and fault in warning for warning in real.said.warnings)

@@ -21,6 +21,7 @@ PLUGINS = {
     "server_momentum.py": {"method.server": "fedavgm"},
     "patch_net.py": {"model.backbone": "patch_net"},
     "mixup.py": {"method.client": "mixup"},
+    "prototypes.py": {"method.client": "prototypes"},
     "weight_aligning.py": {"continual.method": "aligned_er"},
 }
 VARIANTS = [

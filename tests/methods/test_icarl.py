@@ -79,7 +79,7 @@ def test_every_tier_answers_a_class_that_only_the_smallest_clients_hold(patterns
     owners = np.where(train[1] == 5, "c", np.array(list("abc"))[np.arange(len(train[1])) % 3])
     own = {"method.recipe": "plus", "train.prior_correction": False, "data.tasks": 1, "train.rounds": 8}
     overrides = tiny.TINY | ICARL | own | {"model.width": 8, "fleet.roster": {"a": 0, "b": 1, "c": 2}}
-    del overrides["fleet.clients"]
+    del overrides["fleet.clients"], overrides["train.recalibrate"]
     results = drod.run("demo", data=train, test=test, clients=owners, out=tmp_path, overrides=overrides)
     assert all(tier.test_hits[results.classes.index("5")] for tier in results.tiers)
     assert "estimated their means from a smaller tier's" in " ".join(results.warnings)

@@ -128,7 +128,8 @@ def test_runs_and_cells_are_found_by_their_settings(store, tmp_path, monkeypatch
     assert first != second == Path("runs/demo-00000000")
 
     Path("grid.toml").write_text("seeds = [0, 1]")
-    first, second = (cell.folder for cell in expand(read_grid("grid.toml"), "demo", {}, Path("sweep")))
+    cells = expand(read_grid("grid.toml"), "demo", {"train.recalibrate": False}, Path("sweep"))
+    first, second = (cell.folder for cell in cells)
     assert first != second == Path("sweep/old-seed1-00000000")
 
 

@@ -80,13 +80,17 @@ def _in_parallel(
 ) -> Iterator[Batch]:
     """Like `Executor.map`, but without reading all its input first. Pillow's decoders release the GIL."""
     pending: deque[Future[Batch]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         for batch in batches:
             pending.append(pool.submit(work, batch))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        # The garbage collector may close this generator in a thread that is starting, where a wait deadlocks.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _decode_batch(pictures: list[Picture], size: int, resize: str, intensity_range: Range) -> Batch:
