@@ -122,7 +122,7 @@ class Record:
         """Those that the server's record is too old to have."""
         known = {*self.orders.batches, INHERITED}
         unlisted = (batch for batch in self.batches.values() if batch.id not in known)
-        # A replaced batch that had noise still tells which photos must get no more, should this record be lost.
+        # The server needs a copy of a replaced batch too, whose photos must get no more noise.
         lost = (b for b in unlisted if b.state != "sealed" and (b.state != "replaced" or b.has_noise))
         return sorted(lost, key=lambda batch: batch.number)
 

@@ -261,3 +261,32 @@ def test_the_fleet_follows_its_photos(
         lambda: Shops(mode, encoders, toy_photos, noised),
         settings=settings(max_examples=examples, stateful_step_count=steps, phases=[Phase.generate]),
     )
+
+
+@pytest.mark.slow
+def test_a_batch_that_was_given_up_outlasts_a_restore_of_each_side(encoders, toy_photos, noised, no_report):
+    """Steps that Hypothesis found, which gave photos noise twice."""
+    state = Shops("noisy and secure", encoders, toy_photos, noised)
+    state.begin()
+    state.move(count=2, label='cat', pick=54, site='porch')
+    state.restore_server(pick=84)
+    state.kill(after=37, backs_up=False, side='hall')
+    state.restore_server(pick=17)
+    state.restore_server(pick=84)
+    state.move(count=3, label='bee', pick=57, site='porch')
+    state.kill(after=27, backs_up=False, side=None)
+    state.restore_client(pick=94, site='hall')
+    state.restore_server(pick=21)
+    state.move(count=3, label='cat', pick=26, site='hall')
+    state.move(count=4, label='cat', pick=28, site='hall')
+    state.kill(after=54, backs_up=False, side='shed')
+    state.move(count=3, label='ant', pick=41, site='porch')
+    state.kill(after=18, backs_up=False, side='shed')
+    state.kill(after=19, backs_up=True, side='hall')
+    state.restore_server(pick=48)
+    state.kill(after=59, backs_up=False, side='hall')
+    state.kill(after=57, backs_up=True, side='hall')
+    state.move(count=3, label='ant', pick=90, site='shed')
+    state.restore_client(pick=65, site='shed')
+    state.teardown()
+    assert set(noised.values()) == {1}
