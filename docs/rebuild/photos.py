@@ -97,7 +97,7 @@ def _draw(name: str, figure: Figure) -> None:
             label = f"{label}: {', '.join(f'{score:.1f}' for score in reversed(scores))}"
             style = {"zorder": 3} if arm == DROD else {"linestyle": "--"}
             axes.plot(_millions(runs), scores, color=colour, marker=marker, label=label, **style)
-    axes.set(title=SETS[name], xscale="log", xlim=(3, 3000))
+    axes.set(title=SETS[name], xscale="log", xlim=(1.5, 3000))
     axes.set(xlabel="Million multiply-adds for one image", ylabel="Accuracy per image (%)")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

@@ -21,6 +21,8 @@ def choose_settings(
     config: Config | None, overrides: Mapping[str, object], display: Display, has_data: bool
 ) -> dict[str, object]:
     """A `config`'s defaults are part of an experiment, so they change only if its scores would be wrong."""
+    if isinstance(config, Settings):  # these leave nothing open
+        return {}
     if config is not None:
         base = load_settings(config, overrides)
         is_open = not base.train.recalibrate and _RECALIBRATE not in spelled_out(config) | dict(overrides)
