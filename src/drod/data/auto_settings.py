@@ -36,6 +36,11 @@ class _Statistics(NamedTuple):
     """How many the data names."""
     clients: Sequence[str] | None = None
 
+    def per_task(self, settings: DataSettings) -> float:
+        """The mean number of training images in a task."""
+        tasks = settings.tasks
+        return self.images / (self.tasks or (tasks if isinstance(tasks, int) else len(tasks)))
+
 
 def suggest_settings(
     source: str, overrides: Mapping[str, Any], display: Display, trains: bool = True
@@ -59,8 +64,7 @@ def suggest_settings(
     chosen["data.tasks"] = stats.tasks or max(
         1, min(10, classes // 2, most_tasks(images) if fine_tunes else 10)
     )
-    tasks = so_far().data.tasks
-    per_task = images / (stats.tasks or (tasks if isinstance(tasks, int) else len(tasks)))
+    per_task = stats.per_task(so_far().data)
     chosen |= _fleet(stats.clients, per_task, so_far(), given)
     clients = len(so_far().fleet.members())
     shard = per_task / clients
@@ -150,10 +154,7 @@ def _statistics(settings: DataSettings, display: Display) -> _Statistics:
 
 def images_per_task(settings: DataSettings, display: Display) -> float:
     """The mean number for training. No image is downloaded."""
-    stats = _statistics(settings, display)
-    return stats.images / (
-        stats.tasks or (settings.tasks if isinstance(settings.tasks, int) else len(settings.tasks))
-    )
+    return _statistics(settings, display).per_task(settings)
 
 
 def named_tasks(settings: DataSettings, display: Display) -> int:

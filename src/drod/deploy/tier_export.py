@@ -68,10 +68,9 @@ def export_tier(
         if int8 and rule.calibration.threshold is not None:
             bins = (_by_probability(answers, sample) for answers in (original, exported))
             rule = rule.with_calibration(threshold=own_threshold(rule.calibration, *bins))
-            _set_metadata(partial, rule.metadata())
-        size = partial.stat().st_size
         if kind == "onnx":
-            write_metadata(out, _read_metadata(partial), partial.read_bytes())
+            _settle_metadata(partial, out, rule.metadata())
+        size = partial.stat().st_size
 
     def accuracy(answers: Answers) -> float | None:
         if sample.labels is None:
@@ -143,19 +142,16 @@ def _by_probability(answers: Answers, sample: Sample) -> np.ndarray:
     )
 
 
-def _read_metadata(path: Path) -> dict[str, str]:
+def _settle_metadata(partial: Path, out: Path, of_rule: Mapping[str, str]) -> None:
+    """Give the ONNX file `partial` its final rule's metadata, and write all of its metadata beside `out`."""
     import onnx
 
-    return {entry.key: entry.value for entry in onnx.load_model_from_string(path.read_bytes()).metadata_props}
-
-
-def _set_metadata(path: Path, changes: Mapping[str, str]) -> None:
-    import onnx
-
-    model = onnx.load_model_from_string(path.read_bytes())
-    for entry in model.metadata_props:
-        entry.value = changes.get(entry.key, entry.value)
-    path.write_bytes(model.SerializeToString())
+    model = onnx.load_model_from_string(content := partial.read_bytes())
+    written = {entry.key: entry.value for entry in model.metadata_props}
+    if (metadata := written | dict(of_rule)) != written:
+        onnx.helper.set_model_props(model, metadata)
+        partial.write_bytes(content := model.SerializeToString())
+    write_metadata(out, metadata, content)
 
 
 def _checked_format(out: Path, kind: str | None, int8: bool) -> str:
