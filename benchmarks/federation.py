@@ -63,7 +63,8 @@ def drod_rounds(settings: Settings, images_per_client: int) -> Iterator[object]:
             experiment, ladder, states, scenario, runtime, workers, RoundTimer(experiment.settings)
         )
         exchange = Exchange(InProcess(clients, settings), settings)
-        rounds = run_rounds(experiment, Schedule(tasks, settings.train.rounds), ServerState(model), exchange)
+        state = ServerState(model, previous=model if experiment.continual.imitates_start else None)
+        rounds = run_rounds(experiment, Schedule(tasks, settings.train.rounds), state, exchange)
         for _ in range(_GPU_WARM_UP_ROUNDS if device.type == "cuda" else 0):
             next(rounds)
         yield

@@ -119,19 +119,30 @@ def whole_numbers(tensors):
     outputs=st.integers(1, 70),
     side=st.integers(1, 11),
     kernel_and_stride=st.sampled_from([(3, 1), (3, 2), (1, 1), (1, 2), (7, 2)]),
-    depthwise=st.booleans(),
 )
-@example(images=33, inputs=3, outputs=17, side=37, kernel_and_stride=(7, 2), depthwise=False)
-@example(images=16, inputs=128, outputs=97, side=1, kernel_and_stride=(3, 2), depthwise=False)
+@example(images=33, inputs=3, outputs=17, side=37, kernel_and_stride=(7, 2))
+@example(images=16, inputs=128, outputs=97, side=1, kernel_and_stride=(3, 2))
 def test_the_three_products_on_amx_are_exact_on_whole_numbers(
-    images, inputs, outputs, side, kernel_and_stride, depthwise
+    images, inputs, outputs, side, kernel_and_stride
 ):
-    outputs = inputs if depthwise else outputs
     unit, tensors = random_unit(images, inputs, outputs, side, *kernel_and_stride, relu=False)
+    assert_exact_in_bf16(unit, tensors)
+
+
+@given(
+    images=st.integers(1, 40), channels=st.integers(1, 20), side=st.integers(1, 9), stride=st.integers(1, 2)
+)
+def test_the_depthwise_products_in_bf16_are_exact_on_whole_numbers(images, channels, side, stride):
+    unit, tensors = random_unit(images, channels, channels, side, 3, stride, relu=False)
+    tensors[2] = tensors[2][:, :1]
+    assert_exact_in_bf16(replace(unit, depthwise=True), tensors)
+
+
+def assert_exact_in_bf16(unit, tensors):
     x, _, weight, *_, seed = whole_numbers(tensors)
-    unit, weight = replace(unit, depthwise=depthwise), weight[:, :1] if depthwise else weight
+    side = x.shape[2]
     leaves = [leaf.double().requires_grad_() for leaf in (x, weight)]
-    y = F.conv2d(*leaves, None, unit.stride, unit.kernel // 2, groups=inputs if depthwise else 1)
+    y = F.conv2d(*leaves, None, unit.stride, unit.kernel // 2, groups=len(weight) if unit.depthwise else 1)
     expected = [y, *torch.autograd.grad(y, leaves, seed.double())]
 
     def stored(lanes):

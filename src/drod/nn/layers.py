@@ -27,7 +27,7 @@ class Unit:
     ceiling: float = math.inf
     """The most that the ReLU lets through: 6 for ReLU6."""
     depthwise: bool = False
-    """Whether each channel has one filter of its own. `inputs` and `outputs` are then the same group."""
+    """Whether each channel has one 3×3 filter of its own. `inputs` and `outputs` are then the same group."""
 
 
 class TrainMode(NamedTuple):

@@ -64,7 +64,8 @@ class _Sum:
 
     def __init__(self, old: Tensor, like: Tensor) -> None:
         # In the order that clients keep the axes in memory, since mixed orders are several times as slow.
-        room = torch.empty_permuted(old.shape, like.dim_order(), dtype=old.dtype, device=old.device)
+        order = sorted(range(like.dim()), key=like.stride, reverse=True)  # `dim_order` imports SymPy
+        room = torch.empty_permuted(old.shape, order, dtype=old.dtype, device=old.device)
         self._old = room.copy_(old)
         self.changes = torch.zeros_like(self._old)
         self._scattered_weights: Tensor | None = None

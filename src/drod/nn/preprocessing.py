@@ -52,8 +52,13 @@ def zoom_and_flip(images: Tensor, shares: Tensor, places: Tensor, flips: Tensor)
     `shares` [N, 2] are the part's width and height as shares of the image's. `places` [N, 2] run from −1, for
     a part at the left or the top, to 1.
     """
-    scales = torch.diag_embed(shares)
-    scales[:, 0, 0] *= 1 - 2 * flips
-    affine = torch.cat([scales, (places * (1 - shares))[:, :, None]], dim=2)
-    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    side = images.shape[2]
+    centres = torch.arange(1 - side, side, 2, device=images.device) / side
+    scales = shares.clone()
+    scales[:, 0] *= 1 - 2 * flips
+    columns, rows = (scales[:, :, None] * centres + (places * (1 - shares))[:, :, None]).unbind(1)
+    # `affine_grid` gives the same, and takes longer than the sampling.
+    grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), dim=1).permute(
+        0, 2, 3, 1
+    )
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

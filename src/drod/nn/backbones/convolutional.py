@@ -86,7 +86,9 @@ class ConvWiring(Wiring):
             return kernels.run(unit, x, residual, weights, train)
 
         wanted = {head.depth: head for head in (self.exits if all_exits else self.exits[-1:])}
-        stream = kernels.activations(shrunk(images, self.image_side) if self.image_side else images)
+        stream = kernels.activations(images)
+        if self.image_side:
+            stream = kernels.shrink(stream, self.image_side)
         for unit in self.stem_units:
             stream = run(unit, stream)
         if self.max_pool:
@@ -132,13 +134,6 @@ def exit_units(depth: int, group: str, side: int, convs: int) -> tuple[Unit, ...
         units.append(Unit(name, group, name, 3, 1, side))
         group = name
     return tuple(units)
-
-
-def shrunk(images: "Tensor", side: int) -> "Tensor":
-    """[N, 3, S, S] to [N, 3, side, side]. Every runtime has this scaling, which is smooth down to S / 2."""
-    from torch.nn.functional import interpolate
-
-    return interpolate(images, (side, side), mode="bilinear", align_corners=False)
 
 
 def strided(side: int, stride: int) -> int:

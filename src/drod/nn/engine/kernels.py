@@ -67,6 +67,10 @@ class Kernels(Generic[Activations]):
         """Run a unit with its BatchNorm folded into `weight` and `bias`. It need not have gradients."""
         raise NotImplementedError
 
+    def shrink(self, x: Activations, side: int) -> Activations:
+        """Scale bilinearly, which every runtime can do, and which is smooth down to half the side."""
+        raise NotImplementedError
+
     def max_pool(self, x: Activations) -> Activations:
         raise NotImplementedError
 
@@ -97,6 +101,9 @@ class TorchKernels(Kernels[Tensor]):
 
     def infer(self, unit: Unit, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor) -> Tensor:
         return _finish(unit, self.convolve(unit, x, weight, bias.to(self.dtype)), residual)
+
+    def shrink(self, x: Tensor, side: int) -> Tensor:
+        return F.interpolate(x, (side, side), mode="bilinear", align_corners=False)
 
     def max_pool(self, x: Tensor) -> Tensor:
         return F.max_pool2d(x, kernel_size=3, stride=2, padding=1)

@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from drod.nn.engine.simd import amx, depthwise, winograd
-from drod.nn.engine.simd.products import SUM_ROWS, correlate, multiply
+from drod.nn.engine.simd.products import NO_ENDING, SUM_ROWS, correlate, multiply
 from drod.nn.engine.simd.vectors import LANES, empty
 from drod.nn.layers import Unit
 
-# Output pixels whose products are summed in registers before they are added to a filter's gradient.
+# The products of so many output pixels, or more if they have too few vectors, are summed in registers before
+# they are added to a filter's gradient.
 _PIXELS_PER_RUN = 4
+_VECTORS_PER_RUN = 18
 # With fewer tiles in a batch, transforming the filters costs more than it saves.
 _FEWEST_TILES = 16
 
@@ -30,39 +32,45 @@ class Taps(NamedTuple):
 
     by_output: Links
     by_input: Links
-    by_tap: Links
-    by_tap_in_bands: Links
     reaches_all: bool
     """Whether every input pixel is used, which it is not under a strided 1×1 convolution."""
 
 
-def convolve(out: np.ndarray, unit: Unit, x: np.ndarray, weight: np.ndarray, side: int) -> None:
+def takes_ending(unit: Unit, x: np.ndarray) -> bool:
+    """Whether `convolve` can add a bias and clamp its outputs, which saves a pass over them."""
+    return unit.depthwise or (x.dtype == np.float32 and not _is_tiled(unit, x))
+
+
+def convolve(
+    out: np.ndarray, unit: Unit, x: np.ndarray, weight: np.ndarray, side: int, ending: np.ndarray = NO_ENDING
+) -> None:
     """`weight` is [out channels, in channels, k, k], with any strides."""
     if unit.depthwise:
-        depthwise.multiply(out, _evened(_by_tap(weight)), x, *_taps(unit.kernel, unit.stride, side).by_output)
+        depthwise.convolve(out, weight, x, unit.stride, is_backward=False, ending=ending)
     elif x.dtype == np.uint16:
         left = amx.left_tiles(_with_whole_rows(_by_tap(weight)))
         amx.multiply(out, left, x, *_taps(unit.kernel, unit.stride, side).by_output)
     elif _is_tiled(unit, x):
         winograd.convolve(out, _with_whole_rows(_by_tap(weight)), x, side, False)
     else:
-        multiply(out, _by_tap(weight), x, *_taps(unit.kernel, unit.stride, side).by_output)
+        multiply(out, _by_tap(weight), x, *_taps(unit.kernel, unit.stride, side).by_output, ending)
 
 
 def input_gradient(out: np.ndarray, unit: Unit, gradient: np.ndarray, weight: np.ndarray, side: int) -> None:
+    if unit.depthwise:
+        depthwise.convolve(out, weight, gradient, unit.stride, is_backward=True, ending=NO_ENDING)
+        return
     if _is_tiled(unit, gradient):
         winograd.convolve(out, _with_whole_rows(_by_tap(weight))[::-1], gradient, side, True)
         return
     taps = _taps(unit.kernel, unit.stride, side)
     if not taps.reaches_all:
         out.fill(0)
-    if unit.depthwise:
-        depthwise.multiply(out, _evened(_by_tap(weight)), gradient, *taps.by_input)
-    elif gradient.dtype == np.uint16:
+    if gradient.dtype == np.uint16:
         left = amx.transposed_left_tiles(_with_whole_rows(_by_tap(weight)))
         amx.multiply(out, left, gradient, *taps.by_input)
     else:
-        multiply(out, _by_tap(weight).transpose(0, 2, 1), gradient, *taps.by_input)
+        multiply(out, _by_tap(weight).transpose(0, 2, 1), gradient, *taps.by_input, NO_ENDING)
 
 
 def weight_gradient(
@@ -71,25 +79,28 @@ def weight_gradient(
     """[out channels, in channels, k, k], with the taps outermost in memory."""
     rows, columns, kernel, _ = weight.shape
     if unit.depthwise:
-        (out := empty((kernel * kernel, _round_up(rows, 2), LANES))).fill(0)
-        depthwise.correlate(out, gradient, x, *_taps(kernel, unit.stride, side).by_tap)
-        sums: np.ndarray = np.einsum("tcl->tc", out[:, :rows])
-        return sums.reshape(kernel, kernel, rows, 1).transpose(2, 3, 0, 1)
+        return depthwise.weight_gradient(gradient, x, rows, unit.stride)
     is_bf16 = x.dtype == np.uint16
     out = empty((kernel * kernel, _round_up(rows, LANES if is_bf16 else SUM_ROWS), _round_up(columns, LANES)))
     if is_bf16:
-        amx.correlate(out, gradient, x, *_taps(kernel, unit.stride, side).by_tap_in_bands)
+        amx.correlate(out, gradient, x, *_links_by_tap(kernel, unit.stride, side, amx.BAND))
     elif _is_tiled(unit, gradient):
         winograd.filter_gradient(out, gradient, x, side)
     else:
         out.fill(0)
-        correlate(out, gradient, x, *_taps(kernel, unit.stride, side).by_tap)
+        pixels = max(_PIXELS_PER_RUN, _VECTORS_PER_RUN // x.shape[1])
+        if kernel == unit.stride == 1:  # pixels are then like images, and a run of them needs one link
+            count = next(count for count in range(-(-len(x) // pixels), len(x) + 1) if len(x) % count == 0)
+            gradient, x = (array.reshape(count, -1, *array.shape[2:]) for array in (gradient, x))
+            correlate(out, gradient, x, *_links_in_pairs(count))
+        else:
+            correlate(out, gradient, x, *_links_by_tap(kernel, unit.stride, side, pixels))
     return out.reshape(kernel, kernel, *out.shape[1:])[:, :, :rows, :columns].transpose(2, 3, 0, 1)
 
 
 def _is_tiled(unit: Unit, images: np.ndarray) -> bool:
     tiles = (unit.side // winograd.TILE) ** 2 * images.shape[1] * LANES
-    is_plain = (unit.kernel, unit.stride, unit.depthwise) == (3, 1, False)
+    is_plain = (unit.kernel, unit.stride) == (3, 1)
     return is_plain and images.dtype == np.float32 and tiles >= _FEWEST_TILES
 
 
@@ -99,13 +110,6 @@ def _round_up(count: int, multiple: int) -> int:
 
 def _by_tap(weight: np.ndarray) -> np.ndarray:
     return weight.transpose(2, 3, 0, 1).reshape(-1, *weight.shape[:2])
-
-
-def _evened(filters: np.ndarray) -> np.ndarray:
-    """Depthwise filters [taps, channels, 1], with zeros for one more channel if they are an odd number."""
-    evened = np.zeros((len(filters), _round_up(filters.shape[1], 2), 1), np.float32)
-    evened[:, : filters.shape[1]] = filters
-    return evened
 
 
 def _with_whole_rows(filters: np.ndarray) -> np.ndarray:
@@ -125,10 +129,22 @@ def _taps(kernel: int, stride: int, side: int) -> Taps:
     return Taps(
         by_output=_in_runs(output, (output, tap, source)),
         by_input=_in_runs(source, (source, tap, output)),
-        by_tap=_in_runs(output // _PIXELS_PER_RUN * kernel * kernel + tap, (tap, output, source)),
-        by_tap_in_bands=_in_runs(output // amx.BAND * kernel * kernel + tap, (tap, output, source)),
         reaches_all=len(np.unique(source)) == side * side,
     )
+
+
+@lru_cache(maxsize=128)
+def _links_by_tap(kernel: int, stride: int, side: int, pixels: int) -> Links:
+    """In runs of one tap and so many output `pixels`."""
+    output, tap, source = _taps(kernel, stride, side).by_output.links.T
+    return _in_runs(output // pixels * kernel * kernel + tap, (tap, output, source))
+
+
+@lru_cache(maxsize=64)
+def _links_in_pairs(count: int) -> Links:
+    """A run for each of so many pixels, with the same pixel of the other array."""
+    pixels = np.arange(count, dtype=np.int64)
+    return _in_runs(pixels, (0 * pixels, pixels, pixels))
 
 
 def _in_runs(keys: np.ndarray, columns: tuple[np.ndarray, ...]) -> Links:

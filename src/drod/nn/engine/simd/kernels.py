@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from drod.nn.engine.kernels import Kernels, Norm
+from drod.nn.engine.kernels import Kernels, Norm, TorchKernels
 from drod.nn.engine.simd import convolution, norm
+from drod.nn.engine.simd.products import NO_ENDING
 from drod.nn.engine.simd.vectors import LANES, empty
 from drod.nn.layers import Unit
 
@@ -25,6 +26,15 @@ class Lanes(NamedTuple):
     @property
     def side(self) -> int:
         return math.isqrt(len(self.values))
+
+    def planes(self) -> Tensor:
+        """[1, every channel of every lane, side, side] in channels-last, without a copy."""
+        return self.values.view(1, self.side, self.side, -1).permute(0, 3, 1, 2)
+
+    def with_planes(self, planes: Tensor) -> "Lanes":
+        return self._replace(
+            values=planes.permute(0, 2, 3, 1).reshape(-1, *self.values.shape[1:]).contiguous()
+        )
 
 
 @dataclass(frozen=True)
@@ -42,9 +52,12 @@ class SimdKernels(Kernels[Lanes]):
 
     def activations(self, images: Tensor) -> Lanes:
         (count, channels), group = images.shape[:2], 4 // self.dtype.itemsize
-        padded = F.pad(images.flatten(2).to(self.dtype), (0, 0, 0, -channels % group, 0, -count % LANES))
+        planes, padding = images.flatten(2).to(self.dtype), (0, 0, 0, -channels % group, 0, -count % LANES)
+        padded = F.pad(planes, padding) if any(padding) else planes
         blocks = padded.unflatten(1, (-1, group)).unflatten(0, (-1, LANES))
-        return Lanes(blocks.permute(4, 0, 2, 1, 3).contiguous().flatten(3), channels, count)
+        rows = blocks.transpose(1, 2).contiguous()
+        by_pixel = rows.flatten(0, 3).T.contiguous()  # PyTorch transposes a matrix four times as fast
+        return Lanes(by_pixel.view(len(by_pixel), *rows.shape[:2], -1), channels, count)
 
     def working_copy(self, tensor: Tensor) -> Tensor:
         if tensor.dim() != 4:
@@ -57,20 +70,26 @@ class SimdKernels(Kernels[Lanes]):
         return Lanes(values, len(weight), x.images)
 
     def infer(self, unit: Unit, x: Lanes, residual: Lanes | None, weight: Tensor, bias: Tensor) -> Lanes:
-        y = _convolved(unit, _array(x.values), weight.numpy())
+        inputs = _array(x.values)
+        if residual is None and convolution.takes_ending(unit, inputs):
+            limits = (0, unit.ceiling) if unit.relu else (-math.inf, math.inf)
+            ending = np.concatenate([limits, bias.numpy()], dtype=np.float32)
+            return Lanes(_tensor(_convolved(unit, inputs, weight.numpy(), ending)), len(weight), x.images)
+        y = _convolved(unit, inputs, weight.numpy())
         out, added = _like(y), y[:0] if residual is None else _array(residual.values)
         norm.finish(
             out, y, added, np.ones(len(bias), np.float32), bias.numpy(), unit.relu, unit.ceiling, x.images
         )
         return Lanes(_tensor(out), len(weight), x.images)
 
+    def shrink(self, x: Lanes, side: int) -> Lanes:
+        return x.with_planes(TorchKernels().shrink(x.planes(), side))
+
     def max_pool(self, x: Lanes) -> Lanes:
-        planes = x.values.view(1, x.side, x.side, -1).permute(0, 3, 1, 2)
-        pooled = F.max_pool2d(planes, kernel_size=3, stride=2, padding=1).permute(0, 2, 3, 1)
-        return x._replace(values=pooled.reshape(-1, *x.values.shape[1:]).contiguous())
+        return x.with_planes(TorchKernels().max_pool(x.planes()))
 
     def average(self, x: Lanes) -> Tensor:
-        means: Tensor = x.values.float().mean(dim=0).unflatten(2, (LANES, -1))
+        means: Tensor = (x.values.float().sum(dim=0) / len(x.values)).unflatten(2, (LANES, -1))
         return means.transpose(1, 2).flatten(2).flatten(0, 1)[: x.images, : x.channels]
 
 
@@ -104,9 +123,9 @@ class _Unit(torch.autograd.Function):
         return tuple(None if array is None else _tensor(array) for array in found)
 
 
-def _convolved(unit: Unit, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+def _convolved(unit: Unit, x: np.ndarray, weight: np.ndarray, ending: np.ndarray = NO_ENDING) -> np.ndarray:
     y = empty((unit.side**2, x.shape[1], -(-len(weight) * x.itemsize // 4), LANES)).view(x.dtype)
-    convolution.convolve(y, unit, x, weight, math.isqrt(len(x)))
+    convolution.convolve(y, unit, x, weight, math.isqrt(len(x)), ending)
     return y
 
 

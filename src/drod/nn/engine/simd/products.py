@@ -13,6 +13,10 @@ _VECTOR_BYTES = LANES * FLOAT_BYTES
 _LINK_BYTES = 3 * 8
 _IMAGES, _FILTERS = numba.float32[:, :, :, :], numba.float32[:, :, :]
 _LINKS, _RUNS = numba.int64[:, ::1], numba.int64[::1]
+_ENDING = numba.float32[::1]
+
+NO_ENDING = np.empty(0, np.float32)
+"""An ending has the least and the most that an output may be, and then each output channel's bias."""
 
 # Twelve sums and their operands fill the 16 registers of AVX2. AVX-512 has 32.
 _BLOCKS, _LONE_ROWS = 2, 8
@@ -24,7 +28,8 @@ def _multiply_tiles(rows: int, blocks: int = _BLOCKS) -> Value:
     """Code for a column of tiles, each of `rows` output channels by `blocks`."""
 
     def write(code: Emitter, *arguments: Value) -> None:
-        tiles, out, next_out, links, count, weights, tap, row, column, x, pixel, next_x, depth = arguments
+        tiles, out, next_out, links, count, weights, tap, row, column, *others = arguments
+        x, pixel, next_x, depth, has_ending, limits, biases = others
         with code.loop(tiles) as tile:
             sums = [[code.accumulator() for _ in range(blocks)] for _ in range(rows)]
             first_row = code.at(weights, tile, code.at(0, rows, row))
@@ -39,6 +44,10 @@ def _multiply_tiles(rows: int, blocks: int = _BLOCKS) -> Value:
                         weight = code.broadcast(code.at(code.at(filters, index, row), channel, column))
                         for total, vector in zip(row_sums, inputs, strict=True):
                             code.accumulate(total, weight, vector)
+            with code.when(has_ending, 1):
+                for index, row_sums in enumerate(sums):
+                    for total in row_sums:
+                        code.finish(total, limits, code.at(biases, code.at(index, tile, rows), FLOAT_BYTES))
             for index, row_sums in enumerate(sums):
                 target = code.at(code.at(out, tile, rows * _VECTOR_BYTES), index, _VECTOR_BYTES)
                 for block, total in enumerate(row_sums):
@@ -51,9 +60,14 @@ _six_rows, _four_rows, _one_row = (_multiply_tiles(rows) for rows in (6, 4, 1))
 _lone_block = _multiply_tiles(_LONE_ROWS, blocks=1)
 
 
-@compiled(numba.void(_IMAGES, _FILTERS, _IMAGES, _LINKS, _RUNS))
+@compiled(numba.void(_IMAGES, _FILTERS, _IMAGES, _LINKS, _RUNS, _ENDING))
 def multiply(
-    out: np.ndarray, weights: np.ndarray, x: np.ndarray, links: np.ndarray, runs: np.ndarray
+    out: np.ndarray,
+    weights: np.ndarray,
+    x: np.ndarray,
+    links: np.ndarray,
+    runs: np.ndarray,
+    ending: np.ndarray,
 ) -> None:
     """out[target] = Σ weights[first] @ x[second], with `weights` [taps, out channels, in channels]."""
     _, blocks, rows, _ = out.shape
@@ -85,6 +99,9 @@ def multiply(
                     x.strides[0],
                     x.strides[1] * paired,
                     x.shape[2],
+                    min(1, len(ending)),
+                    address(ending),
+                    address(ending) + (2 + row) * FLOAT_BYTES,
                 )
                 if height == _LONE_ROWS:
                     _lone_block(arguments)

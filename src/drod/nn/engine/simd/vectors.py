@@ -1,7 +1,9 @@
 """SIMD vectors for Numba intrinsics. The inner loops need registers laid out by hand to reach full rate."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -16,8 +18,9 @@ LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """Images that one vector holds."""
 
 FLOAT_BYTES = 4
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _HALF_STEP = 0x8000  # of a bf16, in a float32's bits
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).digest()
 _FLOAT = ir.FloatType()
 _INDEX = ir.IntType(64)
 
@@ -34,16 +37,19 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, result)
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        """ATEN_CPU_CAPABILITY changes LANES on one machine, and code for other lanes would overrun arrays."""
-        return super()._index_key(signature, codegen), LANES
+        """ATEN_CPU_CAPABILITY changes LANES on one machine, and code for other lanes would overrun arrays.
+
+        Numba looks only at a function's own file, although it compiles in what that calls from the others.
+        """
+        return super()._index_key(signature, codegen), LANES, _SOURCES
 
 
-def compiled(signature: Any = None) -> Callable[[Function], Function]:
-    """Compile, and keep the result on disk. Only an edit to the function's own file renews it."""
+def compiled(signature: Any = None, nogil: bool = True) -> Callable[[Function], Function]:
+    """Compile, and keep the result on disk."""
 
     def decorate(function: Function) -> Function:
         dispatcher = numba.njit(
-            function, nogil=True, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True
+            function, nogil=nogil, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True
         )
         with suppress(RuntimeError):  # no folder can be written
             dispatcher._cache = _OptionalCache(function)
@@ -86,6 +92,11 @@ class Emitter:
         node.operands = (node, hint)  # LLVM tells loops apart by a node that names itself
         repeat.set_metadata("llvm.loop", node)
         builder.position_at_end(after)
+
+    @contextmanager
+    def when(self, value: Value, wanted: int) -> Iterator[None]:
+        with self._builder.if_then(self._builder.icmp_signed("==", value, _index(wanted))):
+            yield
 
     def integer(self, table: Value, index: Value | int) -> Value:
         return self._builder.load(self._pointer(self.at(table, index, 8), _INDEX))
@@ -130,6 +141,14 @@ class Emitter:
 
     def read(self, accumulator: Value) -> Value:
         return self._builder.load(accumulator)
+
+    def finish(self, accumulator: Value, limits: Value, bias: Value) -> None:
+        """Add the float at `bias`, and clamp between the two at `limits`. NaN gets through."""
+        value = self.add(self.read(accumulator), self.broadcast(bias))
+        for index, beyond in enumerate("<>"):
+            limit = self.broadcast(self.at(limits, index, FLOAT_BYTES))
+            value = self._builder.select(self._builder.fcmp_ordered(beyond, value, limit), limit, value)
+        self._builder.store(value, accumulator)
 
     def totals(self, vectors: Sequence[Value]) -> Value:
         """The sums over the lanes of four vectors, as one vector of four."""
@@ -252,12 +271,12 @@ def keep(_: Any, arrays: Any) -> Any:
     return numba.void(arrays), lambda context, *_: context.get_dummy_value()
 
 
-@compiled()
+@compiled(nogil=False)  # getting the lock back from another worker would take longer than this
 def empty(shape: tuple[int, ...]) -> np.ndarray:
     """Float32 that starts on a cache line, so that no vector straddles two."""
     size = 1
     for length in shape:
         size *= length
-    room = np.empty(size + _CACHE_LINE // FLOAT_BYTES, np.float32)
-    start = -address(room) % _CACHE_LINE // FLOAT_BYTES
+    room = np.empty(size + CACHE_LINE // FLOAT_BYTES, np.float32)
+    start = -address(room) % CACHE_LINE // FLOAT_BYTES
     return room[start : start + size].reshape(shape)

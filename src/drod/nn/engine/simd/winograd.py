@@ -150,6 +150,7 @@ def convolve(out: np.ndarray, filters: np.ndarray, x: np.ndarray, side: int, tra
     inputs, products = _tile_scratch(x, together), _tile_scratch(out, together)
     zeros, discarded = np.zeros_like(x[0]), np.empty_like(out[0])
     links, runs = _point_links()
+    no_ending = np.empty(0, np.float32)
     for first in range(0, tiles, together):
         count = min(together, tiles - first)
         _transform_tiles(_Map.INPUT, inputs, x, zeros, side, first, count)
@@ -159,7 +160,9 @@ def convolve(out: np.ndarray, filters: np.ndarray, x: np.ndarray, side: int, tra
                 _copy_filters(padded, filters[:, :, start:stop] if transposed else filters[:, start:stop])
                 _transform_filters(_Map.FILTER, transformed, padded, rows)
             used = slice(count * blocks)
-            multiply(products[:, used, start:stop], weights, inputs[:, used, :channels], links, runs)
+            multiply(
+                products[:, used, start:stop], weights, inputs[:, used, :channels], links, runs, no_ending
+            )
         _transform_tiles(_Map.OUTPUT, products, out, discarded, side, first, count)
 
 
