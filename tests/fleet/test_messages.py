@@ -24,8 +24,8 @@ METADATA = Metadata(1, "", 2, 1, "", "", 0.0, 1.0, "query")
 
 
 class Shelf:
-    def __init__(self, packet, metadata=METADATA):
-        upload, self.contents, self.pulls = Upload(packet, metadata), {}, 0
+    def __init__(self, packet, may_be_short=True):
+        upload, self.contents, self.pulls = Upload(packet, METADATA, may_be_short), {}, 0
         self.tree = upload.tree
         for name in object_ids(upload.tree):
             self.contents[name] = upload.request(name, Node(), "").object_content
@@ -52,6 +52,19 @@ def test_tensors_arrive_in_their_order_and_a_download_never_blocks():
         ["z", "a", "m"],
     )
     assert all(np.array_equal(unpacked.arrays[name], tensor) for name, tensor in tensors.items())
+
+
+@pytest.mark.parametrize(
+    ("size", "may_be_short", "pulls"),
+    [(0, True, 1), (PIECE_BYTES, True, 1), (9, False, 4), (PIECE_BYTES + 1, True, 5)],
+)
+def test_a_packet_of_one_piece_can_take_one_call(size, may_be_short, pulls):
+    shelf = Shelf(packet := Packet("header", np.random.default_rng(0).bytes(size)), may_be_short)
+    assert (shelf.download(2 * PIECE_BYTES).advance(), shelf.pulls) == (packet, pulls)
+
+
+def test_equal_short_packets_are_two_messages():
+    assert Upload(Packet("", b""), METADATA).id != Upload(Packet("", b""), METADATA).id
 
 
 def test_a_plugins_bfloat16_tensor_arrives_as_float32():

@@ -18,9 +18,10 @@ IDLE_SECONDS = 3
 LONGEST_POLL = 45.0
 """The most seconds between an idle client's polls."""
 
-_SHORTEST_PAUSE = 0.02
-# Polling slows as a wait goes on, so that it adds this share to the wait at most.
-_PAUSE_SHARE = 0.125
+_SHORTEST_PAUSE = 0.05
+# Polling slows as a wait goes on. It adds the early share to the wait, up to a second, or else the
+# late share.
+_EARLY_SHARE, _LATE_SHARE = 0.5, 0.125
 
 
 def open_client(
@@ -53,7 +54,9 @@ def open_client(
 
 def pause_seconds(idle_seconds: float, longest: float) -> float:
     """How long to pause before the next poll, after `idle_seconds` of waiting."""
-    return min(longest, max(_SHORTEST_PAUSE, _PAUSE_SHARE * idle_seconds))
+    return min(
+        longest, max(_SHORTEST_PAUSE, min(1.0, _EARLY_SHARE * idle_seconds), _LATE_SHARE * idle_seconds)
+    )
 
 
 def pause(idle_seconds: float, longest: float) -> None:

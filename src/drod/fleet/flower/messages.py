@@ -1,5 +1,10 @@
-"""A packet as a Flower message, which travels as a tree of objects."""
+"""A packet as a Flower message, which travels as a tree of objects.
 
+Each object takes two calls, and calls are most of what a message costs. So a packet of one piece can travel
+in a short form, as a single object.
+"""
+
+import secrets
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -16,6 +21,7 @@ from flwr.proto.message_pb2 import (
 )
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.inflatable.inflatable_object import (
+    InflatableObject,
     get_all_nested_objects,
     get_object_head_values_from_object_content,
     get_object_tree,
@@ -40,19 +46,21 @@ _SAMPLE_BYTES = 2048
 class Upload:
     """Flower is first told of the `envelope` and the `tree`, and answers with the objects that it lacks."""
 
-    def __init__(self, packet: Packet, metadata: Metadata) -> None:
-        content = RecordDict({"header": ConfigRecord({"json": packet.header})})
-        for piece, start in enumerate(range(0, len(packet.body), PIECE_BYTES)):
-            # Flower names a piece by its content, so one that is sent again is known to be there already.
-            # With the sender in it, one client's upload cannot complete another's.
-            form, piece_bytes = _deflated_if_worth_it(packet.body[start : start + PIECE_BYTES])
-            content[str(piece)] = ConfigRecord({form: piece_bytes, "from": str(metadata.src_node_id)})
-        message = make_message(metadata, content)
+    def __init__(self, packet: Packet, metadata: Metadata, may_be_short: bool = True) -> None:
+        message = make_message(metadata, RecordDict({"header": ConfigRecord({"json": packet.header})}))
+        root: InflatableObject = message
+        if may_be_short and len(packet.body) <= PIECE_BYTES:
+            root = _as_piece(packet.body, metadata)
+            # Its content gives the message's id, which must be new each time.
+            root.update(json=packet.header, nonce=secrets.token_bytes(16))
+        else:
+            for piece, start in enumerate(range(0, len(packet.body), PIECE_BYTES)):
+                message.content[str(piece)] = _as_piece(packet.body[start : start + PIECE_BYTES], metadata)
         with no_object_id_recompute():
             self.envelope = message_to_proto(remove_content_from_message(message))
-            self.envelope.metadata.message_id = self.id = message.object_id
-            self.tree = get_object_tree(message)
-            self._objects = get_all_nested_objects(message)
+            self.envelope.metadata.message_id = self.id = root.object_id
+            self.tree = get_object_tree(root)
+            self._objects = get_all_nested_objects(root)
 
     def in_order(self, lacking: Iterable[str]) -> list[str]:
         """The ids in `lacking`, in the order in which a `Download` asks for them."""
@@ -133,9 +141,12 @@ class Download:
         if types - _OBJECT_TYPES:
             raise ValueError("other objects")
         message = inflate_object_from_contents(self.tree.object_id, self.contents)
-        assert isinstance(message, Message)
         self.contents.clear()
-        records = message.content.config_records
+        if isinstance(message, ConfigRecord):
+            records = {"header": message, "0": message}
+        else:
+            assert isinstance(message, Message)
+            records = dict(message.content.config_records)
         header = records["header"]["json"]
         if len(records) > self.limit // PIECE_BYTES + _OTHER_OBJECTS:  # before any is inflated
             raise self._oversized()
@@ -147,12 +158,16 @@ class Download:
         return BadMessage(f"is oversized, past the limit of {self.limit:,} bytes")
 
 
-def _deflated_if_worth_it(piece: bytes) -> tuple[str, bytes]:
-    """The frozen learner's sums shrink to about half. Weights do not, and a sample spares them the time."""
-    sample = piece[-_SAMPLE_BYTES:]
-    if len(zlib.compress(sample, 1)) < 0.7 * len(sample):
-        return "deflated", zlib.compress(piece, 1)
-    return "bytes", piece
+def _as_piece(content: bytes, metadata: Metadata) -> ConfigRecord:
+    """Flower names a piece by its content, so one that is sent again is known to be there already.
+
+    With the sender in it, one client's upload cannot complete another's.
+    """
+    # The frozen learner's sums shrink to about half. Weights do not, and a sample spares them the time.
+    sample = content[-_SAMPLE_BYTES:]
+    shrinks = len(zlib.compress(sample, 1)) < 0.7 * len(sample)
+    form, stored = ("deflated", zlib.compress(content, 1)) if shrinks else ("bytes", content)
+    return ConfigRecord({form: stored, "from": str(metadata.src_node_id)})
 
 
 def _piece(record: ConfigRecord) -> bytes:

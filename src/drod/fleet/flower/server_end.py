@@ -1,5 +1,6 @@
 """The server's `Link`: a Flower run, of which this process is the ServerApp."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -53,7 +54,9 @@ components = { serverapp = "none:none", clientapp = "none:none" }
 # The dispatcher keeps the deadlines. Expiry only clears away a request that was taken and never answered.
 _LIFETIME = 30 * 86_400
 _SECONDS_TO_RESUME = 86_400
-_LONGEST_PAUSE = 0.5
+# A call to Flower takes several milliseconds of processor time, and none waits for an event.
+_LONGEST_PAUSE = 1.0
+_SECONDS_BETWEEN_LISTS = 1.0
 _SERVER = Node(node_id=SUPERLINK_NODE_ID)
 
 
@@ -121,6 +124,10 @@ class FlowerLink:
         """By message id. Flower keeps a request, and a late reply to it, until that reply is asked for."""
         self._unfinished: dict[str, tuple[str, float]] = {}
         """Each client's last large reply that was given up, and when. A new attempt reuses its pieces."""
+        self._understood: set[str] = set()
+        """The clients known to read the short form. One of another release needs the long to say so."""
+        self._nodes: dict[int, NodeInfo] = {}
+        self._listed_at = -math.inf
 
     def authorised(self) -> Collection[str]:
         return self._registry.nodes.keys()
@@ -128,7 +135,10 @@ class FlowerLink:
     def online(self) -> Mapping[str, str]:
         self._watch()
         self._registry.refresh()
-        nodes = {node.node_id: node for node in self._calls.GetNodes(GetNodesRequest()).nodes}
+        if self.now() - self._listed_at >= _SECONDS_BETWEEN_LISTS:
+            self._nodes = {node.node_id: node for node in self._calls.GetNodes(GetNodesRequest()).nodes}
+            self._listed_at = self.now()
+        nodes = self._nodes
         self._online = {name: nodes[node] for name, node in self._registry.nodes.items() if node in nodes}
         return {name: node.last_activated_at for name, node in self._online.items()}
 
@@ -148,7 +158,7 @@ class FlowerLink:
         metadata = Metadata(
             self._run_id, "", SUPERLINK_NODE_ID, node, "", "", time.time(), _LIFETIME, "query"
         )
-        upload = Upload(packet, metadata)
+        upload = Upload(packet, metadata, may_be_short=name in self._understood)
         pushed = self._calls.PushMessages(
             PushAppMessagesRequest(messages_list=[upload.envelope], message_object_trees=[upload.tree])
         )
@@ -173,12 +183,15 @@ class FlowerLink:
             except BadMessage as fault:
                 reply = fault
             del self._awaited[name]
+            if isinstance(reply, Packet) and not awaited.download.tree.children:
+                self._understood.add(name)
             self._free(awaited.message)
             self._free(awaited.download.tree.object_id)
             yield name, reply
 
     def withdraw(self, name: str) -> None:
         if awaited := self._awaited.pop(name, None):
+            self._understood.discard(name)
             self._free(awaited.message)
             if awaited.download:
                 self._give_up(name, awaited.download)

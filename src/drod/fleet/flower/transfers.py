@@ -63,10 +63,11 @@ class Transfers:
         self._move(download.missing(), download.fetch, is_large, after_step=save)
         packet = download.advance()
         assert packet is not None
-        confirmation = ConfirmMessageReceivedRequest(
-            node=self._node, run_id=self._run_id, message_object_id=tree.object_id
-        )
-        self._retrying(lambda: self._calls.ConfirmMessageReceived(confirmation))
+        if is_large:  # this frees its memory sooner than the reply would
+            confirmation = ConfirmMessageReceivedRequest(
+                node=self._node, run_id=self._run_id, message_object_id=tree.object_id
+            )
+            self._retrying(lambda: self._calls.ConfirmMessageReceived(confirmation))
         return packet
 
     def upload(self, upload: Upload) -> None:
