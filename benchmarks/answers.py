@@ -18,8 +18,8 @@ import typer
 import drod
 from drod.answers.evidence import Labelled, may_fit
 from drod.answers.field import fit_to_field
+from drod.answers.output import Answers, Outputs
 from drod.answers.review import SUSPECTS_FILE
-from drod.answers.rule import Answers, Outputs
 from drod.cli.options import SetOption
 from drod.cli.terminal import print_line
 from drod.data import load_labelled

@@ -9,7 +9,7 @@ import drod.methods
 
 
 def test_the_light_core_imports_nothing_heavy():
-    code = "import sys, drod.cli, drod.data, drod.results.schema, drod.settings; print(*sys.modules)"
+    code = "import sys, drod.cli, drod.data.load, drod.results.schema, drod.settings; print(*sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     imported = set(printed.stdout.split())
     assert "drod.data" in imported

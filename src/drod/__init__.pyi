@@ -8,11 +8,11 @@ from .api import (
     inspect as inspect,
     load as load,
     plan as plan,
-    predict as predict,
     run as run,
 )
 from .data.in_memory import store_data as store_data
 from .data.inspection import Inspection as Inspection
+from .deploy.prediction import predict as predict
 from .deploy.predictor import Predictor as Predictor
 from .deploy.return_types import (
     Candidate as Candidate,

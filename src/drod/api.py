@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path
-from drod.deploy.return_types import Evaluation, Export, Prediction
+from drod.deploy.return_types import Evaluation, Export
 from drod.results.schema import Probabilities, Results, TierPlan
 from drod.settings import Config, Settings, load_settings
 from drod.settings.keys import digest, flatten
@@ -133,23 +133,6 @@ def load(run: Source, *, tier: int = 0, plugins: Plugins = ()) -> "Network":
 
     load_backbones(plugins)
     return load_network(as_path(run), tier)
-
-
-def predict(
-    run: Source,
-    images: Source | Iterable[Source],
-    *,
-    tier: int = 0,
-    plugins: Plugins = (),
-    display: Display | None = None,
-) -> list[Prediction]:
-    """The likeliest class of each of `images`, which are files or folders of them."""
-    from drod.deploy.prediction import predict_files
-    from drod.runs.model import load_backbones
-
-    load_backbones(plugins)
-    paths = [images] if isinstance(images, str | os.PathLike) else images
-    return predict_files(as_path(run), [as_path(path) for path in paths], tier, display or Display())
 
 
 def evaluate(

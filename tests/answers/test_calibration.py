@@ -13,7 +13,8 @@ from drod.answers.calibration import (
     with_threshold,
 )
 from drod.answers.evidence import Evidence
-from drod.answers.rule import Outputs, Rule, bent
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule, bent
 from drod.frozen.calibration import count_calibration, pooled
 from drod.frozen.features import STEPS
 from drod.frozen.head import Head

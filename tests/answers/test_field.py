@@ -11,7 +11,7 @@ from PIL import Image
 from recorder import Recorder
 
 import drod
-from drod.answers.rule import read_output
+from drod.answers.output import read_output
 from drod.runs.model import as_input
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -11,7 +11,8 @@ from onnx import TensorProto, helper
 
 from drod.answers.graph import append_rule
 from drod.answers.likeness import class_means, class_totals, marking_blanks, weighted_means
-from drod.answers.rule import Outputs, Rule, read_output
+from drod.answers.output import Outputs, read_output
+from drod.answers.rule import Rule
 from drod.results.schema import Calibration
 
 AXES = (127 * np.eye(3, 2)).astype(np.int8)

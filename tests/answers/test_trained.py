@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import drod
-from drod.answers.rule import read_output
+from drod.answers.output import read_output
 from drod.learners import open_model
 from drod.runs.model import as_input
 

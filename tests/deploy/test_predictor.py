@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -108,6 +110,37 @@ def test_files_that_are_no_export_are_named(models, encoders, tmp_path):
     for name, cause in causes.items():
         with pytest.raises(drod.DrodError, match=cause):
             drod.Predictor(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("classes", "cat"),
+        ("classes", "[1]"),
+        ("image_size", "9999"),
+        ("resize", ""),
+        ("tier", "-1"),
+        ("intensity_range", "[0]"),
+        ("version", "two"),
+    ],
+)
+def test_damaged_metadata_is_named(models, tmp_path, field, value):
+    damaged = onnx.load(models[1])
+    onnx.helper.set_model_props(
+        damaged, {one.key: one.value for one in damaged.metadata_props} | {field: value}
+    )
+    onnx.save(damaged, tmp_path / "damaged.onnx")
+    with pytest.raises(drod.DrodError, match=f"The metadata {field} of .* is damaged"):
+        drod.Predictor(tmp_path / "damaged.onnx")
+
+
+def test_predicting_from_an_export_does_without_the_slow_imports(models, cat):
+    blocked = dict.fromkeys(["pydantic", "torch", "scipy", "onnx", "drod.settings", "drod.data.formats"])
+    program = f"import sys; sys.modules.update({blocked}); import drod.cli; drod.cli.main()"
+    command = [sys.executable, "-c", program, "predict", models[1], cat, "--json"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert printed.returncode == 0, printed.stderr
+    assert json.loads(printed.stdout)[0]["label"] == drod.predict(models[0], cat)[0].label
 
 
 def test_the_metadata_lies_beside_an_export_and_the_order_is_printed(models, tmp_path, command):

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import drod
 from drod import fleet
-from drod.cli import app
+from drod.cli import build_app
 from drod.fleet.flower.client_end import FlowerNode
 from drod.fleet.folders import keys
 from drod.fleet.folders.address import Address
@@ -53,7 +53,7 @@ def test_secure_aggregation_is_on_unless_it_is_turned_off(tmp_path, overrides, i
 def test_a_clients_name_stays_text(tmp_path):
     names = ["../../up", 'a = "b" [c]', "--help", "$(x)", "küche.1", "küche 1"]
     result = CliRunner().invoke(
-        app, ["fleet", "init", str(tmp_path / "f"), "demo", *(f"--client={n}=1" for n in names)]
+        build_app(), ["fleet", "init", str(tmp_path / "f"), "demo", *(f"--client={n}=1" for n in names)]
     )
     assert result.exit_code == 0, result.output
     assert len(list((tmp_path / "f" / "clients").iterdir())) == len(names)

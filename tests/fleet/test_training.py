@@ -18,7 +18,7 @@ from drod.fleet.wire import ClassList
 from drod.methods.continual import CONTINUAL_METHODS
 from drod.methods.schemes import SCHEMES
 from drod.nn.tensors import under
-from drod.runs.client_folder import RUNS_FOLDER
+from drod.runs import RUNS_FOLDER
 from drod.trained.model import read_model
 from drod.trained.state_store import StateStore
 

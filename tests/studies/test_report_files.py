@@ -10,7 +10,7 @@ from made_up import Page, results, store
 from typer.testing import CliRunner
 
 from drod._utils.errors import DrodError
-from drod.cli import app
+from drod.cli import build_app
 from drod.results.document import Block, Quantity, Table
 from drod.results.formats import latex, markdown
 from drod.results.formats.csv import to_csv
@@ -80,7 +80,7 @@ def test_the_latex_compiles(study):
 
 
 def test_the_command_prints_the_results_and_the_leads(study, undrawn):
-    printed = CliRunner().invoke(app, ["report", str(study), "--reference", "plain"]).stdout
+    printed = CliRunner().invoke(build_app(), ["report", str(study), "--reference", "plain"]).stdout
     assert f"{HOSTILE}      2  30.5 ± 0.7" in printed
     assert "Lead of plain" in printed
 

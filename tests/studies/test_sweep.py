@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import drod
 from drod._utils.machine import usable_cores
-from drod.cli import app
+from drod.cli import build_app
 from drod.studies.manifest import failure_file, read_manifest
 from drod.studies.report import describe_study
 from drod.studies.sweep import runner
@@ -152,7 +152,7 @@ def test_shards_counted_from_zero_or_one_cover_the_grid_once(tmp_path, handed_ou
 @posix_only
 def test_a_sweep_goes_on_past_a_killed_worker_and_names_each_failure(tmp_path, moody):
     grid = write_grid(tmp_path / "grid.toml", moody, axes={"options.moody.mood": ["die", "fine", "raise"]})
-    ran = CliRunner().invoke(app, ["sweep", str(grid), "--out", str(tmp_path)])
+    ran = CliRunner().invoke(build_app(), ["sweep", str(grid), "--out", str(tmp_path)])
     killed, fine, raised = (
         tmp_path / cell.folder for cell in read_manifest(*tmp_path.glob("*.sweep.json")).cells
     )

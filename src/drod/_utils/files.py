@@ -10,17 +10,18 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from drod._utils.errors import DrodError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 MAX_TOML_BYTES = 4 * 2**20
 PARTIAL_SUFFIX = ".partial"
 
 Source = str | os.PathLike[str]
-Record = TypeVar("Record", bound=BaseModel)
+Record = TypeVar("Record", bound="BaseModel")
 
 
 def as_path(typed: Source) -> Path:
@@ -65,6 +66,8 @@ def require_format(path: Path, found: object, known: int) -> None:
 
 def read_json(path: Path, version: int | tuple[int, ...], record: type[Record], hint: str) -> Record:
     """Parse a JSON file of this format `version` into `record`. `hint` says what to do if it is damaged."""
+    from pydantic import ValidationError
+
     try:
         stored = json.loads(path.read_bytes())
         known = version if isinstance(version, tuple) else (version,)

@@ -1,11 +1,11 @@
 """This machine's cores, memory, speed and cache folder. Container limits are respected."""
 
+import math
 import os
 import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
 
 import platformdirs
 import psutil
@@ -14,15 +14,25 @@ from rich.filesize import decimal
 from drod._utils.errors import DrodError
 
 _CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_CPU_QUOTAS = (
+    ["/sys/fs/cgroup/cpu.max"],
+    ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
+)
 _WARM_UP = 3
 _REPEATS = 21
 
 
 def usable_cores() -> int:
     """Physical cores that this process may use, heeding its affinity and a container's CPU quota."""
-    import joblib
-
-    return int(joblib.cpu_count(only_physical_cores=True))
+    processors = os.cpu_count() or 1
+    limits = [psutil.cpu_count(logical=False) or processors]
+    if hasattr(psutil.Process, "cpu_affinity"):
+        limits.append(len(psutil.Process().cpu_affinity() or ()) or processors)
+    for paths in _CGROUP_CPU_QUOTAS:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            quota, period = map(int, " ".join(Path(path).read_text() for path in paths).split())
+            limits += [math.ceil(quota / period)] * (quota > 0)
+    return min(limits)
 
 
 def memory_bytes() -> int:
@@ -51,4 +61,4 @@ def cache_folder() -> Path:
 def median_milliseconds(work: Callable[[], object]) -> float:
     """The time that one call of `work` takes, after a few to warm up."""
     seconds = timeit.repeat(work, repeat=_WARM_UP + _REPEATS, number=1)
-    return 1000 * median(seconds[_WARM_UP:])
+    return 1000 * sorted(seconds[_WARM_UP:])[_REPEATS // 2]

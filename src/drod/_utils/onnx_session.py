@@ -1,6 +1,8 @@
 """Opens ONNX graphs in ONNX Runtime, which needs neither PyTorch nor the package `onnx`."""
 
+import io
 import os
+from pathlib import Path
 from typing import Any
 
 INPUT = "images"
@@ -23,12 +25,15 @@ def open_session(content: bytes, threads: int) -> Any:
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
-def with_features(content: bytes) -> bytes:
-    """An export with its inner tensor `features` as a second output.
+def with_features(export: Path) -> bytes:
+    """The file's content, with its inner tensor `features` as a second output.
 
     Protobuf merges messages that follow each other, so this appends a model that has only that output.
     """
     message = FEATURES.encode()
     for field in (_NAME_FIELD, _OUTPUT_FIELD, _GRAPH_FIELD):
         message = bytes([field << 3 | 2, len(message)]) + message
-    return content + message
+    content = io.BytesIO(export.read_bytes())  # grows in place, where `+` would copy the weights
+    content.seek(0, io.SEEK_END)
+    content.write(message)
+    return content.getvalue()

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drod.answers.likeness import of_best_class
-from drod.answers.rule import Outputs, Rule, bent
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule, bent
 from drod.data.dataset import Integers, Mask
 from drod.data.digests import Digests
 from drod.results.scoring import BINS, bin_of

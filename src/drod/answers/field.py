@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from drod.answers.calibration import Checked, with_scale, with_threshold
 from drod.answers.evidence import SIZE, Evidence, Labelled, may_fit
-from drod.answers.rule import Outputs, Rule
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule
 from drod.data.dataset import Integers, Mask
 
 # The logarithm of a class's scale has a normal prior of this precision.

@@ -16,7 +16,8 @@ from drod.answers.likeness import (
     WEIGHT_STEPS,
     squared_lengths,
 )
-from drod.answers.rule import UNKNOWN_SCALE, Rule, bend_factor
+from drod.answers.output import UNKNOWN_SCALE
+from drod.answers.rule import Rule, bend_factor
 
 SCORES = "scores"
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from drod._utils.files import write_private
-from drod.answers.rule import Outputs, Rule
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule
 from drod.answers.suspects import rank_suspects, scores_for_labels
 from drod.data.dataset import Images, Integers
 from drod.data.pages import data_uris, render

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from drod.answers.likeness import TINY
-from drod.answers.rule import Outputs, Rule
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule
 from drod.data.dataset import Integers
 
 # A head learns wrong labels by heart, and a class's mean hardly does.

@@ -1,7 +1,11 @@
 """The `drod` command. Each command imports what it needs when it runs, so that help is instant."""
 
+import atexit
+import gc
 import io
+import os
 import sys
+from collections.abc import Sequence
 from typing import Annotated
 
 import click
@@ -15,10 +19,7 @@ USER_ERROR = DrodError.exit_status
 NOT_ON_DEVICES = ("huggingface_hub", "matplotlib", "numba", "scipy", "torch")
 """The dependencies that `device/pyproject.toml` leaves out."""
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
-)
-for command in (
+_COMMANDS = (
     data.inspect,
     training.run,
     training.plan,
@@ -32,9 +33,7 @@ for command in (
     serving.serve,
     studies.sweep,
     studies.report,
-):
-    app.command(cls=PlainCommand)(command)
-app.add_typer(fleet.app, name="fleet")
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -45,7 +44,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool,
@@ -55,12 +53,29 @@ def _options(
     """Federated continual learning on unequal devices, with nested sub-models of one network."""
 
 
+def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
+    """With only the command that `arguments` begin with, if any, since Typer is slow to read each one."""
+    app = typer.Typer(
+        no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+    )
+    app.callback()(_options)
+    named = [command for command in _COMMANDS if command.__name__ in arguments[:1]]
+    for command in named or _COMMANDS:
+        app.command(cls=PlainCommand)(command)
+    if not named:
+        app.add_typer(fleet.app, name="fleet")
+    return app
+
+
 def main() -> None:
+    # 2²⁰ cycles. By default OpenBLAS's threads spin for about a tenth of a second after each call.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    atexit.register(gc.freeze)  # or Python would search all that was imported for garbage, on its way out
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A redirected output on Windows has a legacy encoding, and names come in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = app(prog_name="drod", standalone_mode=False)
+        status = build_app(sys.argv[1:])(prog_name="drod", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         status = USER_ERROR

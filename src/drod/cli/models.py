@@ -1,6 +1,7 @@
 """`drod predict`, `drod evaluate`, `drod calibrate` and `drod export`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +9,10 @@ from typing import Annotated
 import typer
 
 import drod
+from drod._utils.errors import printable
 from drod.cli.options import JsonOption, RunArgument
 from drod.cli.terminal import Terminal
+from drod.deploy.return_types import Prediction
 
 ModelArgument = Annotated[
     Path,
@@ -39,13 +42,23 @@ def predict(
     as_json: JsonOption = False,
 ) -> None:
     """Predict the class of each image, with its probability."""
-    from drod.cli.tables import print_predictions
-
     predictions = drod.predict(run, images, tier=tier, plugins=plugins or (), display=Terminal())
     if as_json:
         print(json.dumps([asdict(prediction) for prediction in predictions], default=str))
     else:
-        print_predictions(predictions)
+        _print_predictions(predictions)
+
+
+def _print_predictions(predictions: Sequence[Prediction]) -> None:
+    """Print one line for each image. A table would have to lay out all of them first."""
+    labels = ["unknown" if one.unknown else one.label for one in predictions]
+    width = max(map(len, labels))
+    for one, label in zip(predictions, labels, strict=True):
+        probability = "-" if one.unknown else f"{one.probability:.1%}"
+        others = one.likeliest if one.unknown else one.likeliest[1:]
+        notes = ["not sure"] * (one.sure is False) + [f"{own.label} {own.probability:.1%}" for own in others]
+        line = f"{probability:>6}  {label:{width}}  {one.path}" + f"  ({', '.join(notes)})" * bool(notes)
+        print(printable(line).replace("\n", "\\n"))
 
 
 def evaluate(

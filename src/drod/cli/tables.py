@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from rich.filesize import decimal
 
-from drod._utils.errors import listing, printable
+from drod._utils.errors import listing
 from drod.cli.terminal import print_line, print_table
-from drod.deploy.return_types import Evaluation, Export, Prediction
+from drod.deploy.return_types import Evaluation, Export
 from drod.results.labels import compared_images, few_images_note, interval_text, sure_figures_note
 from drod.results.metrics import mean, percent, percent_interval
 from drod.results.schema import Extension, Probabilities, Results, Scores, TierPlan
@@ -126,18 +126,6 @@ def _print_shapes(tiers: Sequence[TierPlan]) -> None:
             for index, tier in enumerate(tiers)
         ),
     )
-
-
-def print_predictions(predictions: Sequence[Prediction]) -> None:
-    """Print one line for each image. A table would have to lay out all of them first."""
-    labels = ["unknown" if one.unknown else one.label for one in predictions]
-    width = max(map(len, labels))
-    for one, label in zip(predictions, labels, strict=True):
-        probability = "-" if one.unknown else f"{one.probability:.1%}"
-        others = one.likeliest if one.unknown else one.likeliest[1:]
-        notes = ["not sure"] * (one.sure is False) + [f"{own.label} {own.probability:.1%}" for own in others]
-        line = f"{probability:>6}  {label:{width}}  {one.path}" + f"  ({', '.join(notes)})" * bool(notes)
-        print(printable(line).replace("\n", "\\n"))
 
 
 def print_evaluation(evaluation: Evaluation) -> None:

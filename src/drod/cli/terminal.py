@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from drod._utils.display import Advance, Display
@@ -45,8 +46,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_colu
 class Terminal(Display):
     """Writes to standard error, which leaves standard output to the results."""
 
-    def __init__(self) -> None:
-        self._console = _console(stderr=True)
+    @cached_property
+    def _console(self) -> "Console":
+        return _console(stderr=True)
 
     def note(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True)

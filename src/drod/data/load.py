@@ -14,7 +14,8 @@ from drod.data.catalog import Catalog, Part, spelled_as_known
 from drod.data.checks import leaks
 from drod.data.checks.copies import Copies
 from drod.data.checks.discarded import discarded_warnings
-from drod.data.checks.signal import intensity_warnings, signal_warnings
+from drod.data.checks.intensity import intensity_warnings
+from drod.data.checks.signal import signal_warnings
 from drod.data.checks.source import Decoded, fault_warnings
 from drod.data.dataset import Dataset, Images, Integers, Mask, Signatures, Split, fingerprint
 from drod.data.decode import Batch, is_readable

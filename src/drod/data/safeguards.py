@@ -10,7 +10,8 @@ import numpy as np
 
 from drod._utils.display import Display
 from drod.data.catalog import Catalog, Part
-from drod.data.checks.signal import better_range, lost_to_cropping, mirror_classes, spread
+from drod.data.checks.intensity import better_range
+from drod.data.checks.signal import lost_to_cropping, mirror_classes, spread
 from drod.data.checks.source import Decoded
 from drod.data.dataset import Range
 from drod.data.decode import decode_all, quiet_pillow

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from drod._utils.display import Display
-from drod.answers.rule import Answers
+from drod.answers.output import Answers
 from drod.data.dataset import Integers, Mask
 from drod.deploy.opening import OpenedModel
 from drod.deploy.return_types import Evaluation, TierEvaluation

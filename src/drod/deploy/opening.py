@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from drod._utils.errors import DrodError
-from drod.answers.rule import Answers
+from drod.answers.output import Answers
 from drod.data.dataset import Images
 from drod.deploy.exported import ExportedModel
-from drod.learners import open_model
-from drod.runs import MODEL_FILE, ONNX_FILE
-from drod.runs.client_folder import RUNS_FOLDER
+from drod.runs import MODEL_FILE, ONNX_FILE, RUNS_FOLDER
 from drod.runs.model import Description, Floats, Model, Tier, model_file, tier_index
 
 # A watching client writes its ONNX file just after its model. One that is older was left by a past service.
@@ -44,7 +42,7 @@ class _StoredTier(NamedTuple):
 class OpenedModel:
     def __init__(self, given: Path) -> None:
         path = file_to_open(given)
-        self._model: ExportedModel | Model = ExportedModel(path) if is_export(path) else open_model(path)
+        self._model: ExportedModel | Model = ExportedModel(path) if is_export(path) else _open_stored(path)
 
     @property
     def description(self) -> Description:
@@ -59,6 +57,12 @@ class OpenedModel:
         """`number` is as a user gives it."""
         index = tier_index(self._model, number)
         return self._model if isinstance(self._model, ExportedModel) else _StoredTier(self._model.tier(index))
+
+
+def _open_stored(path: Path) -> Model:
+    from drod.learners import open_model  # slow to import, and an export does without it
+
+    return open_model(path)
 
 
 def file_to_open(given: Path) -> Path:

@@ -1,25 +1,27 @@
-"""Predicts the class of each image file."""
+"""`drod.predict`. With an ONNX file it imports little, since scripts start it once for each photo."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.recfunctions import repack_fields
 
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
-from drod.answers.rule import UNCHECKED, Answers
+from drod._utils.files import Source, as_path
+from drod.answers.output import UNCHECKED, Answers
 from drod.data import find_images
 from drod.data.checks.discarded import discarded_warnings
-from drod.data.checks.signal import intensity_warnings
+from drod.data.checks.intensity import intensity_warnings
 from drod.data.checks.source import cannot_read, fault_warnings
-from drod.data.dataset import Fault
+from drod.data.dataset import RECORD, Fault
 from drod.data.decode import decode_all, is_readable
 from drod.deploy.opening import OpenedModel
 from drod.deploy.return_types import Candidate, Prediction
-from drod.runs.model import chunks
+from drod.runs.model import chunks, load_backbones
 
 _LIKELIEST = 3
+_RANGE = np.dtype([(name, RECORD[name]) for name in ("white", "low", "high")])
 
 
 def as_predictions(
@@ -36,12 +38,22 @@ def as_predictions(
         yield Prediction(path, best[0].label, best[0].probability, likeliest=best, **checks)
 
 
-def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display) -> list[Prediction]:
-    """One prediction for each readable image under `paths`. Only one batch is in memory at a time.
+def predict(
+    run: Source,
+    images: Source | Iterable[Source],
+    *,
+    tier: int = 0,
+    plugins: Source | Iterable[Source] = (),
+    display: Display | None = None,
+) -> list[Prediction]:
+    """The likeliest class of each of `images`, which are files or folders of them.
 
-    An unreadable file that `paths` itself names is an error, so that callers can pair the two lists.
+    An unreadable file that `images` itself names is an error, so that callers can pair the two lists.
     """
-    opened = OpenedModel(run)
+    load_backbones(plugins)
+    display = display or Display()
+    paths = [as_path(path) for path in ([images] if isinstance(images, str | os.PathLike) else images)]
+    opened = OpenedModel(as_path(run))
     trained = opened.description
     model = opened.tier(tier)
     files = find_images(paths)
@@ -58,7 +70,7 @@ def predict_files(run: Path, paths: Sequence[Path], tier: int, display: Display)
         faults += [
             (str(file), Fault(code)) for file, code in zip(own, batch.records["fault"], strict=True) if code
         ]
-        ranges.append(repack_fields(batch.records[["white", "low", "high"]]))
+        ranges.append(batch.records[["white", "low", "high"]].astype(_RANGE))
         rows = np.flatnonzero(is_readable(batch.records))
         readable = (own[row] for row in rows)
         for images in chunks(batch.images, rows):

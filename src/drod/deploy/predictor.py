@@ -13,7 +13,7 @@ from PIL import Image
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.files import Source, as_path
-from drod.answers.rule import UNCHECKED
+from drod.answers.output import UNCHECKED
 from drod.data.catalog import Picture
 from drod.data.pixels import UnreadableError, square_of
 from drod.deploy.opening import OpenedModel, file_to_open

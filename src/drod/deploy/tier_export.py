@@ -12,7 +12,7 @@ from drod._utils.display import Display
 from drod._utils.errors import DrodError, listing
 from drod._utils.files import replacing
 from drod.answers.calibration import own_threshold
-from drod.answers.rule import UNCHECKED, Answers, read_output
+from drod.answers.output import UNCHECKED, Answers, read_output
 from drod.deploy.exported import EXPORT_FORMAT
 from drod.deploy.return_types import Export
 from drod.deploy.samples import Sample, labelled_sample, noise_sample

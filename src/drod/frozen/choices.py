@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from drod._utils.display import Display
+from drod._utils.sizes import SMALLEST_SIZE
 from drod.data import suggest_settings
 from drod.data.auto_settings import largest_side, named_tasks
 from drod.frozen.encoders import input_size
 from drod.settings import Config, Settings, load_settings
 from drod.settings.config_file import spelled_out
 from drod.settings.learners import ENCODERS_KEY, HEAD_KEYS, is_unused
-from drod.settings.model import SMALLEST_SIZE
 
 
 def choose_settings(

@@ -16,6 +16,7 @@ from drod._utils.errors import DrodError, listing
 from drod._utils.extras import require_extra
 from drod._utils.files import as_path, replacing, write_text
 from drod._utils.onnx_session import FEATURES, INPUT, open_session
+from drod._utils.sizes import LARGEST_SIZE, SMALLEST_SIZE
 from drod.frozen import from_timm
 from drod.frozen.features import (
     STEPS,
@@ -23,7 +24,7 @@ from drod.frozen.features import (
     encoder_file,
     read_encoder,
 )
-from drod.settings.model import LARGEST_SIZE, SMALLEST_SIZE, parse_encoder
+from drod.settings.model import parse_encoder
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -11,7 +11,8 @@ from drod._utils.extras import require_extra
 from drod._utils.machine import usable_cores
 from drod._utils.onnx_session import INPUT, OUTPUT, open_session
 from drod.answers.likeness import blank_frames, class_means, class_totals
-from drod.answers.rule import Outputs, Rule
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule
 from drod.data.dataset import Images, Integers
 from drod.frozen.features import (
     Extractor,

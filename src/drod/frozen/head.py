@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from drod.answers.rule import Outputs
+from drod.answers.output import Outputs
 from drod.frozen.features import STEPS, Features
 from drod.privacy.fixed_point import Arrays
 

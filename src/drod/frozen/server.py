@@ -16,7 +16,8 @@ from drod._utils.errors import DrodError, listing
 from drod._utils.extras import require_extra
 from drod._utils.files import as_path, make_private_folder
 from drod.answers.likeness import blank_frames
-from drod.answers.rule import Outputs, Rule
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases
 from drod.data.dataset import Images

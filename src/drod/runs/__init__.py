@@ -7,3 +7,5 @@ MODEL_FILE = "model.safetensors"
 ONNX_FILE = "model.onnx"
 CHECKPOINT_FILE = Path("checkpoint", "state.safetensors")
 ENCODERS_FOLDER = "encoders"
+RUNS_FOLDER = "runs"
+"""In a client's folder."""

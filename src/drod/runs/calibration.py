@@ -9,7 +9,8 @@ import numpy as np
 from drod._utils.errors import listing
 from drod.answers.calibration import Halves, fit_warnings, is_clearly_worse, settle, shortfall
 from drod.answers.evidence import SIZE, Evidence, Labelled, count_halves
-from drod.answers.rule import Outputs, Rule
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.dataset import Images, Integers
 from drod.data.digests import digests

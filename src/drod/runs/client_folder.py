@@ -9,6 +9,7 @@ from drod._utils.display import Display
 from drod.answers.review import LoadedTier, delete_review
 from drod.data import Scenario
 from drod.exchange.messages import Plan
+from drod.runs import RUNS_FOLDER
 from drod.runs.client_data import ClientData
 from drod.runs.forgotten import read_forgotten
 from drod.runs.held_out import (
@@ -21,7 +22,6 @@ from drod.runs.held_out import (
 )
 from drod.runs.review import review_run
 
-RUNS_FOLDER = "runs"
 NOISY_FOLDER = "noisy"
 """Holds a file for each noisy reply that may have to be repeated, named for its batch."""
 

@@ -13,8 +13,9 @@ from pydantic import JsonValue
 
 from drod._utils.display import Display
 from drod.answers.evidence import Labelled
+from drod.answers.output import Outputs
 from drod.answers.review import LoadedTier
-from drod.answers.rule import Outputs, Rule
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases
 from drod.data.dataset import Images, Integers

@@ -3,17 +3,20 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from drod._utils.errors import DrodError
 from drod._utils.files import Source
-from drod.answers.rule import Outputs, Rule
+from drod.answers.output import Outputs
 from drod.data.dataset import Images, Integers
 from drod.privacy.fixed_point import Arrays
 from drod.runs import MODEL_FILE
+
+if TYPE_CHECKING:
+    from drod.answers.rule import Rule
 
 Floats = NDArray[np.float32]
 
@@ -22,12 +25,12 @@ _BATCHES_PER_CHUNK = 32
 
 
 class Tier(Protocol):
-    rule: Rule
+    rule: "Rule"
 
     def outputs(self, images: Images, cache: bool = True) -> Outputs:
         """Of uint8 [N, S, S, 3]. With `cache`, work may be kept on disk for the next time."""
 
-    def rule_from(self, features: Floats, labels: Integers) -> Rule:
+    def rule_from(self, features: Floats, labels: Integers) -> "Rule":
         """An uncalibrated one with the class means of some images, for a stored model that lacks them."""
 
     def write(

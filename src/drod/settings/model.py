@@ -5,13 +5,12 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from drod._utils.sizes import LARGEST_SIZE, SMALLEST_SIZE
 from drod.settings.fleet import MAX_TIERS
 from drod.settings.section import Integer, Number, Section
 
 DEFAULT_WEIGHTS = "timm/mobilenetv2_100.ra_in1k"
 """What a run that chooses its own settings starts from, for photos."""
-
-SMALLEST_SIZE, LARGEST_SIZE = 4, 1024
 
 
 class EncoderSpec(NamedTuple):

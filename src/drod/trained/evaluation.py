@@ -12,7 +12,7 @@ from torch import Tensor
 from drod._utils.errors import DrodError
 from drod._utils.seeds import generator
 from drod.answers.likeness import marking_blanks
-from drod.answers.rule import Outputs
+from drod.answers.output import Outputs
 from drod.data.dataset import Images
 from drod.nn.engine import AnyKernels, Workers
 from drod.nn.model import GlobalModel, TierModel, training_pass

@@ -11,7 +11,8 @@ from torch.export import ExportedProgram
 
 from drod._utils.extras import require_extra
 from drod.answers.likeness import class_totals, marking_blanks, weighted_means
-from drod.answers.rule import UNCALIBRATED, Outputs, Rule
+from drod.answers.output import Outputs
+from drod.answers.rule import UNCALIBRATED, Rule
 from drod.data.dataset import Images, Integers
 from drod.exchange.payload import to_arrays
 from drod.nn.backbones import CLASSES

@@ -13,7 +13,7 @@ from drod.data.aliases import Aliases, ClassMap
 from drod.data.dataset import Images, Integers
 from drod.data.digests import as_keys, digests
 from drod.nn.backbones import CLASSES
-from drod.runs.client_folder import RUNS_FOLDER
+from drod.runs import RUNS_FOLDER
 from drod.runs.learner import Forgetting
 from drod.trained.checkpoint import RunState
 from drod.trained.growth import grown_ladder

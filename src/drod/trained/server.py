@@ -12,7 +12,8 @@ from pydantic import JsonValue, TypeAdapter
 from drod._utils.display import Display
 from drod._utils.errors import DrodError
 from drod._utils.machine import require_memory
-from drod.answers.rule import Outputs, Rule
+from drod.answers.output import Outputs
+from drod.answers.rule import Rule
 from drod.data import Scenario
 from drod.data.aliases import Aliases, ClassMap
 from drod.data.dataset import Images

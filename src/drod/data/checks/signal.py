@@ -1,13 +1,13 @@
 """Whether cropping, flipping or the scale of deep images would destroy what tells the classes apart."""
 
-import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from drod._utils.errors import DrodError, listing
+from drod._utils.errors import listing
+from drod.data.checks.intensity import intensity_warnings, range_text
 from drod.data.checks.source import Decoded
-from drod.data.dataset import Integers, Range
+from drod.data.dataset import Integers
 from drod.data.names import words
 from drod.data.partition import positions_of
 from drod.settings.data import DataSettings
@@ -16,7 +16,6 @@ FEWEST_TO_COMPARE = 8
 """The images that a class needs for the check of mirror images."""
 
 _WIDE = 1.6  # past 3:2 photos, short of 16:9 video
-_NARROW_RANGE = 1 / 4
 _NEARLY_BLACK = 16
 _MOST_COMPARED = 1024
 _OPPOSITES = (
@@ -34,7 +33,7 @@ def signal_warnings(decoded: Decoded, settings: DataSettings, known_classes: Seq
     if own := decoded.catalog.own_range:
         warnings.append(
             "The arrays' scale is guessed from their values, so other files and devices may get another. "
-            f"To fix it, set data.intensity_range={_written(own)}."
+            f"To fix it, set data.intensity_range={range_text(own)}."
         )
     sample = decoded.thumbnails(np.arange(0, len(decoded.rows), len(decoded.rows) // 64 + 1))
     if not warnings and (low := int(sample.min())) + _NEARLY_BLACK > (high := int(sample.max())):
@@ -65,56 +64,6 @@ def lost_to_cropping(decoded: Decoded) -> float:
     ratios = sides[1] / sides[0]
     wide = ratios[ratios > _WIDE]
     return float(1 - 1 / np.median(wide)) if 3 * len(wide) > len(ratios) else 0
-
-
-Field = Callable[[str], np.ndarray]
-"""Gives one field of the images' records, as [N]."""
-
-
-def better_range(field: Field) -> Range:
-    """The range that deep images fill, if their type's whole range would clip them or leave them flat."""
-    white = field("white")
-    if not (deep := white > 0).any():
-        return ()
-    low, high, top = float(field("low")[deep].min()), float(field("high")[deep].max()), white.max()
-    is_narrow = high - low < _NARROW_RANGE * top and deep.mean() >= 0.5
-    if not (is_narrow or _overflows(low, high, (0, top))) or low == high:
-        return ()
-    return float(f"{low:.8g}"), float(f"{high:.8g}")
-
-
-def intensity_warnings(field: Field, chosen: Range, may_stop: bool = True) -> list[str]:
-    """With `may_stop`, raises if the images would be blank or clipped."""
-    deep = field("white") > 0
-    if chosen and deep.any():
-        lows, highs = field("low")[deep], field("high")[deep]
-        low, high = np.median(lows), np.median(highs)
-        if high < chosen[0] or low > chosen[1] or _overflows(low, high, chosen, margin=0.5):
-            return [
-                f"The images' values run from {lows.min():g} to {highs.max():g}, but data.intensity_range is "
-                f"{_written(chosen)}, so much of each turns black or white. A run keeps its range for good."
-            ]
-    elif better := better_range(field):
-        (low, high), top = better, field("white").max()
-        fault = (
-            f"The images' values run from {low:g} to {high:g}, but 0 is read as black and {top:g} as white."
-        )
-        hint = f"Train with data.intensity_range={_written(better)}."
-        if _overflows(low, high, (0, top)) or high - low < top / 128:
-            if may_stop:
-                raise DrodError(f"{fault} That loses most of each image.\n{hint}")
-            return [f"{fault} That loses most of each image. {hint}"]
-        return [f"{fault} That leaves little contrast. {hint}"]
-    return []
-
-
-def _overflows(low: float, high: float, limits: Range, margin: float = 0.1) -> bool:
-    room = margin * (limits[1] - limits[0])
-    return low < limits[0] - room or high > limits[1] + room
-
-
-def _written(levels: Range) -> str:
-    return json.dumps([int(level) if level % 1 == 0 else level for level in levels], separators=(",", ":"))
 
 
 def mirror_classes(decoded: Decoded, known_classes: Sequence[str] = ()) -> list[tuple[str, str]]:

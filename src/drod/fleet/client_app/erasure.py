@@ -16,8 +16,7 @@ from drod.inbox.database import database_files, open_database
 from drod.inbox.record import Record
 from drod.learners import learner_for
 from drod.results.labels import counted
-from drod.runs import MODEL_FILE
-from drod.runs.client_folder import RUNS_FOLDER
+from drod.runs import MODEL_FILE, RUNS_FOLDER
 from drod.runs.forgotten import Forgotten, GivenPhotos, add_forgotten, read_forgotten, read_given
 from drod.runs.held_out import forget_held_out
 from drod.settings import Settings

@@ -34,8 +34,8 @@ from drod.inbox.record import Record
 from drod.inbox.scanner import Scanner, pixel_key
 from drod.inbox.sealing import Sealer
 from drod.privacy.fixed_point import Arrays
-from drod.runs import ENCODERS_FOLDER, ONNX_FILE
-from drod.runs.client_folder import RUNS_FOLDER, run_folder
+from drod.runs import ENCODERS_FOLDER, ONNX_FILE, RUNS_FOLDER
+from drod.runs.client_folder import run_folder
 from drod.runs.forgotten import FORGOTTEN_FILE, add_forgotten, read_forgotten
 from drod.runs.held_out import has_held_out, read_held_out
 from drod.runs.learner import Client, HeldOutLabels
