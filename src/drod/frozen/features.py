@@ -19,7 +19,7 @@ from drod._utils.errors import DrodError
 from drod._utils.files import make_folder, replacing, sync
 from drod._utils.onnx_session import FEATURES, INPUT, open_session
 from drod.data.dataset import Images, Integers
-from drod.data.digests import Digests, digests
+from drod.data.digests import Digests, as_keys, digests
 from drod.data.mapped import release
 from drod.runs.model import as_input
 from drod.settings import Settings
@@ -33,6 +33,7 @@ Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 _BATCH = 4
 _IMAGES_PER_COMMIT = 64
+_KEYS_PER_QUERY = 512
 _FEWEST_FOR_PROGRESS = 100
 
 
@@ -136,12 +137,7 @@ class Extractor:
     ) -> None:
         """Run `encoder` on those of `images[rows]` that the cache lacks. What is done survives a crash."""
         with self._cache(encoder) as cache:
-            query = "SELECT 1 FROM features WHERE key = ?"
-            missing = [
-                place
-                for place, key in enumerate(keys)
-                if not cache.execute(query, (key.tobytes(),)).fetchone()
-            ]
+            missing = [place for place, found in enumerate(_look_up(cache, "1", keys)) if found is None]
             failures = 0
             shown = display if len(missing) >= _FEWEST_FOR_PROGRESS else Display()
             with shown.progress(f"Running {Path(encoder.name).name}", len(missing)) as advance:
@@ -164,10 +160,8 @@ class Extractor:
 
     def _cached(self, encoder: Encoder, images: Images, rows: Integers, keys: Digests) -> Features:
         with self._cache(encoder) as cache:
-            query = "SELECT value FROM features WHERE key = ?"
-            stored = [cache.execute(query, (key.tobytes(),)).fetchone() for key in keys]
-            if all(stored):
-                return _parsed([value for (value,) in stored], encoder.features)
+            if None not in (stored := list(_look_up(cache, "value", keys))):
+                return _parsed(stored, encoder.features)
         self.fill_cache(encoder, images, rows, keys, Display())
         return self._cached(encoder, images, rows, keys)
 
@@ -211,6 +205,14 @@ def _open_cache(path: Path) -> Iterator[Database]:
         raise DrodError(
             f"Cannot use the cache {path}: {error}. Delete that file, or set DROD_CACHE to another folder."
         ) from error
+
+
+def _look_up(cache: Database, column: str, keys: Digests) -> Iterator[Any]:
+    """That column for each of `keys`, or None. Each query locks the file, so one asks for many."""
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        some = as_keys(keys[start : start + _KEYS_PER_QUERY])
+        query = f"SELECT key, IFNULL({column}, 0) FROM features WHERE key IN ({', '.join('?' * len(some))})"
+        yield from map(dict(cache.execute(query, some).fetchall()).get, some)
 
 
 def _parsed(entries: Sequence[bytes], width: int) -> Features:

@@ -149,7 +149,10 @@ class SplitSums:
 
     def to_integers(self) -> Arrays:
         """int64, as clients send them. Nothing is rounded."""
-        return {name: (array * STEPS**2).astype(np.int64) for name, array in self.to_arrays().items()}
+        return {
+            name: np.multiply(array, STEPS**2, out=np.empty(array.shape, np.int64), casting="unsafe")
+            for name, array in self.to_arrays().items()
+        }
 
     @classmethod
     def from_integers(cls, arrays: Mapping[str, Integers]) -> Self:
