@@ -1,13 +1,13 @@
 """A round's steps in drod and in plain PyTorch. Only drod's times include augmenting, sending and merging."""
 
 import time
-from collections.abc import Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 from benchmarks.federation import CLASSES, InTurn, drod_rounds
+from benchmarks.plain import BASELINE, Step, Tuning, plain_contenders
 from benchmarks.race import own_process, race
 from drod import Settings, load_settings
 from drod.cli.terminal import print_line, print_table
@@ -15,35 +15,28 @@ from drod.methods.experiment import assemble
 from drod.nn.engine.runtime import choose_runtime, has_bf16
 from tests.plain import PlainResNet
 
-_BASELINE = "plain fp32"
-
 
 def tiers_of_a_round(settings: Settings, steps: int) -> list[int]:
     members, budgets = settings.fleet.members().values(), settings.fleet.budgets
     return [tier for own in members for tier in InTurn().draw_tiers(own, budgets, steps, None)]
 
 
-def plain_rounds(settings: Settings, steps: int, tuned: bool, compiled: bool = False) -> Iterator[object]:
-    runtime, size, count = choose_runtime(settings), settings.data.image_size, 2 * settings.train.batch
-    torch.set_num_threads(runtime.workers * runtime.threads)
-    layout = torch.channels_last if tuned else torch.contiguous_format
-    shapes = assemble(settings).ladder(CLASSES).shapes
-    models = [PlainResNet(shape, CLASSES).to(runtime.device, memory_format=layout) for shape in shapes]
+def plain_client(settings: Settings, tuning: Tuning) -> Step:
+    shapes, size = assemble(settings).ladder(CLASSES).shapes, settings.data.image_size
+    models = [tuning.placed(PlainResNet(shape, CLASSES)) for shape in shapes]
     optimisers = [torch.optim.SGD(model.parameters(), settings.train.lr) for model in models]
-    networks = [torch.compile(model, dynamic=False) if compiled else model for model in models]
-    images = torch.randn(count, 3, size, size).to(runtime.device, memory_format=layout)
-    labels = torch.randint(CLASSES, (count,), device=runtime.device)
+    networks = list(map(tuning.compiled, models))
+    images = tuning.placed(torch.randn(2 * settings.train.batch, 3, size, size))
+    labels = torch.randint(CLASSES, (len(images),), device=tuning.device)
 
-    tiers = list(range(len(models)))  # the warm-up
-    while True:
-        for tier in tiers:
-            with torch.autocast(runtime.device.type, torch.bfloat16, tuned and has_bf16(runtime.device)):
-                loss = F.cross_entropy(networks[tier](images), labels)
-            optimisers[tier].zero_grad()
-            loss.backward()
-            optimisers[tier].step()
-        yield
-        tiers = tiers_of_a_round(settings, steps)
+    def step(tier: int, own: int) -> None:
+        with tuning.autocast():
+            loss = F.cross_entropy(networks[tier](images), labels)
+        optimisers[tier].zero_grad()
+        loss.backward()
+        optimisers[tier].step()
+
+    return step
 
 
 def matrix_product_rate(settings: Settings, dtype: torch.dtype) -> float:
@@ -65,11 +58,7 @@ def compare(settings: Settings, repeats: int) -> None:
     dual = load_settings(settings, {"method.scheme": "in_turn", "train.rounds": 1000})
     width = load_settings(dual, {"method.geometry": "width"})
     images = steps * settings.train.batch
-    tuned = "autocast, channels-last" if has_bf16(runtime.device) else "channels-last (no bf16 here)"
-    contenders = {
-        _BASELINE: partial(plain_rounds, width, steps, tuned=False),
-        f"plain, {tuned}": partial(plain_rounds, width, steps, tuned=True),
-        "the same with torch.compile": partial(plain_rounds, width, steps, tuned=True, compiled=True),
+    contenders = plain_contenders(plain_client, width, steps) | {
         "drod, width": partial(drod_rounds, width, images),
         "drod, DROD": partial(drod_rounds, dual, images),
     }
@@ -93,7 +82,7 @@ def compare(settings: Settings, repeats: int) -> None:
             [
                 name,
                 f"{1000 * time.lap / len(tiers):.2f}",
-                time.against(times[_BASELINE]),
+                time.against(times[BASELINE]),
                 f"{flops / time.lap / max(rates.values()):.0%}",
                 f"{time.peak_bytes / 1e9:.2f}",
                 f"{time.warm_up:.1f}",
