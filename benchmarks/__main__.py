@@ -27,7 +27,7 @@ Part = StrEnum(
     "Part",
     [
         "pytorch",
-        "photos",
+        "mobilenet",
         "pfl",
         "auto",
         "overheads",
@@ -54,7 +54,7 @@ def main(
     print_line(f"PyTorch {torch.__version__}, {hardware}")
     work = {
         Part.pytorch: lambda: against_pytorch.compare(settings, repeats),
-        Part.photos: lambda: photo_round.compare(settings, repeats),
+        Part.mobilenet: lambda: photo_round.compare(settings, repeats),
         Part.pfl: lambda: against_pfl.compare(settings, repeats),
         Part.auto: lambda: auto.compare(settings, repeats),
         Part.overheads: lambda: overheads.measure(settings, data),

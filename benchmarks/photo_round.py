@@ -9,6 +9,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.federation import CLASSES, drod_rounds
 from benchmarks.plain import BASELINE, Step, Tuning, plain_contenders
@@ -64,7 +65,8 @@ class PlainMobileNet(nn.Sequential):
 
 def plain_client(settings: Settings, tuning: Tuning) -> Step:
     """A dense network for each tier, and the teacher with its BatchNorm folded in."""
-    shapes, size = assemble(settings).ladder(CLASSES).shapes, settings.data.image_size
+    ladder, size = assemble(settings).ladder(CLASSES), settings.data.image_size
+    shapes = ladder.shapes
     bodies = [tuning.placed(PlainMobileNet(shape)) for shape in shapes]
     heads = [nn.Linear(body.features, CLASSES, device=tuning.device) for body in bodies]
     optimisers = [
@@ -77,6 +79,11 @@ def plain_client(settings: Settings, tuning: Tuning) -> Step:
     *networks, teacher = map(tuning.compiled, [*bodies, tuning.placed(teacher)])
     images = tuning.placed(torch.randn(2 * settings.train.batch, 3, size, size))
     labels = torch.randint(CLASSES, (len(images),), device=tuning.device)
+
+    for body, head, layout in zip(bodies, heads, ladder.layouts, strict=True):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            head(body(images))
+        assert counter.get_total_flops() == 2 * len(images) * layout.macs
 
     def step(tier: int, own: int) -> None:
         with tuning.autocast():

@@ -76,10 +76,10 @@ def _rounds(new_client: NewClient, settings: Settings, steps: int, tuning: Tunin
     for _ in range(workers):
         idle.put(new_client(settings, tuning))
     # The networks share their code, and each needs its own graph.
-    with torch.compiler.config.patch(recompile_limit=64):
-        for own in range(len(budgets)):
-            for _ in range(workers):
-                train(own, len(budgets))
+    torch.compiler.config.recompile_limit = 64
+    for own in range(len(budgets)):
+        for _ in range(workers):
+            train(own, len(budgets))
     with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=[threads]) as pool:
         while True:
             yield

@@ -39,6 +39,7 @@ _DROD = [sys.executable, "-m", "drod"]
 
 class Running(NamedTuple):
     server: psutil.Process
+    client: psutil.Process
     relay: Relay
     client_folder: Path
     log: Path
@@ -48,7 +49,7 @@ class Running(NamedTuple):
 
     def wait_until(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
-            if self.server.status() == psutil.STATUS_ZOMBIE:
+            if psutil.STATUS_ZOMBIE in (self.server.status(), self.client.status()):
                 raise RuntimeError(self.log.read_text())
             time.sleep(0.05)
 
@@ -90,7 +91,9 @@ def running(root: Path, preset: str, tier: int, overrides: dict[str, Any]) -> It
             )
             processes.append(stack.enter_context(process))
             stack.callback(process.terminate)
-        yield Running(psutil.Process(processes[0].pid), relay, folders["site"], root / "log")
+        yield Running(
+            *(psutil.Process(process.pid) for process in processes), relay, folders["site"], root / "log"
+        )
 
 
 def updates(drops: list[list[Path]], tier: int, encoders: list[str]) -> tuple[float, float, float]:
@@ -144,7 +147,7 @@ def measure(data: str | None, repeats: int) -> None:
     rows = {"The smallest alone": updates(drops, 0, encoders[-1:])}
     rows |= {f"Tier {tier}'s": updates(drops, tier, encoders) for tier in range(len(encoders))}
     print_table(
-        ["Encoders", "Processor seconds", "Upload, kB", "Download, kB"],
+        ["Encoders", "The server's processor seconds", "Upload, kB", "Download, kB"],
         (
             [name, f"{cost:.2f}", f"{up / 1e3:,.0f}", f"{down / 1e3:,.0f}"]
             for name, (cost, up, down) in rows.items()
@@ -152,7 +155,9 @@ def measure(data: str | None, repeats: int) -> None:
     )
     whole = median(whole_run(drops[0] + drops[1], encoders[-1:]) for _ in range(repeats))
     share = rows["The smallest alone"][0] / whole
-    print_line(f"A whole run with the smallest takes {whole:.2f} s, so an update takes {share:.2f} of that.")
+    print_line(
+        f"A whole run with the smallest takes {whole:.2f} s, and an update's server {share:.2f} of it."
+    )
     print_line(f"Waiting {_SECONDS_WAITED} s for a busy client takes {waiting(drops[0]):.1%} of a core.")
 
 

@@ -116,6 +116,20 @@ def test_a_client_that_is_killed_resumes_its_download_and_its_upload(pair):
     assert max(pair.relay.bytes.values()) < 1.35 * SIZE
 
 
+def test_a_reply_is_read_only_once_the_server_knows_that_its_client_has_restarted(pair, monkeypatch):
+    pair.exchange(b"first")
+    link, before = pair.link, pair.link.online()["far"]
+    monkeypatch.setattr("drod.fleet.flower.server_end._SECONDS_BETWEEN_LISTS", GIVE_UP_SECONDS)
+    pair.kill_client()
+    link.send("far", Packet("for the old connection", b""), SIZE)
+    pair.start_client()
+    end = time.monotonic() + GIVE_UP_SECONDS
+    while time.monotonic() < end and link.online().get("far") == before:
+        assert not list(link.receive())
+        time.sleep(0.1)
+    assert time.monotonic() < end
+
+
 def test_late_replies_do_not_stay_in_the_superlink(pair):
     pair.exchange(b"first")
     link, trees, pull = pair.link, [], pair.link._calls.PullMessages

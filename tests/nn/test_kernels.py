@@ -135,7 +135,11 @@ def test_the_three_products_on_amx_are_exact_on_whole_numbers(
 def test_the_depthwise_products_in_bf16_are_exact_on_whole_numbers(images, channels, side, stride):
     unit, tensors = random_unit(images, channels, channels, side, 3, stride, relu=False)
     tensors[2] = tensors[2][:, :1]
-    assert_exact_in_bf16(replace(unit, depthwise=True), tensors)
+    assert_exact_in_bf16(unit := replace(unit, depthwise=True, relu=True, ceiling=2.0), tensors)
+    x, _, weight, _, bias, *_ = whole_numbers(tensors)
+    kernels = SimdKernels(torch.bfloat16)
+    found = as_images(kernels.infer(unit, kernels.activations(x), None, weight, bias))
+    assert torch.equal(found.float(), F.conv2d(x, weight, bias, stride, 1, groups=channels).clamp(0, 2))
 
 
 def assert_exact_in_bf16(unit, tensors):

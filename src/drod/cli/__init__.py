@@ -70,7 +70,6 @@ def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
 def main() -> None:
     # 2²⁰ cycles. By default OpenBLAS's threads spin for about a tenth of a second after each call.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
-    atexit.register(gc.freeze)  # or Python would search all that was imported for garbage, on its way out
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A redirected output on Windows has a legacy encoding, and names come in any script.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,5 +1,7 @@
 """`drod predict`, `drod evaluate`, `drod calibrate` and `drod export`."""
 
+import atexit
+import gc
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -42,6 +44,8 @@ def predict(
     as_json: JsonOption = False,
 ) -> None:
     """Predict the class of each image, with its probability."""
+    if not plugins:  # Python's last search for garbage is slow, and only a plugin's open files could need it
+        atexit.register(gc.freeze)
     predictions = drod.predict(run, images, tier=tier, plugins=plugins or (), display=Terminal())
     if as_json:
         print(json.dumps([asdict(prediction) for prediction in predictions], default=str))

@@ -78,9 +78,10 @@ def _is_range(value: Any) -> bool:
 def _open(path: Path) -> Any:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise DrodError(f"{path} is over {_MAX_FILE_BYTES >> 30} GiB, the limit for an ONNX file.")
+    content = with_features(path)
     try:
         try:
-            return open_session(with_features(path), usable_cores())
+            return open_session(content, usable_cores())
         except Exception:  # ONNX Runtime's errors have no common class
             return open_session(path.read_bytes(), usable_cores())
     except Exception as error:

@@ -172,7 +172,8 @@ class FlowerNode:
             ttl=envelope.ttl,
             message_type="query",
         )
-        upload = Upload(answer, metadata)
+        # A server of another release is refused in the last reply, and reads only the long form.
+        upload = Upload(answer, metadata, may_be_short=not app.is_done)
         del answer  # the upload has a copy
         if app.is_done:
             transfers.retry_seconds = _SECONDS_FOR_LAST_REPLY

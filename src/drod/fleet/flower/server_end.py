@@ -108,6 +108,7 @@ class _Awaited:
     limit: int
     sent_at: float
     download: Download | None = None
+    is_lost: bool = False
 
 
 class FlowerLink:
@@ -170,13 +171,12 @@ class FlowerLink:
         for name, (_, since) in list(self._unfinished.items()):
             if self.now() - since > _SECONDS_TO_RESUME:
                 self._free_unfinished(name)
-        lost = self._start_downloads()
         for name, awaited in list(self._awaited.items()):
             if not awaited.download:
                 continue
             reply: Packet | BadMessage | None = None
             try:
-                if name not in lost and (reply := awaited.download.advance()) is None:
+                if not awaited.is_lost and (reply := awaited.download.advance()) is None:
                     continue
             except CutShort:
                 pass
@@ -188,10 +188,11 @@ class FlowerLink:
             self._free(awaited.message)
             self._free(awaited.download.tree.object_id)
             yield name, reply
+        self._start_downloads()
 
     def withdraw(self, name: str) -> None:
+        self._understood.discard(name)
         if awaited := self._awaited.pop(name, None):
-            self._understood.discard(name)
             self._free(awaited.message)
             if awaited.download:
                 self._give_up(name, awaited.download)
@@ -199,18 +200,21 @@ class FlowerLink:
                 self._withdrawn[awaited.message] = awaited
 
     def pause(self, idle_seconds: float) -> None:
-        pause(idle_seconds, _LONGEST_PAUSE)
+        if self._listed_at > -math.inf:  # otherwise a reply is ready
+            pause(idle_seconds, _LONGEST_PAUSE)
 
     def now(self) -> float:
         return time.monotonic()
 
-    def _start_downloads(self) -> list[str]:
-        """Start a download for each reply that is on its way, and return the clients whose reply is lost."""
+    def _start_downloads(self) -> None:
+        """Note each reply that is on its way, or lost.
+
+        It may come from a client that has restarted, so it is read only after a new list of connections.
+        """
         asked = {awaited.message: awaited for awaited in self._awaited.values() if not awaited.download}
         asked |= self._withdrawn
         if not asked:
-            return []
-        lost = []
+            return
         pulled = self._calls.PullMessages(PullAppMessagesRequest(message_ids=asked))
         for envelope, tree in zip(pulled.messages_list, pulled.message_object_trees, strict=True):
             if awaited := asked.get(envelope.metadata.reply_to_message_id):
@@ -219,11 +223,10 @@ class FlowerLink:
                     self._give_up(awaited.name, download)
                     continue
                 awaited.download = download
-                if envelope.HasField("error"):
-                    lost.append(awaited.name)
-                elif has_several_pieces(tree):  # Flower keeps the pieces that the two replies share
+                awaited.is_lost = envelope.HasField("error")
+                self._listed_at = -math.inf
+                if has_several_pieces(tree):  # Flower keeps the pieces that the two replies share
                     self._free_unfinished(awaited.name)
-        return lost
 
     def _give_up(self, name: str, reply: Download) -> None:
         if reply.is_oversized() or not has_several_pieces(reply.tree):

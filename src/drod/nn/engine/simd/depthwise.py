@@ -193,10 +193,10 @@ def _addresses(
     found = np.empty_like(tiles)
     for tile in range(len(tiles)):
         for place in range(tiles.shape[1]):
-            start = address(targets) if place < _TARGETS else address(sources)
+            array = targets if place < _TARGETS else sources
             stand_in = address(outside) + (place >= _TARGETS) * outside.strides[0]
             pixel = tiles[tile, place]
-            found[tile, place] = start + pixel * sources.strides[0] if pixel >= 0 else stand_in
+            found[tile, place] = address(array) + pixel * array.strides[0] if pixel >= 0 else stand_in
     return found
 
 

@@ -21,7 +21,7 @@ class Lanes(NamedTuple):
     """Float32 [side², blocks, channels, LANES], or bf16 [side², blocks, pairs of channels, 2 · LANES]."""
     channels: int
     images: int
-    """How many of the lanes, counted through the blocks, are in use."""
+    """How many of the lanes, counted through the blocks, are in use. In training the others hold zeros."""
 
     @property
     def side(self) -> int:
