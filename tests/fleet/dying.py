@@ -1,4 +1,4 @@
-"""`drod`, which kills itself in a secure sum: at the message `$DIE_AT`, once it has done its part of it."""
+"""`drod`, which kills itself in the secure sum of photos: once it has done its part of the message `$DIE_AT`."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from drod.fleet.server_app.dispatcher import Dispatcher
 
 
 def die_at(messages):
-    if any(type(message).__name__ == os.environ["DIE_AT"] for message in messages):
+    if any(type(one).__name__ == os.environ["DIE_AT"] and "-counts" not in one.sum for one in messages):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -20,8 +20,8 @@ def answer(self, packet, answer=ClientApp.answer):
     return reply
 
 
-def ask(self, label, outgoing, check, ask=Dispatcher.ask):
-    replies = list(ask(self, label, outgoing, check))
+def ask(self, label, outgoing, check, needed=(), ask=Dispatcher.ask):
+    replies = list(ask(self, label, outgoing, check, needed))
     die_at(request.message for request in outgoing.values())
     yield from replies
 

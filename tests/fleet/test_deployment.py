@@ -8,6 +8,7 @@ from fleet.commands import GATED_PLUGIN, assignments, is_alive, until
 from fleet.sites import ROSTER, largest_difference
 
 import drod
+from drod import fleet
 from drod.fleet.folders.address import free_address
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("caddy", "no_report")]
@@ -65,18 +66,15 @@ def test_a_client_killed_mid_round_comes_back_with_its_buffer(deployment, sites,
     assert (exported.images, exported.agreement) == (20, 100)
 
 
-def test_the_fleet_goes_on_without_a_client_that_was_killed(deployment):
+def test_the_fleet_goes_on_without_a_killed_client_and_ends_once_that_is_revoked(deployment):
     server, clients = deployment.server(), deployment.clients()
     clients["shed"].until(deployment.gate.exists)
     clients.pop("shed").kill()
+    server.until_it_says("Waiting for shed, whose images the run needs")
+    fleet.revoke(deployment.root, "shed")
     for command in (server, *clients.values()):
         command.ends_with(0)
     assert deployment.clients_by_round() == [3, 3, 2, 2]
-    assert "lack their final tier: shed" in server.output
-
-    for command in (deployment.server(), deployment.client("shed")):
-        command.ends_with(0)
-    assert (deployment.root / "clients" / "shed" / "model.safetensors").exists()
 
 
 def test_a_killed_server_leaves_no_process_and_resumes_to_the_same_weights(deployment, sites):

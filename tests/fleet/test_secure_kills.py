@@ -38,8 +38,9 @@ class SecureFleet:
         return self._start(dies_at, "client", self._folders[site], "--data", self._files[site])
 
     def assert_has_photos_of(self, sites):
+        settings = self._settings | {"fleet.roster": dict.fromkeys(sites, 0)}
         plain = MemoryFleet(
-            self._folder / "plain", {one: self._files[one] for one in sites}, self._settings, "frozen"
+            self._folder / "plain", {one: self._files[one] for one in sites}, settings, "frozen"
         )
         plain.run(deadline=5)
         np.testing.assert_equal(toy.totals(self.out), toy.totals(plain.out))
@@ -57,8 +58,10 @@ def test_clients_that_die_at_each_stage_leave_the_total_of_those_that_sent_their
     made = SecureFleet(tmp_path, commands, encoders, [*"abcd", *map(str.lower, STAGES)])
     server = made.server("--deadline", 90)
     lasting = [made.client(site) for site in "abcd"]
-    for command in [made.client(stage.lower(), dies_at=stage) for stage in STAGES]:
+    dying = {stage.lower(): made.client(stage.lower(), dies_at=stage) for stage in STAGES}
+    for name, command in dying.items():
         command.ends_with(-signal.SIGKILL)
+        fleet.revoke(tmp_path / "fleet", name)  # or the last task would wait for it
     for command in (server, *lasting):
         command.ends_with(0)
     made.assert_has_photos_of([*"abcd", "unmask"])
