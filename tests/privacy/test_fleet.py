@@ -83,16 +83,22 @@ def test_a_trained_fleet_equals_the_simulator_and_its_server_sees_only_masks(pat
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_client_that_drops_out_leaves_the_total_of_the_others_or_of_none(make, stage):
+def test_a_client_that_drops_out_leaves_the_total_of_the_others(make, stage):
     memory, plain = make("secure", SECURE), make("plain", {}, without="d")
     memory.once(stage, lambda _: memory.switch_off("d"), site="d")
     results = memory.run(deadline=5, needs_last_task=False)
     assert any("Client d missed" in warning for warning in results.warnings)
-    if stage is wire.Unmask:  # it was counted, and without it a row could be of one photo
-        assert not read_checkpoint(memory.out).totals[0].images
-    else:
-        plain.run(deadline=5, needs_last_task=False)
-        toy.assert_same_model(memory.out, plain.out)
+    assert not any("was not opened" in warning for warning in results.warnings)
+    plain.run(deadline=5, needs_last_task=False)
+    toy.assert_same_model(memory.out, plain.out)
+
+
+def test_a_tier_that_is_too_small_without_a_counted_client_is_not_opened(make):
+    memory = make("secure", SECURE)
+    memory.once(wire.Unmask, lambda _: memory.switch_off("e"), site="e")
+    results = memory.run(deadline=5, needs_last_task=False)
+    assert any("tier 1 was not opened" in warning for warning in results.warnings)
+    assert [total.images for total in read_checkpoint(memory.out).totals] == [4 * 4 * 12, 0]
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -26,7 +26,7 @@ class Query(ABC, Generic[Reply]):
     """Whether a client never sends the same photos again, so that a secure total of them must be kept."""
     across_tiers: ClassVar[bool] = False
     """Whether all tiers' replies go into one secure total."""
-    tag: ClassVar[str] = ""
+    tag: str = ""
     """Names its secure totals, which are otherwise numbered within their round."""
 
     needs_all: bool = False

@@ -6,6 +6,7 @@ So a repeated request counts nothing twice, and a client that missed a task brin
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -38,16 +39,20 @@ def ask_for_sums(state: FrozenState, exchange: Exchange, counts_first: bool) -> 
 
     With `counts_first`, a secure total of counts says which rows of the sums would have too few images.
     """
-    query = _SumsQuery(state, exchange)
-    if counts_first:
-        query.leave_out_thin_rows(exchange.total(_PhotoCountsQuery(query)))
     totals: dict[int, SplitSums] = {}
-    # Each reply is added as it comes, and dropped. Sums are exact, so their order does not matter.
-    for part in exchange.total(query):
-        if part.reply:
-            sums = SplitSums.from_integers(part.reply)
-            totals[part.tier] = totals[part.tier] + sums if part.tier in totals else sums
-            query.accept(part.clients)
+    clients = list(exchange.tiers)
+    for attempt in count():
+        query = _SumsQuery(state, exchange, clients)
+        if counts_first:
+            query.leave_out_thin_rows(exchange.total(_PhotoCountsQuery(query, attempt)))
+        # Each reply is added as it comes, and dropped. Sums are exact, so their order does not matter.
+        for part in exchange.total(query):
+            if part.reply:
+                sums = SplitSums.from_integers(part.reply)
+                totals[part.tier] = totals[part.tier] + sums if part.tier in totals else sums
+                query.accept(part.clients)
+        if not (clients := query.to_count_again):
+            break
     return totals
 
 
@@ -134,16 +139,28 @@ class _BatchQuery(Query[Arrays]):
 
 
 class _SumsQuery(_BatchQuery):
-    def __init__(self, state: FrozenState, exchange: Exchange) -> None:
+    def __init__(self, state: FrozenState, exchange: Exchange, clients: Iterable[str]) -> None:
         super().__init__(state, exchange)
+        self._tiers = {name: exchange.tiers[name] for name in clients}
+        self.to_count_again: list[str] = []
+        """The rest of each tier that lost a counted client in the last task."""
         self.instructions = {
             name: Instruction(
                 SumsRequest(task=self._task, batch=self._batch, accepted=self._accepted(name)),
                 {},
                 reply_bytes(len(self._classes), self._widths[tier]),
             )
-            for name, tier in exchange.tiers.items()
+            for name, tier in self._tiers.items()
         }
+
+    def on_unopened(self, tier: int | None, total: SecureTotal) -> None:
+        stayed = [
+            name for name in self.instructions if self._tiers[name] == tier and name not in total.missed
+        ]
+        if self.needs_all and self.is_last and total.missed and stayed and not total.is_lost:
+            self.to_count_again += stayed
+        else:
+            super().on_unopened(tier, total)
 
     def read(self, tier: int, response: Response) -> Arrays:
         return expanded(super().read(tier, response), len(self._classes), self._widths[tier])
@@ -207,9 +224,7 @@ def _is_possible(change: Sums, total: Sums, encoders: int, has_retired: bool) ->
 class _PhotoCountsQuery(CountsQuery):
     """How many images each row of the totals of `sums` would have."""
 
-    tag = "counts"
-
-    def __init__(self, sums: _SumsQuery) -> None:
+    def __init__(self, sums: _SumsQuery, attempt: int) -> None:
         counts = np.zeros((len(sums.row_names()), 2), np.int64)
         instructions = {
             name: Instruction(asked.question.model_copy(update={"counts_only": True}), {}, counts.nbytes)
@@ -221,6 +236,7 @@ class _PhotoCountsQuery(CountsQuery):
 
         super().__init__(f"{sums.label}, counting", instructions, {"counts": counts}, counts_fault, True)
         self._sums = sums
+        self.tag = f"counts{attempt or ''}"
 
     def on_unopened(self, tier: int | None, total: SecureTotal) -> None:
         self._sums.on_unopened(tier, replace(total, contributors=[]))
