@@ -21,20 +21,20 @@ from drod.cli.terminal import print_table
 from drod.data import load_dataset
 from drod.trained.checkpoint import read_checkpoint
 
-_PARTS = {
+PARTS = {
     "Data": [
-        "federated.client.local_data.LocalData.pixels",
-        "federated.client.batches.crop_and_flip",
-        "federated.client.batches.normalise",
+        "trained.local.state.LocalData.pixels",
+        "trained.local.batches.crop_and_flip",
+        "trained.local.batches.normalise",
     ],
     "Merging": [
         "nn.merge.Merge.add",
         "nn.merge.Merge.result",
-        "federated.server.exchange.check_reply",
-        "federated.server.training.checked_weights",
+        "trained.rounds.round.check_reply",
+        "trained.rounds.training.checked_weights",
     ],
-    "Checkpoints": ["runs.checkpoint.snapshot", "runs.checkpoint.write_tensors"],
-    "Steps": ["federated.client.trainer.Trainer.step"],
+    "Checkpoints": ["trained.checkpoint.snapshot", "trained.checkpoint.write_tensors"],
+    "Steps": ["trained.local.trainer.Trainer.step"],
 }
 _TASKS_RUN = 2
 
@@ -67,7 +67,7 @@ def _profile(settings: drod.Settings, out: Path) -> list[list[str]]:
         return call
 
     with ExitStack() as stack, suppress(_EnoughError):
-        for part, names in _PARTS.items():
+        for part, names in PARTS.items():
             for name in names:
                 stack.enter_context(mock.patch(f"drod.{name}", timed(part, resolve_name(f"drod.{name}"))))
         drod.run(settings, out=out, overrides={"train.rounds": 1}, display=_StopEarly())
