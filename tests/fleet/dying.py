@@ -1,4 +1,4 @@
-"""`drod`, which kills itself in the secure sum of photos: once it has done its part of the message `$DIE_AT`."""
+"""`drod`, which kills itself in the secure sum of photos, after its part of the message `$DIE_AT`."""
 
 import os
 import signal

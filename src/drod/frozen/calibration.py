@@ -27,7 +27,7 @@ def count_calibration(
     be run in its place, on the images that lack the tier's features.
     """
     counts = np.zeros((len(rules), 2, SIZE), np.int64)
-    for batch in batches:
+    for batch in (batch for batch in batches if len(batch.labels)):
         usable = [tier for tier, head in heads.items() if head.width <= batch.width]
         for tier in usable:
             counts[tier, 0] += _evidence(heads[tier], rules[tier], batch)

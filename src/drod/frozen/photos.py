@@ -200,6 +200,17 @@ class EncodedImages:
         rows = np.arange(len(self.labels))
         return Photos(rows, self.labels, found, keys, _hash_to_calibration(found), self._features)
 
+    @cached_property
+    def _sorted_keys(self) -> Integers:
+        return np.sort(self.photos.keys)
+
+    def absent(self, keys: Integers) -> Integers:
+        """Those of `keys` that no image has. Each client asks, so this must not read all the images' keys."""
+        is_absent: Mask = self._sorted_keys.searchsorted(keys) == self._sorted_keys.searchsorted(
+            keys, "right"
+        )
+        return keys[is_absent]
+
     def without_twins_aside(self, changes: Changes) -> Changes:
         """New photos that have a twin go in the part `fit`, so that none calibrates a head of its twin."""
         if self.has_twin is None:

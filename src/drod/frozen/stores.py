@@ -107,7 +107,7 @@ class DatasetStore:
 
     def _with_corrections(self, new: Photos, records: Sequence[BatchRecord], counted: Integers) -> Changes:
         """A `new` photo is a correction if the totals have it under a class that the data no longer gives."""
-        withdrawn = np.setdiff1d(counted, self.images.photos.keys)
+        withdrawn = self.images.absent(counted)
         old_labels = np.full(len(new), -1)
         old_keys = new.keys.copy()
         for label, name in enumerate(text_keys(self.images.classes) if len(withdrawn) else ()):
