@@ -1,7 +1,5 @@
 """The `drod` command. Each command imports what it needs when it runs, so that help is instant."""
 
-import atexit
-import gc
 import io
 import os
 import sys

@@ -21,7 +21,8 @@ from drod.deploy.return_types import Candidate, Prediction
 from drod.runs.model import chunks, load_backbones
 
 _LIKELIEST = 3
-_RANGE = np.dtype([(name, RECORD[name]) for name in ("white", "low", "high")])
+_RANGE_FIELDS = ["white", "low", "high"]
+_RANGE = np.dtype([(name, RECORD[name]) for name in _RANGE_FIELDS])
 
 
 def as_predictions(
@@ -70,7 +71,7 @@ def predict(
         faults += [
             (str(file), Fault(code)) for file, code in zip(own, batch.records["fault"], strict=True) if code
         ]
-        ranges.append(batch.records[["white", "low", "high"]].astype(_RANGE))
+        ranges.append(batch.records[_RANGE_FIELDS].astype(_RANGE))
         rows = np.flatnonzero(is_readable(batch.records))
         readable = (own[row] for row in rows)
         for images in chunks(batch.images, rows):

@@ -4,6 +4,7 @@ Reading the inputs is the cost, and a tile's pixels share most of theirs. Activa
 `products.py`, or are bf16 with paired channels, as in `amx.py`.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -96,7 +97,7 @@ def weight_gradient(gradient: np.ndarray, x: np.ndarray, channels: int, stride: 
 @lru_cache(maxsize=128)
 def _tiles(pattern: _Pattern, targets: int, sources: int) -> np.ndarray:
     """For square maps of so many pixels: each tile's targets and then its sources, or −1 outside the map."""
-    count = -(-round(targets**0.5) // _TILE)
+    count = -(-math.isqrt(targets) // _TILE)
     step = _TILE // pattern.stride if pattern.is_backward else _TILE * pattern.stride
 
     def pixels(offsets: list[int], step: int, side: int) -> np.ndarray:
@@ -107,8 +108,8 @@ def _tiles(pattern: _Pattern, targets: int, sources: int) -> np.ndarray:
 
     return np.hstack(
         [
-            pixels(list(range(_TILE)), _TILE, round(targets**0.5)),
-            pixels(pattern.window(), step, round(sources**0.5)),
+            pixels(list(range(_TILE)), _TILE, math.isqrt(targets)),
+            pixels(pattern.window(), step, math.isqrt(sources)),
         ]
     )
 
